@@ -1,0 +1,57 @@
+"""Calibration text that the model writes itself (Williams et al., 2025)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+
+from ...seeds import keyed_uniforms
+from ..heads import draw
+from ..statistics import require_finite
+
+_ROWS_AT_ONCE = 32
+
+
+def generate_rows(model: PreTrainedModel, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
+    """Plain samples from the start token. Rows run on past an end token, so none needs padding."""
+    start = _start_token(model, tokenizer)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    own_settings = model.generation_config
+    # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
+    model.generation_config = GenerationConfig(max_new_tokens=length - 1, use_cache=True)
+    try:
+        batches = []
+        for numbers in torch.arange(count).split(_ROWS_AT_ONCE):
+            uniforms = keyed_uniforms(seed, "generate", rows=numbers, length=length).to(model.device)
+            prompt = (uniforms[:, :1] * vocabulary).long()
+            if start is not None:
+                prompt.fill_(start)
+            sampler = LogitsProcessorList([_KeyedSampler(uniforms)])
+            batches.append(model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=sampler))
+    finally:
+        model.generation_config = own_settings
+    return torch.cat(batches).cpu()
+
+
+class _KeyedSampler:
+    """Makes greedy decoding pick a sample that is decided by the seed, the row and the position alone."""
+
+    def __init__(self, uniforms: Tensor) -> None:
+        self._uniforms = uniforms
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        probabilities = scores.softmax(-1)
+        require_finite(probabilities, "The model's predictions")
+        picks = draw(probabilities, self._uniforms[:, ids.shape[1]])
+        return torch.zeros_like(scores).scatter_(1, picks[:, None], 1.0)
+
+
+def _start_token(model: PreTrainedModel, tokenizer: Any) -> int | None:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    for kind in ("bos_token_id", "eos_token_id"):
+        for holder in (tokenizer, model.generation_config, model.config.get_text_config()):
+            token = getattr(holder, kind, None)
+            if isinstance(token, int) and 0 <= token < vocabulary:
+                return token
+    return None

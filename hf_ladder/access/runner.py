@@ -1,0 +1,169 @@
+"""Running a model on the calibration rows: whole, or block by block."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..errors import LadderError
+from .taps import InputObserver, Precision, Taps
+from .targets import Target, find_blocks
+
+logger = logging.getLogger(__name__)
+
+
+class _Reached(Exception):
+    """Ends a forward pass once the wanted value exists."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Runner:
+    """Always calls the model's own `forward`, so that each block gets the arguments that are meant for it.
+
+    Rows are addressed by number, and every statistic is a sum over `batches`.
+    """
+
+    def __init__(self, model: PreTrainedModel, targets: Sequence[Target], rows: Tensor, batch_size: int) -> None:
+        self.model = model
+        self.targets = targets
+        self.rows = rows.to(model.device)
+        self.batch_size = batch_size
+        self.blocks = find_blocks(model)
+        self._head = model.get_output_embeddings()
+        probe = self.rows[:1, :16]
+        #: Each target's place in a forward pass, and the first target that reads the same input.
+        self.call_order, self.input_owner = self._trace(probe)
+        self._check_causal(probe)
+        self.can_skip_blocks = self._skipping_is_exact(probe)
+        if not self.can_skip_blocks:
+            logger.warning("This model's blocks cannot be skipped, so block-by-block passes will be slower.")
+
+    def batches(self, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
+        return (torch.arange(len(self.rows)) if numbers is None else numbers).split(self.batch_size)
+
+    def targets_in(self, block: int) -> list[Target]:
+        return [target for target in self.targets if target.block == block]
+
+    def taps(self, precision: Precision = Precision(), on_input: InputObserver | None = None) -> Taps:
+        return Taps(self.targets, precision, on_input)
+
+    def hidden(self, ids: Tensor, taps: Taps | None = None) -> Tensor:
+        """What the output head is given. The logits, which are far larger, are not computed."""
+
+        def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            raise _Reached(args[0])
+
+        with self._head.register_forward_pre_hook(stop):
+            return self._run(ids, taps or self.taps())
+
+    def block_output(self, ids: Tensor, block: int, taps: Taps | None = None) -> Any:
+        def stop(module: nn.Module, args: Any, output: Any) -> None:
+            raise _Reached(output)
+
+        with self.blocks[block].register_forward_hook(stop):
+            return self._run(ids, taps or self.taps())
+
+    @contextmanager
+    def skipping(self, count: int, output: Any) -> Iterator[None]:
+        """Have the first `count` blocks return `output`, the recorded result of the last of them."""
+        with ExitStack() as stack:
+            for block in self.blocks[:count]:
+                if "forward" in vars(block):
+                    stack.callback(setattr, block, "forward", block.forward)
+                else:
+                    stack.callback(vars(block).pop, "forward", None)
+                vars(block)["forward"] = lambda *args, **kwargs: output
+            yield
+
+    def _run(self, ids: Tensor, taps: Taps) -> Any:
+        try:
+            with taps:
+                self.model(input_ids=ids, use_cache=False)
+        except _Reached as reached:
+            return reached.value
+        raise LadderError(f"{type(self.model).__name__} does not call its blocks and output head as modules.")
+
+    def _trace(self, probe: Tensor) -> tuple[dict[Target, int], dict[Target, Target]]:
+        calls: list[tuple[Target, Tensor]] = []
+        hidden = self.hidden(probe, self.taps(on_input=lambda target, inputs: calls.append((target, inputs))))
+        if not hidden.isfinite().all():
+            raise LadderError("The model's activations are not finite. If it is float16, load it in bfloat16.")
+        order = {target: place for place, (target, _) in enumerate(calls)}
+        if unusual := [t.name for t in self.targets if sum(called is t for called, _ in calls) != 1]:
+            raise LadderError(
+                f"{len(unusual)} matrices, such as {unusual[0]}, do not run exactly once as a linear layer in a "
+                "forward pass, so they cannot be calibrated. Leave them out with exclude_modules."
+            )
+        first_reader: dict[tuple[int, int], Target] = {}
+        return order, {t: first_reader.setdefault((t.block, id(inputs)), t) for t, inputs in calls}
+
+    def _check_causal(self, probe: Tensor) -> None:
+        altered = probe.clone()
+        altered[:, -1] = (altered[:, -1] == 0).long()
+        before, after = (self.hidden(ids)[:, :-1].float() for ids in (probe, altered))
+        if (before - after).norm() > 1e-4 * before.norm():
+            raise LadderError(f"This {type(self.model).__name__} sees later tokens: it is not a causal model.")
+
+    def _skipping_is_exact(self, probe: Tensor) -> bool:
+        expected = self.hidden(probe)
+        try:
+            for count in {1, len(self.blocks) // 2, len(self.blocks) - 1} - {0}:
+                with self.skipping(count, self.block_output(probe, count - 1)):
+                    # Twice, in case a block changes the recorded output in place.
+                    if not all(torch.equal(self.hidden(probe), expected) for _ in range(2)):
+                        return False
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            AttributeError,
+        ):  # blocks that share state behind the model's back
+            return False
+        return True
+
+
+class Cursor:
+    """A place between two blocks, with the activations of every batch there."""
+
+    def __init__(self, runner: Runner, precision: Precision = Precision()) -> None:
+        self.runner = runner
+        self.block = 0
+        self._precision = precision
+        self._batches = runner.batches()
+        self._outputs: list[Any] = [None] * len(self._batches)
+
+    def run_block(
+        self, on_input: InputObserver | None = None, watched: Collection[Target] = (), advance: bool = False
+    ) -> None:
+        """Show `on_input` what the `watched` targets of the next block read. With `advance`, move past it."""
+        last = None if advance else max(watched, key=self.runner.call_order.__getitem__)
+
+        def observe(target: Target, inputs: Tensor) -> None:
+            if on_input and target in watched:
+                on_input(target, inputs)
+            if target is last:
+                raise _Reached(None)
+
+        taps = self.runner.taps(self._precision, observe)
+        for index, batch in enumerate(self._batches):
+            with self._resumed(index):
+                output = self.runner.block_output(self.runner.rows[batch], self.block, taps)
+            if advance:
+                self._outputs[index] = output
+        self.block += advance
+
+    def hidden(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Run the rest of the model: each batch's row numbers and the input of the head."""
+        for index, batch in enumerate(self._batches):
+            with self._resumed(index):
+                hidden = self.runner.hidden(self.runner.rows[batch], self.runner.taps(self._precision))
+            yield batch, hidden
+
+    def _resumed(self, index: int) -> Any:
+        return self.runner.skipping(self.block if self.runner.can_skip_blocks else 0, self._outputs[index])

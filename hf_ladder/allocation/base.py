@@ -1,0 +1,23 @@
+"""What every allocation offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from ..access.runner import Cursor
+from .state import SearchState
+
+
+class Allocation(ABC):
+    def __init__(self, state: SearchState) -> None:
+        self._state = state
+
+    @abstractmethod
+    def advance(self, budget: int) -> Iterator[float | None]:
+        """Prune until exactly `budget` weights are masked.
+
+        Yields after each step, with the latest value of the criterion if there is one.
+        """
+
+    def cursor(self) -> Cursor:
+        """A place from which the committed model can be run, once `advance` has ended."""
+        return Cursor(self._state.runner)

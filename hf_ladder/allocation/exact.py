@@ -1,0 +1,106 @@
+"""The paper's Algorithm 1: measure every matrix's next step, and commit the one that hurts least."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..access.runner import Cursor
+from ..access.targets import Target
+from ..bits import pack, unpack
+from ..errors import LadderError
+from ..sparsity import share_of
+from .base import Allocation
+from .sensitivity import factor_outputs
+from .state import SearchState
+
+
+class ExactSearch(Allocation):
+    def __init__(self, state: SearchState) -> None:
+        super().__init__(state)
+        self._candidates = state.stores["candidates"]
+
+    def advance(self, budget: int) -> Iterator[float | None]:
+        state = self._state
+        if not state.stores["outputs"]:
+            factor_outputs(state, measure=True)
+        sign = -1 if state.config.greater_is_better else 1
+        base = self._measure(Cursor(state.runner))
+        while (remaining := budget - state.masked) > 0:
+            steps = {target: z for target in state.targets if (z := self._step(target, remaining)) > 0}
+            measured = dict(self._try_each(steps))
+            damage = {target: sign * (value - base) for target, value in measured.items()}
+            # `steps` is in the model's order, and min returns the first of equals.
+            best = min(steps, key=lambda t: (damage[t] / steps[t], damage[t], -steps[t]))
+            if not math.isfinite(damage[best]):
+                raise LadderError("The criterion is not finite, so the candidates cannot be ranked.")
+            self._commit(best, damage[best])
+            base = measured[best]
+            state.ledger.round += 1
+            yield base
+
+    def _step(self, target: Target, remaining: int) -> int:
+        config = self._state.config
+        assert config.step_fraction is not None
+        nominal = max(config.min_step, math.ceil(share_of(config.step_fraction, target.size)))
+        return min(remaining, self._state.survivors(target), nominal)
+
+    def _try_each(self, steps: dict[Target, int]) -> Iterator[tuple[Target, float]]:
+        """The criterion with each candidate alone in place. Blocks before a candidate's are run once."""
+        cursor = Cursor(self._state.runner)
+        for block in range(max(target.block for target in steps) + 1):
+            here = {target: count for target, count in steps.items() if target.block == block}
+            self._build_missing(cursor, here)
+            for target in here:
+                with _in_place(target, self._candidates[target.name]["weight"]):
+                    value = self._measure(cursor)
+                yield target, value
+            cursor.run_block(advance=True)
+
+    def _build_missing(self, cursor: Cursor, steps: dict[Target, int]) -> None:
+        state, candidates = self._state, self._candidates
+        missing = [t for t, count in steps.items() if t.name not in candidates or candidates[t.name]["count"] != count]
+        if missing:
+            state.factor_inputs(cursor, missing)
+        for target in missing:
+            weight, mask = state.propose(target, steps[target])
+            count = mask.new_tensor(steps[target], dtype=torch.long)
+            candidates[target.name] = {"weight": weight.to(target.dtype), "bits": pack(mask), "count": count}
+        state.stores["inputs"].clear()
+
+    def _commit(self, target: Target, damage: float) -> None:
+        state, runner = self._state, self._state.runner
+        candidate = self._candidates.pop(target.name)
+        state.commit(target, candidate["weight"], unpack(candidate["bits"], target.matrix.shape), damage)
+        if state.backend.input_statistic != "none":
+            # A candidate stays valid if its matrix's input is computed before the changed matrix runs.
+            for other in state.targets:
+                if runner.call_order[runner.input_owner[other]] > runner.call_order[target]:
+                    self._candidates.pop(other.name, None)
+
+    def _measure(self, cursor: Cursor) -> float:
+        state = self._state
+        criterion = state.config.criterion
+        if not callable(criterion):
+            loss = state.objective.mean(cursor.hidden())
+            value = torch.tensor(loss, dtype=torch.float64).exp().item() if criterion == "perplexity" else loss
+        else:
+            result = criterion(state.runner.model)
+            state.runner.model.eval()
+            try:
+                value = float(result)
+            except (TypeError, ValueError):
+                raise LadderError(f"The criterion must return one number, got {type(result).__name__}.") from None
+        if math.isnan(value):
+            raise LadderError("The criterion is NaN, so the candidates cannot be ranked.")
+        return value
+
+
+@contextmanager
+def _in_place(target: Target, weight: Tensor) -> Iterator[None]:
+    committed = target.matrix.clone()
+    target.write(weight)
+    yield
+    target.write(committed)

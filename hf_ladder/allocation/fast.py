@@ -1,0 +1,94 @@
+"""The default search: the paper's greedy rule, with every candidate's damage estimated by the same passes."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..access.runner import Cursor
+from ..access.targets import Target
+from ..bits import pack, unpack
+from ..seeds import keyed_generator
+from ..sparsity import share_of
+from .base import Allocation
+from .repair import repair
+from .sensitivity import factor_outputs, probe
+from .state import SearchState
+
+K = {"refresh": 4, "slice": 4, "repair_every": 1, "final": 1}
+
+
+class FastSearch(Allocation):
+    def __init__(self, state: SearchState) -> None:
+        super().__init__(state)
+        # A candidate is kept as a change, so it outlives small changes to the weights under it.
+        self._candidates = state.stores["candidates"]
+
+    def advance(self, budget: int) -> Iterator[float | None]:
+        state = self._state
+        interval = state.config.repair_interval
+        while state.masked < budget:
+            if self._statistics_are_stale():
+                self._refresh()
+            last_repair = state.ledger.repairs[-1]["round"] if state.ledger.repairs else 0
+            if interval and state.ledger.round >= last_repair + interval:
+                repair(state)
+            yield self._sweep(budget)
+        for _ in range(K["final"] if interval else 0):
+            repair(state)
+
+    def _sweep(self, budget: int) -> float:
+        state = self._state
+        steps = {target: self._step(target) for target in state.targets if state.survivors(target)}
+        for target in steps:
+            if target.name not in self._candidates:
+                weight, mask = state.propose(target, steps[target])
+                change = weight.sub_(target.matrix).to(state.precision.backward or torch.float32)
+                self._candidates[target.name] = {"change": change, "bits": pack(mask)}
+        criterion, damages = probe(state, self._slice(), lambda t: self._candidates.get(t.name, {}).get("change"))
+
+        goal = min(budget, state.masked + math.ceil(state.config.sweep_fraction * (state.total - state.masked)))
+        for target in sorted(steps, key=lambda t: (damages.get(t, 0) / steps[t], damages.get(t, 0), -steps[t])):
+            self._commit(target, min(steps[target], budget - state.masked), damages.get(target, 0))
+            if state.masked >= goal:
+                break
+        state.ledger.round += 1
+        return criterion
+
+    def _step(self, target: Target) -> int:
+        config, survivors = self._state.config, self._state.survivors(target)
+        assert config.step_fraction is not None
+        return min(survivors, max(config.min_step, math.ceil(share_of(config.step_fraction, survivors))))
+
+    def _commit(self, target: Target, count: int, damage: float) -> None:
+        candidate = self._candidates.pop(target.name)
+        if count < self._step(target):  # the rung's boundary cuts the step short
+            self._state.commit(target, *self._state.propose(target, count))
+        else:
+            mask = unpack(candidate["bits"], target.matrix.shape)
+            self._state.commit(target, (target.read() + candidate["change"]) * mask, mask, damage)
+
+    def _slice(self) -> Tensor:
+        """The next rows of a shuffled cycle through all of them."""
+        state = self._state
+        count, length = state.runner.rows.shape
+        size = min(count, max(count // K["slice"], math.ceil(2048 // length * 4 / K["slice"])))
+        order = torch.randperm(count, generator=keyed_generator(state.config.seed, "slices"))
+        return order.roll(-size * state.ledger.round)[:size]
+
+    def _statistics_are_stale(self) -> bool:
+        state = self._state
+        if state.ledger.refreshed_at is None:
+            return True
+        share_left = (state.total - state.masked) / (state.total - state.ledger.refreshed_at)
+        return share_left <= (1 - state.config.sweep_fraction) ** K["refresh"]
+
+    def _refresh(self) -> None:
+        state = self._state
+        factor_outputs(state, measure=state.ledger.refreshed_at is None)
+        if state.backend.input_statistic != "none":
+            cursor = Cursor(state.runner, state.precision)
+            for block in range(state.targets[-1].block + 1):
+                state.factor_inputs(cursor, state.runner.targets_in(block), advance=True)
+        state.ledger.refreshed_at = state.masked

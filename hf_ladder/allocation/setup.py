@@ -1,0 +1,74 @@
+"""From a model, its rows and the settings to the state that a search starts in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..access.objective import Objective, VocabularySampler
+from ..access.precision import Shortcuts, predictions, safe_shortcuts
+from ..access.runner import Runner
+from ..access.targets import Target, find_targets
+from ..backends import make_backend
+from ..config import LadderPruningConfig
+from ..store import Store
+from .state import SearchState
+
+_BATCH_TOKENS = 1024
+_STORES = ("masks", "inputs", "outputs", "fisher", "candidates", "undo", "scores")
+K = {"vocab": 4096}
+
+
+def resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPruningConfig:
+    """Fill in what the user left open, so that the report tells what was done."""
+    return replace(
+        config,
+        num_samples=len(rows),
+        seq_len=rows.shape[1],
+        batch_size=config.batch_size or max(1, _BATCH_TOKENS // rows.shape[1]),
+        step_fraction=config.step_fraction or (0.25 if config.search == "fast" else 0.2),
+        repair_interval=config.repair_interval
+        if config.uses_fast_search and config.backend == "fisher" and len(rows) > 1
+        else 0,
+    )
+
+
+def prepare_search(
+    model: PreTrainedModel,
+    dense_model: PreTrainedModel | None,
+    targets: Sequence[Target],
+    rows: Tensor,
+    config: LadderPruningConfig,
+    new_store: Callable[[], Store],
+) -> SearchState:
+    assert config.batch_size is not None
+    runner = Runner(model, targets, rows, config.batch_size)
+    own = predictions(runner)
+    is_exact = config.precision == "full" or (config.allocation, config.search) == ("ladder", "exact")
+    shortcuts = Shortcuts() if is_exact else safe_shortcuts(runner, own)
+    dense = own = shortcuts.apply(own)
+    if dense_model is not None:
+        dense_targets = find_targets(dense_model, config.target_modules, config.exclude_modules)
+        dense = shortcuts.apply(predictions(Runner(dense_model, dense_targets, rows, config.batch_size)))
+
+    log_loss = Objective(own.head, runner.rows)
+    divergence = replace(log_loss, reference=dense)
+    objective = divergence if config.criterion == "kl" else log_loss
+    # Sampling the vocabulary is worth its noise only while the head is a large share of a pass.
+    head_is_costly = 8 * model.get_output_embeddings().weight.numel() > sum(target.size for target in targets)
+    vocabulary = K["vocab"] if head_is_costly and not is_exact else own.head.width
+    sampler = VocabularySampler(divergence, dense, vocabulary, config.seed)
+    return SearchState(
+        config=config,
+        runner=runner,
+        backend=make_backend(config.backend, shortcuts.precision.backward or torch.float32),
+        objective=objective,
+        sampler=sampler if objective is divergence else VocabularySampler(objective, dense, vocabulary, config.seed),
+        divergence=sampler,
+        log_loss=log_loss,
+        initial_loss=log_loss.mean((batch, own.hidden[batch]) for batch in runner.batches()),
+        precision=shortcuts.precision,
+        stores={name: new_store() for name in _STORES},
+    )

@@ -1,0 +1,189 @@
+"""The settings of a pruning run. This module does not import torch: the command line's flags come from it."""
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Self
+
+from .errors import LadderError
+from .sparsity import parse_sparsity
+
+CONFIG_FILE = "ladder_config.json"
+CALLABLE_PREFIX = "callable:"
+MAX_RUNGS = 100
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {
+        "sparsities": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
+        "search": "exact",
+        "backend": "sparsegpt",
+        "criterion": "perplexity",
+        "step_fraction": 0.2,
+        "calibration": "c4",
+        "num_samples": 128,
+        "seq_len": 2048,
+        "precision": "full",
+    },
+    "quick": {"step_fraction": 0.4, "sweep_fraction": 0.2},
+}
+
+
+def _option(default: Any, help: str, **flag: Any) -> Any:
+    """A field, with what `argparse` needs to make a flag of it."""
+    return field(default=default, metadata={"help": help, **flag})
+
+
+@dataclass(kw_only=True)
+class LadderPruningConfig:
+    """What to prune to, and how. Each field's `help` describes it; None means "choose for me"."""
+
+    sparsities: Sequence[float] = _option((0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+")
+    allocation: str = _option(
+        "ladder", "how sparsity is shared among matrices", choices=("ladder", "uniform", "owl", "dsa", "lsa")
+    )
+    search: str = _option(
+        "fast",
+        "for the ladder allocation: estimate each step's damage, or measure it",
+        choices=("fast", "exact"),
+    )
+    backend: str = _option(
+        "fisher",
+        "the rule that prunes one matrix",
+        choices=("fisher", "admm", "sparsegpt", "wanda", "magnitude"),
+    )
+    criterion: str | Callable[[Any], float] = _option(
+        "kl", "the damage that the search keeps low", choices=("kl", "perplexity")
+    )
+    greater_is_better: bool = False
+    step_fraction: float | None = _option(
+        None,
+        "a candidate's size: a share of the matrix's survivors in fast search (0.25), of its weights in exact "
+        "search (0.2)",
+        type=float,
+    )
+    min_step: int = _option(1, "the fewest weights that a candidate removes", type=int)
+    sweep_fraction: float = _option(0.08, "the share of survivors that a sweep of fast search removes", type=float)
+    repair_interval: int = _option(
+        4, "fast search with fisher repairs the survivors at each rung and after this many sweeps; 0 never", type=int
+    )
+    calibration: str = _option("self", "self, c4, wikitext2, a local file or a Hub data set id")
+    text_column: str | None = _option(None, "the data set's column of text, messages or token ids")
+    num_samples: int | None = _option(None, "calibration rows (32 on a CPU, 128 on a GPU)", type=int)
+    seq_len: int | None = _option(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
+    batch_size: int | None = _option(None, "rows in one forward pass (1024 tokens' worth)", type=int)
+    seed: int = _option(0, "seeds every random choice", type=int)
+    precision: str = _option(
+        "auto", "auto takes some products in bfloat16 where the hardware has it", choices=("auto", "full")
+    )
+    target_modules: str | Sequence[str] | None = _option(
+        None, "name endings of the modules to prune (every matrix in the decoder blocks)", nargs="+"
+    )
+    exclude_modules: str | Sequence[str] | None = _option(None, "name endings of modules to spare", nargs="+")
+
+    def __new__(cls, **options: Any) -> Self:
+        known = [option.name for option in dataclasses.fields(cls)]
+        for name in options.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise LadderError(f"Unknown option {name!r}. {hint}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._check_sparsities()
+        self._check_choices()
+        self._check_numbers()
+        self._check_patterns()
+        if not isinstance(self.calibration, str | os.PathLike) or not self.calibration:
+            raise LadderError("calibration names a source. Pass data itself to apply_ladder as calibration_data.")
+        self.calibration = os.fspath(self.calibration)
+
+    @classmethod
+    def paper(cls, **overrides: Any) -> Self:
+        """The paper's settings: exact search with SparseGPT and perplexity, on 128 × 2,048 tokens of C4."""
+        return cls(**PRESETS["paper"] | overrides)
+
+    @classmethod
+    def quick(cls, **overrides: Any) -> Self:
+        """The default method with longer strides: less time, a little more loss."""
+        return cls(**PRESETS["quick"] | overrides)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON values. A callable criterion is reduced to its name."""
+        settings = {option.name: getattr(self, option.name) for option in dataclasses.fields(self)}
+        if callable(self.criterion):
+            name = getattr(self.criterion, "__name__", type(self.criterion).__name__)
+            settings["criterion"] = CALLABLE_PREFIX + name
+        return json.loads(json.dumps(settings))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, CONFIG_FILE).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read a JSON file, or the settings in a folder or Hub repo. Takes the Hub's download keywords too."""
+        from .outputs.hub import Source
+
+        location = Source(source, overrides)
+        path = Path(source) if Path(source).is_file() else location.fetch(CONFIG_FILE)
+        try:
+            settings = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise LadderError(f"{path} is not a JSON object of settings: {error}") from None
+        return cls(**settings | overrides)
+
+    @property
+    def uses_fast_search(self) -> bool:
+        return self.allocation == "ladder" and self.search == "fast"
+
+    def _check_sparsities(self) -> None:
+        given: Any = self.sparsities.tolist() if hasattr(self.sparsities, "tolist") else self.sparsities
+        if isinstance(given, str) or not hasattr(given, "__iter__"):
+            given = [given]
+        self.sparsities = tuple(sorted({parse_sparsity(value) for value in given}))
+        if not 1 <= len(self.sparsities) <= MAX_RUNGS:
+            raise LadderError(f"sparsities needs 1 to {MAX_RUNGS} values, got {len(self.sparsities)}.")
+
+    def _check_choices(self) -> None:
+        if callable(self.criterion):
+            if (self.allocation, self.search) != ("ladder", "exact"):
+                raise LadderError("A callable criterion needs allocation='ladder' and search='exact'.")
+        elif str(self.criterion).startswith(CALLABLE_PREFIX):
+            raise LadderError(f"These settings used {self.criterion}, which is not saved: pass criterion= again.")
+        elif self.greater_is_better:
+            raise LadderError(f"greater_is_better is for a callable criterion; lower {self.criterion} is better.")
+        for option in dataclasses.fields(self):
+            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            if choices and value not in choices and not (option.name == "criterion" and callable(value)):
+                raise LadderError(f"{option.name} must be one of {', '.join(choices)}; got {value!r}.")
+
+    def _check_numbers(self) -> None:
+        least = {"min_step": 1, "seed": 0, "repair_interval": 0, "num_samples": 1, "seq_len": 2, "batch_size": 1}
+        for option in dataclasses.fields(self):
+            name, value, kind = option.name, getattr(self, option.name), option.metadata.get("type")
+            if kind is None or (value is None and option.default is None):
+                continue
+            if kind is int and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least[name]):
+                raise LadderError(f"{name} must be a whole number of at least {least[name]}, got {value!r}.")
+            if kind is float and not (isinstance(value, Real) and 0 < float(value) <= 1):
+                raise LadderError(f"{name} must lie in (0, 1], got {value!r}.")
+            setattr(self, name, kind(value))
+
+    def _check_patterns(self) -> None:
+        for name in ("target_modules", "exclude_modules"):
+            patterns = getattr(self, name)
+            if isinstance(patterns, str):
+                try:
+                    re.compile(patterns)
+                except re.error as error:
+                    raise LadderError(f"{name}={patterns!r} is not a regular expression: {error}.") from None
+            elif isinstance(patterns, list | tuple | set) and all(isinstance(item, str) for item in patterns):
+                setattr(self, name, tuple(sorted(patterns)))
+            elif patterns is not None:
+                raise LadderError(f"{name} must be a regular expression or a list of names, got {patterns!r}.")

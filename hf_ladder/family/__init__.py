@@ -1,0 +1,1 @@
+"""Nested masks and values, and their file format. It knows tensors and names, not models."""

@@ -1,0 +1,61 @@
+"""Collecting rungs as a run finds them, densest first, and nesting them at the end."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..bits import pack, unpack
+from ..store import Store
+from .family import Family, Part
+
+
+class FamilyBuilder:
+    """A finished rung is complete in its own store, and depends on none that comes later."""
+
+    def __init__(self, new_store: Callable[[], Store]) -> None:
+        self._new_store = new_store
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._overrides: dict[str, None] = {}
+        self._rungs: dict[float, Store] = {}
+
+    def add(self, sparsity: float, name: str, tensor: Tensor, mask: Tensor | None) -> None:
+        """Record a target with its mask or, with no mask, an override."""
+        if sparsity not in self._rungs:
+            self._rungs[sparsity] = self._new_store()
+        if mask is None:
+            self._overrides[name] = None
+            self._rungs[sparsity][name] = {"values": tensor.clone()}
+        else:
+            self._shapes[name] = tuple(tensor.shape)
+            self._rungs[sparsity][name] = {"mask": pack(mask), "values": tensor.masked_select(mask)}
+
+    def build(self) -> Family:
+        """The builder is used up: each matrix is converted where it lies."""
+        sparsest_first = [self._rungs[sparsity] for sparsity in sorted(self._rungs, reverse=True)]
+        shared = all(
+            self._agree(sparser, denser, name) for sparser, denser in pairwise(sparsest_first) for name in self._shapes
+        )
+        for name, shape in self._shapes.items():
+            taken = torch.zeros(shape, dtype=torch.bool)
+            for rung in sparsest_first:
+                mask, values = self._read(rung, name)
+                if (taken & ~mask).any():
+                    raise AssertionError(f"The masks of {name} are not nested.")
+                if shared:
+                    values = values[~taken.masked_select(mask)]
+                rung[name] = {"positions": pack(mask.masked_select(~taken)), "values": values}
+                taken = mask
+        return Family(tuple(sorted(self._rungs)), self._shapes, self._part, shared, tuple(self._overrides))
+
+    def _part(self, sparsity: float, name: str, part: Part) -> Tensor:
+        return self._rungs[sparsity][name][part]
+
+    def _read(self, rung: Store, name: str) -> tuple[Tensor, Tensor]:
+        part = rung[name]
+        return unpack(part["mask"], self._shapes[name]), part["values"]
+
+    def _agree(self, sparser: Store, denser: Store, name: str) -> bool:
+        (inner, inner_values), (outer, outer_values) = self._read(sparser, name), self._read(denser, name)
+        return torch.equal(outer_values[inner.masked_select(outer)], inner_values)

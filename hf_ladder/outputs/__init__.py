@@ -1,0 +1,1 @@
+"""What is made from a family: folders, tables and plain checkpoints."""

@@ -1,0 +1,65 @@
+"""The entries of a family's report. They hold no calibration text and no local path."""
+
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from . import __version__
+from .access.calibration.rows import Calibration, public_name
+from .access.targets import Target
+from .allocation import SearchState
+
+
+def model_entry(model: PreTrainedModel, targets: Sequence[Target], earlier: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        "name": earlier["name"] if earlier else public_name(model.name_or_path),
+        "class": type(model).__name__,
+        "dtype": _short(model.dtype),
+        "parameters": model.num_parameters(),
+        "target_weights": sum(target.size for target in targets),
+    }
+
+
+def rung_entry(state: SearchState, sparsity: float, loss: float) -> dict[str, Any]:
+    return {
+        "sparsity": sparsity,
+        "masked": state.masked,
+        "calibration_loss": loss,
+        "matrices": {target.name: 1 - state.survivors(target) / target.size for target in state.targets},
+    }
+
+
+def run_entry(
+    state: SearchState, calibration: Calibration, start: dict[str, Any], has_dense_model: bool, seconds: float
+) -> dict[str, Any]:
+    device, ledger = state.runner.rows.device, state.ledger
+    own_dtype = state.runner.model.dtype
+    return {
+        "settings": state.config.to_dict() | {"calibration": public_name(state.config.calibration)},
+        "versions": {
+            "hf_ladder": __version__,
+            "transformers": transformers.__version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        },
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "products": {
+            "forward": _short(state.precision.forward or own_dtype),
+            "backward": _short(state.precision.backward or own_dtype),
+        },
+        "seconds": round(seconds, 1),
+        "calibration": calibration.provenance,
+        "reference": "dense_model" if has_dense_model else "input model",
+        "start": start,
+        "steps": ledger.steps,
+        "repairs": ledger.repairs,
+        "extra_damping": ledger.extra_damping,
+    }
+
+
+def _short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
