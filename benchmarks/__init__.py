@@ -1,0 +1,1 @@
+"""Measurements of quality, time and memory. `python -m benchmarks --help` tells how to run them."""

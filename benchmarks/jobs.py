@@ -1,0 +1,112 @@
+"""What is measured. A job is one process: it prunes one model once, and scores some of the rungs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+PYTHIA = "EleutherAI/pythia-70m"
+OTHER_MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+NINE = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+SCORED = (0.5, 0.7, 0.8, 0.9)
+LLM_COMPRESSOR = "llm-compressor SparseGPT"
+
+BASELINES = {
+    "uniform SparseGPT": {"allocation": "uniform", "backend": "sparsegpt"},
+    "OWL SparseGPT": {"allocation": "owl", "backend": "sparsegpt"},
+    "DSA SparseGPT": {"allocation": "dsa", "backend": "sparsegpt"},
+    "LSAC SparseGPT": {"allocation": "lsa", "backend": "sparsegpt"},
+    "uniform ADMM": {"allocation": "uniform", "backend": "admm"},
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    #: The table's row. Jobs with the same model and method share one, and their times add up.
+    method: str
+    config: dict[str, Any] | None
+    scored: tuple[float, ...]
+    model: str = PYTHIA
+    preset: str | None = None
+    #: The settings of a run to go on from.
+    start: dict[str, Any] | None = None
+    rows: int = 32
+    #: Use random weights, in this many blocks.
+    blocks: int | None = None
+    seed: int = 0
+
+    @property
+    def sparsities(self) -> tuple[float, ...]:
+        return self.config["sparsities"] if self.config else ()
+
+    @property
+    def name(self) -> str:
+        words = [self.model.rpartition("/")[2], *self.method.replace(",", "").replace("%", "").split()]
+        return "-".join([*words, *(f"{100 * sparsity:g}" for sparsity in self.sparsities)]).lower()
+
+
+def nested(method: str, sparsities: tuple[float, ...], settings: dict[str, Any] | None = None, **job: Any) -> Job:
+    scored = tuple(sparsity for sparsity in sparsities if sparsity in SCORED)
+    return Job(method, {**(settings or {}), "sparsities": sparsities}, **{"scored": scored} | job)
+
+
+def separate(method: str, sparsities: tuple[float, ...], settings: dict[str, Any], **job: Any) -> list[Job]:
+    """One run from the dense model for each sparsity, as the baselines are published."""
+    return [nested(method, (sparsity,), settings, **job) for sparsity in sparsities]
+
+
+def _headline() -> list[Job]:
+    return [
+        Job("dense", None, (0.0,)),
+        nested("default", NINE),
+        nested("quick", NINE, preset="quick"),
+        *separate(LLM_COMPRESSOR, NINE, {}),
+        *(job for method, settings in BASELINES.items() for job in separate(method, SCORED, settings)),
+    ]
+
+
+def _models() -> list[Job]:
+    jobs = []
+    for model in OTHER_MODELS:
+        jobs += [Job("dense", None, (0.0,), model), nested("default", (0.7, 0.8), model=model)]
+        for method, settings in BASELINES.items():
+            jobs += separate(method, (0.7, 0.8), settings, model=model)
+    return jobs
+
+
+def _exact() -> list[Job]:
+    """On 8 rows: exact search's time grows with the rows, and fast search's hardly does."""
+    return [
+        nested("exact search, 8 rows", (0.5, 0.7, 0.8), preset="paper", rows=8),
+        nested("default, 8 rows", (0.5, 0.7, 0.8), rows=8),
+    ]
+
+
+def _ablations() -> list[Job]:
+    """The paper's, which use perplexity as the criterion and know no repair."""
+    high = (0.7, 0.8, 0.9)
+    plain = {"criterion": "perplexity", "repair_interval": 0}
+    names = {"magnitude": "magnitude", "wanda": "Wanda", "sparsegpt": "SparseGPT", "admm": "ADMM", "fisher": "fisher"}
+    jobs = []
+    for backend, name in names.items():
+        jobs += separate(f"uniform {name}", SCORED, {"allocation": "uniform", "backend": backend})
+        jobs.append(nested(f"LADDER {name}", SCORED, plain | {"backend": backend}))
+    plain["backend"] = "sparsegpt"
+    for name in ("OWL", "DSA", "LSAC"):
+        baseline = BASELINES[f"{name} SparseGPT"]
+        jobs += separate(f"{name} SparseGPT", high, baseline)
+        jobs.append(nested(f"{name} to 70%, then LADDER", high[1:], plain, start=baseline | {"sparsities": (0.7,)}))
+    return [*jobs, *separate("LADDER SparseGPT, independent", (0.9,), plain)]
+
+
+def _scaling() -> list[Job]:
+    """To 30%: five sweeps, a refresh and a repair have all happened by then."""
+    sizes = {"2 blocks, 16 rows": (2, 16), "8 blocks, 16 rows": (8, 16), "2 blocks, 160 rows": (2, 160)}
+    return [nested(name, (0.3,), blocks=blocks, rows=rows) for name, (blocks, rows) in sizes.items()]
+
+
+SUITES = {
+    "headline": _headline(),
+    "models": _models(),
+    "exact": _exact(),
+    "ablations": _ablations(),
+    "scaling": _scaling(),
+}

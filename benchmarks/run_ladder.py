@@ -1,0 +1,50 @@
+"""One job for hf_ladder, in a process of its own so that its peak memory is its own."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from hf_ladder import LadderPruningConfig, apply_ladder
+from hf_ladder.config import PRESETS
+
+from . import protocol
+
+
+def load(job: dict[str, Any]) -> Any:
+    if job["blocks"] is None:
+        return AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(job["model"], num_hidden_layers=job["blocks"])
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+def run(job: dict[str, Any], data: Path, split: str) -> dict[str, Any]:
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    rows = protocol.calibration_rows(data, tokenizer, job["rows"], job["seed"])
+    model = load(job)
+    result: dict[str, Any] = {}
+    if job["start"]:
+        with protocol.cost(result):
+            apply_ladder(model, LadderPruningConfig(**job["start"], seed=job["seed"]), rows, tokenizer)
+    if job["config"]:
+        config = LadderPruningConfig(**PRESETS.get(job["preset"], {}) | job["config"], seed=job["seed"])
+        dense_model = load(job) if job["start"] else None
+        with protocol.cost(result):
+            apply_ladder(model, config, rows, tokenizer, dense_model=dense_model)
+        result["rounds"] = model.ladder.report["runs"][-1]["steps"][-1]["round"] + 1
+    corpora = protocol.evaluation_rows(data, tokenizer, split)
+    result["losses"] = {}
+    for sparsity in job["scored"]:
+        if job["config"]:
+            model.ladder.select(sparsity)
+        result["losses"][sparsity] = protocol.losses(model, corpora)
+    return result
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    Path(request["output"]).write_text(json.dumps(run(request["job"], Path(request["data"]), request["split"])))
