@@ -83,12 +83,12 @@ def _exact() -> list[Job]:
 def _ablations() -> list[Job]:
     """The paper's, which use perplexity as the criterion and know no repair."""
     high = (0.7, 0.8, 0.9)
-    plain = {"criterion": "perplexity", "repair_interval": 0}
+    plain = {"criterion": "perplexity", "repair_passes": 0}
     names = {"magnitude": "magnitude", "wanda": "Wanda", "sparsegpt": "SparseGPT", "admm": "ADMM", "fisher": "fisher"}
     jobs = []
     for backend, name in names.items():
-        jobs += separate(f"uniform {name}", SCORED, {"allocation": "uniform", "backend": backend})
-        jobs.append(nested(f"LADDER {name}", SCORED, plain | {"backend": backend}))
+        jobs += separate(f"uniform {name}", high, {"allocation": "uniform", "backend": backend})
+        jobs.append(nested(f"LADDER {name}", high, plain | {"backend": backend}))
     plain["backend"] = "sparsegpt"
     for name in ("OWL", "DSA", "LSAC"):
         baseline = BASELINES[f"{name} SparseGPT"]

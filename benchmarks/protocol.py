@@ -44,13 +44,23 @@ def evaluation_rows(data: Path, tokenizer: Any, split: str) -> dict[str, torch.T
     return rows
 
 
+class _OneDnnLinear(torch.overrides.TorchFunctionMode):
+    """The same float32 products from a kernel that is twice as fast on some CPUs. Scoring is not timed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and torch.backends.mkldnn.is_available():
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **(kwargs or {}))
+
+
 @torch.no_grad()
 def losses(model: Any, corpora: dict[str, torch.Tensor]) -> dict[str, float]:
     """Each corpus's loss in nats, by the model's own forward pass, and their mean."""
-    result = {}
-    for name, rows in corpora.items():
-        batches = rows.to(model.device).split(2)
-        result[name] = sum(model(batch, labels=batch, use_cache=False).loss.item() for batch in batches) / len(batches)
+    with _OneDnnLinear():
+        result = {
+            name: sum(model(batch, labels=batch, use_cache=False).loss.item() for batch in rows.split(1)) / len(rows)
+            for name, rows in corpora.items()
+        }
     return result | {"mean": sum(result.values()) / len(result)}
 
 

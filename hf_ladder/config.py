@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seq_len": 2048,
         "precision": "full",
     },
-    "quick": {"step_fraction": 0.4, "sweep_fraction": 0.2},
+    "quick": {"step_fraction": 0.45, "repair_passes": 1, "remixed_rows": 0},
 }
 
 
@@ -63,19 +63,23 @@ class LadderPruningConfig:
     greater_is_better: bool = False
     step_fraction: float | None = _option(
         None,
-        "a candidate's size: a share of the matrix's survivors in fast search (0.25), of its weights in exact "
+        "a candidate's size: a share of the matrix's survivors in fast search (0.3), of its weights in exact "
         "search (0.2)",
         type=float,
     )
     min_step: int = _option(1, "the fewest weights that a candidate removes", type=int)
-    sweep_fraction: float = _option(0.08, "the share of survivors that a sweep of fast search removes", type=float)
-    repair_interval: int = _option(
-        4, "fast search with fisher repairs the survivors at each rung and after this many sweeps; 0 never", type=int
+    repair_passes: int = _option(
+        2, "with fast search and fisher, the most passes of gradient steps that repair a rung; 0 for none", type=int
     )
     calibration: str = _option("self", "self, c4, wikitext2, a local file or a Hub data set id")
     text_column: str | None = _option(None, "the data set's column of text, messages or token ids")
     num_samples: int | None = _option(None, "calibration rows (32 on a CPU, 128 on a GPU)", type=int)
     seq_len: int | None = _option(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
+    remixed_rows: int | None = _option(
+        None,
+        "with fast search and fisher, extra rows spliced from the calibration rows (some, for a small set)",
+        type=int,
+    )
     batch_size: int | None = _option(None, "rows in one forward pass (1024 tokens' worth)", type=int)
     seed: int = _option(0, "seeds every random choice", type=int)
     precision: str = _option(
@@ -143,7 +147,8 @@ class LadderPruningConfig:
         return self.allocation == "ladder" and self.search == "fast"
 
     def _check_sparsities(self) -> None:
-        given: Any = self.sparsities.tolist() if hasattr(self.sparsities, "tolist") else self.sparsities
+        # NumPy prints a float32 0.7 as 0.7, where Python's float would give 0.699999988.
+        given: Any = self.sparsities.numpy() if hasattr(self.sparsities, "numpy") else self.sparsities
         if isinstance(given, str) or not hasattr(given, "__iter__"):
             given = [given]
         self.sparsities = tuple(sorted({parse_sparsity(value) for value in given}))
@@ -164,7 +169,15 @@ class LadderPruningConfig:
                 raise LadderError(f"{option.name} must be one of {', '.join(choices)}; got {value!r}.")
 
     def _check_numbers(self) -> None:
-        least = {"min_step": 1, "seed": 0, "repair_interval": 0, "num_samples": 1, "seq_len": 2, "batch_size": 1}
+        least = {
+            "min_step": 1,
+            "seed": 0,
+            "repair_passes": 0,
+            "remixed_rows": 0,
+            "num_samples": 1,
+            "seq_len": 2,
+            "batch_size": 1,
+        }
         for option in dataclasses.fields(self):
             name, value, kind = option.name, getattr(self, option.name), option.metadata.get("type")
             if kind is None or (value is None and option.default is None):

@@ -131,11 +131,11 @@ class Runner:
 class Cursor:
     """A place between two blocks, with the activations of every batch there."""
 
-    def __init__(self, runner: Runner, precision: Precision = Precision()) -> None:
+    def __init__(self, runner: Runner, precision: Precision = Precision(), numbers: Tensor | None = None) -> None:
         self.runner = runner
         self.block = 0
         self._precision = precision
-        self._batches = runner.batches()
+        self._batches = runner.batches(numbers)
         self._outputs: list[Any] = [None] * len(self._batches)
 
     def run_block(

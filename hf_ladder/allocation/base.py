@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+import torch
+
 from ..access.runner import Cursor
 from .state import SearchState
 
@@ -20,4 +22,5 @@ class Allocation(ABC):
 
     def cursor(self) -> Cursor:
         """A place from which the committed model can be run, once `advance` has ended."""
-        return Cursor(self._state.runner)
+        state = self._state
+        return Cursor(state.runner, state.precision, torch.arange(state.calibration_rows))

@@ -16,26 +16,30 @@ from .repair import repair
 from .sensitivity import factor_outputs, probe
 from .state import SearchState
 
-K = {"refresh": 4, "slice": 4, "repair_every": 1, "final": 1}
+#: A sweep commits about this share of the weights that its candidates would remove.
+_ACCEPTED_SHARE = 0.43
+_SWEEPS_PER_REFRESH = 3
+#: A sweep sees this share of the calibration rows, and at least this many tokens.
+_SLICE_SHARE = 1 / 4
+_SLICE_TOKENS = 2048
 
 
 class FastSearch(Allocation):
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
+        assert state.config.step_fraction is not None
+        self._step_fraction = state.config.step_fraction
+        self._sweep_fraction = _ACCEPTED_SHARE * self._step_fraction
         # A candidate is kept as a change, so it outlives small changes to the weights under it.
         self._candidates = state.stores["candidates"]
 
     def advance(self, budget: int) -> Iterator[float | None]:
         state = self._state
-        interval = state.config.repair_interval
         while state.masked < budget:
             if self._statistics_are_stale():
                 self._refresh()
-            last_repair = state.ledger.repairs[-1]["round"] if state.ledger.repairs else 0
-            if interval and state.ledger.round >= last_repair + interval:
-                repair(state)
             yield self._sweep(budget)
-        for _ in range(K["final"] if interval else 0):
+        if state.config.repair_passes:
             repair(state)
 
     def _sweep(self, budget: int) -> float:
@@ -48,7 +52,7 @@ class FastSearch(Allocation):
                 self._candidates[target.name] = {"change": change, "bits": pack(mask)}
         criterion, damages = probe(state, self._slice(), lambda t: self._candidates.get(t.name, {}).get("change"))
 
-        goal = min(budget, state.masked + math.ceil(state.config.sweep_fraction * (state.total - state.masked)))
+        goal = self._goal(budget)
         for target in sorted(steps, key=lambda t: (damages.get(t, 0) / steps[t], damages.get(t, 0), -steps[t])):
             self._commit(target, min(steps[target], budget - state.masked), damages.get(target, 0))
             if state.masked >= goal:
@@ -56,10 +60,16 @@ class FastSearch(Allocation):
         state.ledger.round += 1
         return criterion
 
+    def _goal(self, budget: int) -> int:
+        """The sweeps that are left before the rung share the way evenly, so none is spent on a remainder."""
+        state = self._state
+        now, then = state.total - state.masked, state.total - budget
+        sweeps = round(math.log(then / now) / math.log1p(-self._sweep_fraction))
+        return budget if sweeps <= 1 else state.total - math.floor(now * (then / now) ** (1 / sweeps))
+
     def _step(self, target: Target) -> int:
-        config, survivors = self._state.config, self._state.survivors(target)
-        assert config.step_fraction is not None
-        return min(survivors, max(config.min_step, math.ceil(share_of(config.step_fraction, survivors))))
+        survivors = self._state.survivors(target)
+        return min(survivors, max(self._state.config.min_step, math.ceil(share_of(self._step_fraction, survivors))))
 
     def _commit(self, target: Target, count: int, damage: float) -> None:
         candidate = self._candidates.pop(target.name)
@@ -73,7 +83,7 @@ class FastSearch(Allocation):
         """The next rows of a shuffled cycle through all of them."""
         state = self._state
         count, length = state.runner.rows.shape
-        size = min(count, max(count // K["slice"], math.ceil(2048 // length * 4 / K["slice"])))
+        size = min(count, math.ceil(max(_SLICE_SHARE * state.calibration_rows, _SLICE_TOKENS / length)))
         order = torch.randperm(count, generator=keyed_generator(state.config.seed, "slices"))
         return order.roll(-size * state.ledger.round)[:size]
 
@@ -82,7 +92,8 @@ class FastSearch(Allocation):
         if state.ledger.refreshed_at is None:
             return True
         share_left = (state.total - state.masked) / (state.total - state.ledger.refreshed_at)
-        return share_left <= (1 - state.config.sweep_fraction) ** K["refresh"]
+        # Counted in weights, since a rung's boundary can make a sweep a short one.
+        return share_left <= (1 - self._sweep_fraction) ** (_SWEEPS_PER_REFRESH - 0.5)
 
     def _refresh(self) -> None:
         state = self._state

@@ -17,55 +17,55 @@ from ..linalg import matmul
 from ..seeds import keyed_generator
 from .state import SearchState
 
-K = {"c": 0.8, "tok": 256, "decay": 1}
-_HELD_OUT_SHARE = 1 / 8
+#: A repair takes one more pass for each this many nats of KL, and none where there is little to win back.
+_KL_PER_PASS = 0.4
+_NEGLIGIBLE_KL = 0.1
+_STEP_TOKENS = 256
+_ATTEMPTS = 3
 
 
 def repair(state: SearchState) -> None:
-    """Take the steps, and undo them unless they help on rows that they never see."""
-    ledger, count = state.ledger, len(state.runner.rows)
-    order = torch.randperm(count, generator=keyed_generator(state.config.seed, "held out"))
-    held_out, training = order.tensor_split([math.ceil(count * _HELD_OUT_SHARE)])
-    judge = state.divergence.sample("judge", len(ledger.repairs))
-    before = _divergence(state, judge, held_out)
-    undo = state.stores["undo"]
+    """Take the steps, and keep them only if they help on rows that they never see."""
+    judge, undo = state.divergence.sample("judge", state.masked), state.stores["undo"]
+    before = _divergence(state, judge)
+    if not before > _NEGLIGIBLE_KL:
+        return
+    passes = min(state.config.repair_passes, math.ceil(before / _KL_PER_PASS))
     for target in state.targets:
         undo[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
-    _descend(state, training)
-    after = _divergence(state, judge, held_out)
-    kept = after < before
-    if not kept:
+    for attempt in range(_ATTEMPTS):
+        _descend(state, passes, 3.0**-attempt)
+        after = _divergence(state, judge)
+        entry = {"masked": state.masked, "passes": passes, "before": before, "kept": after < before}
+        state.ledger.repairs.append(entry | {"after": after if math.isfinite(after) else None})
+        if after < before:
+            break
         for target in state.targets:
             target.write(undo[target.name]["weight"])
     undo.clear()
-    ledger.repairs.append(
-        {
-            "round": ledger.round,
-            "rate": ledger.repair_rate,
-            "before": before,
-            "after": after if math.isfinite(after) else None,
-            "kept": kept,
-        }
-    )
-    ledger.repair_rate = min(1.0, ledger.repair_rate * (1.25 if kept else 0.5))
 
 
-def _descend(state: SearchState, numbers: Tensor) -> None:
+def _descend(state: SearchState, passes: int, step: float) -> None:
     runner, key = state.runner, (state.config.seed, "repair", len(state.ledger.repairs))
     rounding = keyed_generator(*key, "rounding", device=runner.rows.device)
-    steps = numbers[torch.randperm(len(numbers), generator=keyed_generator(*key))].split(
-        math.ceil(K["tok"] / runner.rows.shape[1])
-    )
+    numbers = torch.arange(len(runner.rows))
+    numbers = numbers[~torch.isin(numbers, state.held_out)]
+    order = torch.cat([torch.randperm(len(numbers), generator=keyed_generator(*key, lap)) for lap in range(passes)])
+    steps = numbers[order].split(math.ceil(_STEP_TOKENS / runner.rows.shape[1]))
     scales = {target: _inverse_curvatures(state, target) for target in state.targets}
 
     def update(target: Target, inputs: Tensor, gradient: Tensor) -> None:
         dtype = torch.float32 if inputs.dtype == torch.float16 else inputs.dtype
         by_output, by_input = scales[target]
-        change = matmul((gradient * (-rate * by_output)).to(dtype).T, (inputs * by_input).to(dtype))
+        left, right = gradient * by_output, inputs * by_input
+        # A token far outside what G and H expect has more curvature than the step allows for.
+        energy = (left * gradient).mean(1, keepdim=True) * (right * inputs).mean(1, keepdim=True)
+        left *= -rate / energy.clamp_(min=1)
+        change = matmul(left.to(dtype).T, right.to(dtype))
         target.add(change.float().mul_(state.mask(target).view(torch.uint8).float()), rounding)
 
     for index, batch in enumerate(steps):
-        rate = K["c"] * state.ledger.repair_rate * (1 - K["decay"] * index / len(steps)) / (state.total - state.masked)
+        rate = step * (1 - index / len(steps)) / (state.total - state.masked)
         taps = runner.taps(state.precision)
         with torch.enable_grad():
             hidden = runner.hidden(runner.rows[batch], taps)
@@ -82,8 +82,9 @@ def _inverse_curvatures(state: SearchState, target: Target) -> tuple[Tensor, Ten
     return by_output, 2 * state.runner.rows.shape[1] * factors["input_scale"] ** -2
 
 
-def _divergence(state: SearchState, judge: Objective, numbers: Tensor) -> float:
+def _divergence(state: SearchState, judge: Objective) -> float:
     runner = state.runner
     return judge.mean(
-        (batch, runner.hidden(runner.rows[batch], runner.taps(state.precision))) for batch in runner.batches(numbers)
+        (batch, runner.hidden(runner.rows[batch], runner.taps(state.precision)))
+        for batch in runner.batches(state.held_out)
     )

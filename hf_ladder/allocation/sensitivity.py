@@ -11,11 +11,12 @@ from ..linalg import matmul
 from ..seeds import keyed_uniforms
 from .state import SearchState
 
-K = {"decay": 0.8}
+#: What is left of the earlier rows' weight in G each time a probe adds to it.
+_FADE = 0.8
 
 
 def probe(
-    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] = lambda target: None
+    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None
 ) -> tuple[float, dict[Target, float]]:
     """Return the criterion on the numbered rows, and the estimated damage of each target's `change`.
 
@@ -31,7 +32,7 @@ def probe(
     faded: set[Target] = set()
 
     def first_order(target: Target, inputs: Tensor, gradient: Tensor) -> None:
-        if (delta := change(target)) is not None:
+        if change is not None and (delta := change(target)) is not None:
             shifts[target] = matmul(inputs, delta.to(inputs.dtype).T)
             damages[target] = damages.get(target, 0) + _row_dots(gradient, shifts[target]).sum()
 
@@ -41,7 +42,7 @@ def probe(
         if state.backend.needs_output_statistic:
             sums = {"blocks": output_moments(gradient), "tokens": torch.tensor(float(len(gradient)))}
             for key, earlier in fisher.get(target.name, {}).items():
-                sums[key] = sums[key] + earlier * (1 if target in faded else K["decay"])
+                sums[key] = sums[key] + earlier * (1 if target in faded else _FADE)
             fisher[target.name] = sums
             faded.add(target)
 
@@ -53,7 +54,7 @@ def probe(
         uniforms = keyed_uniforms(seed, "labels", state.ledger.round, rows=batch, length=predicted_tokens)
         value, slope, score = objective.gradients(batch, hidden, uniforms)
         total += value
-        if state.stores["candidates"]:
+        if change is not None:
             taps.backward(hidden, slope, first_order, again=True)
         taps.backward(hidden, score, second_order)
     means = torch.stack([total, *damages.values()]) / (len(numbers) * predicted_tokens)
@@ -63,12 +64,12 @@ def probe(
 
 
 def factor_outputs(state: SearchState, measure: bool) -> None:
-    """Refresh the backend's view of G; with `measure`, from a new pass over all rows."""
+    """Refresh the backend's view of G; with `measure`, from a new pass over the calibration rows."""
     if not state.backend.needs_output_statistic:
         return
     if measure:
         state.stores["fisher"].clear()
-        probe(state, torch.arange(len(state.runner.rows)))
+        probe(state, torch.arange(state.calibration_rows))
     for target in state.targets:
         sums = state.stores["fisher"][target.name]
         blocks = sums["blocks"] / sums["tokens"]

@@ -1,5 +1,6 @@
 """From a model, its rows and the settings to the state that a search starts in."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -7,31 +8,41 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..access.calibration.remix import remix
 from ..access.objective import Objective, VocabularySampler
 from ..access.precision import Shortcuts, predictions, safe_shortcuts
 from ..access.runner import Runner
 from ..access.targets import Target, find_targets
 from ..backends import make_backend
 from ..config import LadderPruningConfig
+from ..seeds import keyed_generator
 from ..store import Store
 from .state import SearchState
 
 _BATCH_TOKENS = 1024
+_HELD_OUT_SHARE = 1 / 8
 _STORES = ("masks", "inputs", "outputs", "fisher", "candidates", "undo", "scores")
-K = {"vocab": 4096}
+_SAMPLED_VOCABULARY = 4096
+#: Remixed rows bring the calibration set towards this many tokens, but add at most 1.5 for each real row.
+_REMIX_UP_TO_TOKENS = 20480
 
 
 def resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPruningConfig:
     """Fill in what the user left open, so that the report tells what was done."""
+    count, length = rows.shape
+    # Both need one row to work from and one to hold out.
+    is_default_method = config.uses_fast_search and config.backend == "fisher" and count > 1
+    remixed = config.remixed_rows
+    if remixed is None:
+        remixed = min(3 * count // 2, max(0, _REMIX_UP_TO_TOKENS // length - count))
     return replace(
         config,
-        num_samples=len(rows),
-        seq_len=rows.shape[1],
-        batch_size=config.batch_size or max(1, _BATCH_TOKENS // rows.shape[1]),
-        step_fraction=config.step_fraction or (0.25 if config.search == "fast" else 0.2),
-        repair_interval=config.repair_interval
-        if config.uses_fast_search and config.backend == "fisher" and len(rows) > 1
-        else 0,
+        num_samples=count,
+        seq_len=length,
+        batch_size=config.batch_size or max(1, _BATCH_TOKENS // length),
+        step_fraction=config.step_fraction or (0.3 if config.search == "fast" else 0.2),
+        repair_passes=config.repair_passes if is_default_method else 0,
+        remixed_rows=remixed if is_default_method else 0,
     )
 
 
@@ -44,6 +55,12 @@ def prepare_search(
     new_store: Callable[[], Store],
 ) -> SearchState:
     assert config.batch_size is not None
+    given = len(rows)
+    order = torch.randperm(given, generator=keyed_generator(config.seed, "held out"))
+    held_out, training = order.tensor_split([math.ceil(given * _HELD_OUT_SHARE)])
+    if config.remixed_rows:
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        rows = torch.cat([rows, remix(rows[training], config.remixed_rows, vocabulary, config.seed)])
     runner = Runner(model, targets, rows, config.batch_size)
     own = predictions(runner)
     is_exact = config.precision == "full" or (config.allocation, config.search) == ("ladder", "exact")
@@ -58,7 +75,7 @@ def prepare_search(
     objective = divergence if config.criterion == "kl" else log_loss
     # Sampling the vocabulary is worth its noise only while the head is a large share of a pass.
     head_is_costly = 8 * model.get_output_embeddings().weight.numel() > sum(target.size for target in targets)
-    vocabulary = K["vocab"] if head_is_costly and not is_exact else own.head.width
+    vocabulary = _SAMPLED_VOCABULARY if head_is_costly and not is_exact else own.head.width
     sampler = VocabularySampler(divergence, dense, vocabulary, config.seed)
     return SearchState(
         config=config,
@@ -68,7 +85,9 @@ def prepare_search(
         sampler=sampler if objective is divergence else VocabularySampler(objective, dense, vocabulary, config.seed),
         divergence=sampler,
         log_loss=log_loss,
-        initial_loss=log_loss.mean((batch, own.hidden[batch]) for batch in runner.batches()),
+        initial_loss=log_loss.mean((batch, own.hidden[batch]) for batch in runner.batches(torch.arange(given))),
+        calibration_rows=given,
+        held_out=held_out,
         precision=shortcuts.precision,
         stores={name: new_store() for name in _STORES},
     )

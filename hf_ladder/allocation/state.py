@@ -31,8 +31,6 @@ class Ledger:
     round: int = 0
     #: Masked weights at the last refresh of the statistics.
     refreshed_at: int | None = None
-    #: Falls when a repair had to be undone, and recovers when one is kept.
-    repair_rate: float = 1.0
     steps: list[dict[str, Any]] = field(default_factory=list)
     repairs: list[dict[str, Any]] = field(default_factory=list)
     extra_damping: dict[str, float] = field(default_factory=dict)
@@ -55,6 +53,10 @@ class SearchState:
     #: The same for the KL to the dense model, whatever the criterion.
     divergence: VocabularySampler
     log_loss: Objective
+    #: How many of the runner's rows are the calibration set itself. Remixed rows follow them.
+    calibration_rows: int
+    #: The calibration rows that repairs are judged on, and never trained on.
+    held_out: Tensor
     initial_loss: float
     #: For passes whose results are estimates anyway.
     precision: Precision

@@ -21,9 +21,10 @@ class Fisher(Backend):
 
     input_damping: float = 0.05
     output_shrinkage: float = 0.3
-    schedule: Schedule = Schedule()
+    schedule: Schedule = Schedule(iterations=10, mask_iterations=7)
     product_dtype: torch.dtype = torch.float32
-    rho: float = 1.0
+    #: ADMM's ρ.
+    penalty: float = 0.7
 
     def factor_inputs(self, hessian: Tensor) -> Factors:
         # The floor keeps an input that calibration barely reached from being given a huge weight.
@@ -50,7 +51,7 @@ class Fisher(Backend):
         rows, columns = weight.shape
         padding = (0, 0, 0, len(factors["output_scale"]) - rows)
         scale = torch.outer(factors["output_scale"][:rows], factors["input_scale"])
-        gain = torch.outer(factors["output_spectrum"] / self.rho, factors["input_spectrum"]).add_(1).reciprocal_()
+        gain = torch.outer(factors["output_spectrum"] / self.penalty, factors["input_spectrum"]).add_(1).reciprocal_()
         gain = gain.to(inputs.dtype).view(len(outputs), -1, columns)
 
         def respond(pull: Tensor) -> Tensor:

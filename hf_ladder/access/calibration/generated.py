@@ -1,4 +1,4 @@
-"""Calibration text that the model writes itself (Williams et al., 2025)."""
+"""Calibration text that the model writes itself."""
 
 from typing import Any
 

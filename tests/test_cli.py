@@ -1,0 +1,99 @@
+import json
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from hf_ladder import load_ladder
+from hf_ladder.cli import main
+
+from .tiny import make_model, make_texts
+
+
+@pytest.fixture(autouse=True)
+def workspace(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_model("qwen3", torch.bfloat16).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    (tmp_path / "text.txt").write_text("\n".join(make_texts()))
+
+
+def run(command):
+    return main(command.split())
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+
+
+def test_prune_inspect_export(capsys):
+    assert run("prune base --output family --sparsities 0.5 70% --calibration text.txt --num-samples 4") == 0
+    assert "70%" in capsys.readouterr().out
+    assert run("inspect family --matrices") == 0
+    shown = capsys.readouterr().out
+    assert "4 × 32 tokens from text.txt" in shown and "bfloat16" in shown and "layers.1.mlp.up_proj" in shown
+    assert run("export family --sparsity 0.5 --output plain") == 0
+    python(
+        "import sys, transformers, safetensors.torch\n"
+        "model = transformers.AutoModelForCausalLM.from_pretrained('plain')\n"
+        "ids = transformers.AutoTokenizer.from_pretrained('plain')('w5 w6', return_tensors='pt').input_ids\n"
+        "safetensors.torch.save_file({'logits': model(ids).logits}, 'logits.safetensors')\n"
+        "assert 'hf_ladder' not in sys.modules"
+    )
+    expected = load_ladder("family", 0.5)(torch.tensor([[1, 5, 6]])).logits
+    assert torch.equal(load_file("logits.safetensors")["logits"], expected)
+
+
+def test_flags_override_a_preset_and_a_family_goes_on(capsys):
+    assert run("prune base --output a --preset quick --sparsities 0.2 0.4 --num-samples 3 --dtype float32") == 0
+    again = "--config a/ladder_config.json --from-sparsity 0.2 --dense-model base --sparsities 0.5 --seed 2"
+    assert run(f"prune a --output a --overwrite {again}") == 0
+    capsys.readouterr()
+    assert run("inspect a --json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [rung["sparsity"] for rung in report["rungs"]] == [0.2, 0.5] and report["model"]["dtype"] == "float32"
+    first, second = (each["settings"] for each in report["runs"])
+    assert first["step_fraction"] == second["step_fraction"] > 0.4 and second["seed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("prune base --output out --sparsities 1.5", "[0, 1)"),
+        ("prune base --output base", "neither an empty folder nor a family"),
+        ("prune base --output text.txt/out", "Cannot write"),
+        ("prune base --output out --calibration text.txt --num-samples 500", "Too little"),
+        ("prune base --output out --target-modules fc1", "matches no matrix"),
+        ("prune base --output out --device tpu", "no device"),
+        ("prune base --output out --from-sparsity 0.5", "not a family"),
+        ("prune . --output out", "has no config.json"),
+        ("prune t5 --output out", "not a causal"),
+        ("prune classifier --output out", "lacks lm_head"),
+        ("inspect base", "has no ladder.json"),
+        ("export base --sparsity 0.5 --output base", "not an empty folder"),
+    ],
+)
+def test_a_mistake_gives_one_line(command, message, capsys, tmp_path):
+    transformers.T5Config().save_pretrained("t5")
+    transformers.LlamaForSequenceClassification(make_model().config).save_pretrained("classifier")
+    assert run(command) == 1
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line.startswith("hf-ladder: error:") and message in last_line
+    assert not (tmp_path / "out").exists()
+
+
+def test_help_does_not_import_torch(request, monkeypatch):
+    monkeypatch.chdir(request.config.rootpath)
+    command = [sys.executable, "-X", "importtime", "-m", "hf_ladder", "prune", "--help"]
+    result = subprocess.run(command, check=True, capture_output=True, text=True)
+    assert "--step-fraction" in result.stdout and "hf_ladder.cli" in result.stderr and "torch" not in result.stderr
+
+
+def test_the_example_runs(request, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["quickstart.py", "base", "family"])
+    runpy.run_path(str(request.config.rootpath / "examples/quickstart.py"))
+    assert "70%: <s>" in capsys.readouterr().out and load_ladder("family").ladder.sparsities == (0.3, 0.5, 0.7)

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from hf_ladder import LadderError, LadderPruningConfig
+from hf_ladder.sparsity import masked_count
+
+
+def test_sparsities_are_read_as_written():
+    assert LadderPruningConfig(sparsities=[0.7, "50%", "0.7"]).sparsities == (0.5, 0.7)
+    assert LadderPruningConfig(sparsities=0.5).sparsities == (0.5,)
+    assert LadderPruningConfig(sparsities=torch.tensor([0.7, 0.9])).sparsities == (0.7, 0.9)
+    assert masked_count(0.29, 100) == 29
+
+
+def test_the_papers_settings():
+    config = LadderPruningConfig.paper(step_fraction=0.1)
+    assert (config.search, config.backend, config.criterion) == ("exact", "sparsegpt", "perplexity")
+    assert (config.calibration, config.num_samples, config.seq_len) == ("c4", 128, 2048)
+    assert config.sparsities == tuple(tenths / 10 for tenths in range(1, 10))
+    assert (config.step_fraction, LadderPruningConfig.paper().step_fraction) == (0.1, 0.2)
+
+
+def test_saving_and_loading(tmp_path):
+    config = LadderPruningConfig.quick(target_modules=["up_proj"], exclude_modules=r".*\.0\..*", seed=3)
+    config.save_pretrained(tmp_path)
+    assert LadderPruningConfig.from_pretrained(tmp_path) == config
+    assert LadderPruningConfig.from_pretrained(tmp_path / "ladder_config.json", seed=4).seed == 4
+
+
+def test_a_saved_callable_must_be_given_again(tmp_path):
+    LadderPruningConfig(search="exact", criterion=len).save_pretrained(tmp_path)
+    with pytest.raises(LadderError, match="pass criterion="):
+        LadderPruningConfig.from_pretrained(tmp_path)
+    assert LadderPruningConfig.from_pretrained(tmp_path, criterion=len).criterion is len
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sparsities": [1.0]}, r"\[0, 1\)"),
+        ({"sparsities": [-0.1]}, r"\[0, 1\)"),
+        ({"sparsities": [50]}, "write 0.5"),
+        ({"sparsities": [float("nan")]}, "not a sparsity"),
+        ({"sparsities": []}, "1 to 100"),
+        ({"sparsity": 0.5}, "Did you mean 'sparsities'"),
+        ({"backend": "gptq"}, "one of fisher"),
+        ({"criterion": len}, "search='exact'"),
+        ({"greater_is_better": True}, "callable"),
+        ({"step_fraction": 0}, r"\(0, 1\]"),
+        ({"num_samples": 2.5}, "whole number"),
+        ({"seq_len": 1}, "at least 2"),
+        ({"target_modules": "("}, "regular expression"),
+        ({"calibration": ["text"]}, "calibration_data"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(LadderError, match=message):
+        LadderPruningConfig(**settings)
