@@ -98,9 +98,12 @@ def _ablations() -> list[Job]:
 
 
 def _scaling() -> list[Job]:
-    """To 30%: five sweeps, a refresh and a repair have all happened by then."""
-    sizes = {"2 blocks, 16 rows": (2, 16), "8 blocks, 16 rows": (8, 16), "2 blocks, 160 rows": (2, 160)}
-    return [nested(name, (0.3,), blocks=blocks, rows=rows) for name, (blocks, rows) in sizes.items()]
+    """With no remixed rows, which only the smaller set would get."""
+    sizes = {"3 blocks, 16 rows": (3, 16), "12 blocks, 16 rows": (12, 16), "3 blocks, 160 rows": (3, 160)}
+    return [
+        nested(name, (0.5,), {"remixed_rows": 0}, blocks=blocks, rows=rows, scored=())
+        for name, (blocks, rows) in sizes.items()
+    ]
 
 
 SUITES = {

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
     prune = command("prune", _prune, "prune a model, or go on from a family's rung, and save the family")
     prune.add_argument("model", metavar="MODEL", help="a checkpoint or a family: a folder or a Hub id")
-    prune.add_argument("--output", required=True, type=Path, metavar="DIR", help="the family's folder")
+    prune.add_argument("--output", required=True, type=_folder, metavar="DIR", help="the family's folder")
     prune.add_argument("--overwrite", action="store_true", help="replace a family that is in DIR")
     prune.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
     prune.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
@@ -66,10 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", _export, "write one rung as a plain transformers checkpoint")
     export.add_argument("family", metavar="FAMILY", help="a folder or a Hub id")
     export.add_argument("--sparsity", required=True, help="the rung")
-    export.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    export.add_argument("--output", required=True, type=_folder, metavar="DIR", help="a new or empty folder")
     for sub in (prune, export):
         sub.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
     return parser
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -89,9 +94,12 @@ def _prune(args: argparse.Namespace) -> None:
         config = LadderPruningConfig.from_pretrained(args.config, **settings)
     else:
         config = LadderPruningConfig(**PRESETS.get(args.preset, {}) | settings)
+    if args.offload not in (None, "cpu") and _folder(args.offload).resolve().is_relative_to(args.output.resolve()):
+        raise LadderError("--offload must lie outside --output.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise LadderError("Pruning runs in one process: start it without a launcher.")
 
+    from safetensors import SafetensorError
     from transformers.utils.logging import disable_progress_bar
 
     from .loading import load_model
@@ -104,9 +112,16 @@ def _prune(args: argparse.Namespace) -> None:
     options = {"device": args.device, "dtype": args.dtype or "auto", "trust_remote_code": args.trust_remote_code}
     model, tokenizer = load_model(args.model, args.from_sparsity, revision=args.revision, **options)
     dense_model = load_model(args.dense_model, **options)[0] if args.dense_model else None
+    if dense_model is not None and hasattr(dense_model, "ladder") and 0 in dense_model.ladder.sparsities:
+        dense_model.ladder.select(0)
     LadderPruner(config, offload=args.offload).prune(model, tokenizer=tokenizer, dense_model=dense_model)
-    model.ladder.save_pretrained(args.output, overwrite=args.overwrite)
     print(model.ladder)
+    try:
+        model.ladder.save_pretrained(args.output, overwrite=args.overwrite)
+    except (LadderError, OSError, SafetensorError) as error:  # the folder was taken meanwhile, or its disk is full
+        rescue = tempfile.mkdtemp(prefix="hf-ladder-family-")
+        model.ladder.save_pretrained(rescue)
+        raise LadderError(f"{error} The family was saved to {rescue} instead.") from error
     print(f"Saved the family to {args.output}")
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import CONFIG_NAME, PreTrainedModel
+from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 
 from .errors import LadderError
 from .family.family import Family
 from .family.staging import check_writable, is_vacant, staged
-from .outputs.saving import save_family
+from .outputs.saving import save_family, write_generation_config
 from .outputs.summary import rung_table
 
 
@@ -76,7 +76,12 @@ class Ladder:
         folder = Path(folder).expanduser()
         check_export_folder(folder)
         with staged(folder, CONFIG_NAME) as staging:
-            self._model.save_pretrained(staging)
+            settings, self._model.generation_config = self._model.generation_config, GenerationConfig()
+            try:
+                self._model.save_pretrained(staging)
+            finally:
+                self._model.generation_config = settings
+            write_generation_config(settings, staging)
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(staging)
 

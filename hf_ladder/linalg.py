@@ -33,7 +33,7 @@ class Gram:
         self._upper = torch.zeros(width, width, device=device)
 
     def add(self, rows: Tensor) -> None:
-        if rows.is_cuda and rows.element_size() == 2:
+        if rows.is_cuda and rows.element_size() == 2 and has_fast_bfloat16(rows.device):
             self._upper += torch.mm(rows.T, rows, out_dtype=torch.float32)
             return
         columns = rows.T.float().contiguous()

@@ -35,7 +35,8 @@ def load_ladder(family: str | os.PathLike[str], sparsity: float | None = None, *
     trust = {"trust_remote_code": bool(kwargs.pop("trust_remote_code", False))}
 
     dtype = kwargs.pop("dtype", "auto")
-    config, kwargs = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **kwargs)
+    if (config := kwargs.pop("config", None)) is None:
+        config, kwargs = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **kwargs)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
     expected = skeleton.state_dict()

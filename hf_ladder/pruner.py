@@ -19,13 +19,12 @@ from .access.calibration import calibration_rows, find_tokenizer
 from .access.checks import check_dense_model, check_model, check_unshared
 from .access.targets import Target, find_targets
 from .allocation import SearchState, make_allocation
-from .allocation.setup import prepare_search, resolve_defaults
+from .allocation.setup import prepare_search
 from .config import LadderPruningConfig
 from .continuation import Start, find_start
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .ladder import Ladder
-from .outputs.saving import check_saveable
 from .progress import Progress, ProgressBar, share_done
 from .report import model_entry, run_entry, rung_entry
 from .sparsity import masked_count
@@ -69,16 +68,17 @@ class LadderPruner:
         """Prune `model` in place, as `apply_ladder` describes."""
         began = time.monotonic()
         check_model(model)
-        check_saveable(model)
         config, targets = self._settings_and_targets(model)
         start = find_start(model, targets, config.sparsities)
         if dense_model is not None:
             check_dense_model(dense_model, model)
         if tokenizer is None:
             tokenizer = model.ladder.tokenizer if hasattr(model, "ladder") else find_tokenizer(model.name_or_path)
+        elif not hasattr(tokenizer, "save_pretrained"):
+            raise LadderError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}.")
 
         host = torch.device("cpu")
-        home = host if self.offload in (None, "cpu") else Path(self.offload)
+        home = host if self.offload in (None, "cpu") else Path(self.offload).expanduser()
         host_store = partial(Store, home, host)
         work_store = partial(Store, model.device if self.offload is None else home, model.device)
         builder = FamilyBuilder(host_store)
@@ -91,14 +91,13 @@ class LadderPruner:
                 for each in (model, dense_model) if dense_model else (model,):
                     borrowed.enter_context(working_mode(each))
                 calibration = calibration_rows(dense_model or model, config, calibration_data, tokenizer)
-                config = resolve_defaults(config, calibration.rows)
                 state = prepare_search(model, dense_model, targets, calibration.rows, config, work_store)
                 for target in targets:
                     state.set_mask(target, target.orient(start.mask(target)))
                 first = {"masked": state.masked, "calibration_loss": state.initial_loss}
                 bar.start()
                 rungs = self._climb(state, start, builder, bar)
-                run = run_entry(state, calibration, first, dense_model is not None, time.monotonic() - began)
+                run = run_entry(config, state, calibration, first, dense_model is not None, time.monotonic() - began)
                 del state
 
             family = builder.build()

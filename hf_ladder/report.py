@@ -12,6 +12,7 @@ from . import __version__
 from .access.calibration.rows import Calibration, public_name
 from .access.targets import Target
 from .allocation import SearchState
+from .config import LadderPruningConfig
 
 
 def model_entry(model: PreTrainedModel, targets: Sequence[Target], earlier: dict[str, Any] | None) -> dict[str, Any]:
@@ -34,12 +35,19 @@ def rung_entry(state: SearchState, sparsity: float, loss: float) -> dict[str, An
 
 
 def run_entry(
-    state: SearchState, calibration: Calibration, start: dict[str, Any], has_dense_model: bool, seconds: float
+    requested: LadderPruningConfig,
+    state: SearchState,
+    calibration: Calibration,
+    start: dict[str, Any],
+    has_dense_model: bool,
+    seconds: float,
 ) -> dict[str, Any]:
     device, ledger = state.runner.rows.device, state.ledger
+    source = {"calibration": calibration.provenance["source"]}
     own_dtype = state.runner.model.dtype
     return {
-        "settings": state.config.to_dict() | {"calibration": public_name(state.config.calibration)},
+        "requested": requested.to_dict() | source,
+        "settings": state.config.to_dict() | source,
         "versions": {
             "hf_ladder": __version__,
             "transformers": transformers.__version__,

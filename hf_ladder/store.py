@@ -50,6 +50,10 @@ class Store(MutableMapping[str, Tensors]):
         if isinstance(entry, Path):
             entry.unlink()
 
+    def clear(self) -> None:
+        for name in list(self):  # the inherited method would read each bundle first
+            del self[name]
+
     def __contains__(self, name: object) -> bool:
         return name in self._entries
 

@@ -79,8 +79,8 @@ def test_an_endless_stream_is_read_only_in_part(tokenizer):
 
 def test_chat_messages_go_through_the_template(tokenizer):
     chats = [[{"role": "user", "content": "w7 w8 w9"}]] * 9
-    rows = calibrate(datasets.Dataset.from_dict({"messages": chats}), tokenizer).rows
-    assert rows.tolist() == [[1, 7, 8, 9, 2] * 2] * 4
+    table = datasets.Dataset.from_dict({"messages": chats, "input_ids": [None] * 9})
+    assert calibrate(table, tokenizer, seq_len=6).rows.tolist() == [[1, 1, 7, 8, 9, 2]] * 4
 
 
 def test_padding_is_dropped(tokenizer):
@@ -141,6 +141,7 @@ def test_scarce_text_shrinks_only_a_default_size(tokenizer, caplog):
         (torch.tensor([[1]]), "two tokens"),
         (make_rows(1, 33), "context"),
         ([{"body": "w5"}], "text_column"),
+        ([{"input_ids": "[4, 5]"}], "holds text"),
         ([1.5], "not text"),
         (7, "cannot be a int"),
         ("missing.txt", "does not exist"),
@@ -152,7 +153,15 @@ def test_bad_data(data, message, tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("a.txt", "w5 é".encode("utf-16")), ("a.jsonl", b"{oops"), ("a.csv", b""), ("a.pdf", b"x")]
+    ("name", "content"),
+    [
+        ("a.txt", "w5 é".encode("utf-16")),
+        ("a.jsonl", b"{oops"),
+        ("a.csv", b""),
+        ("a.csv", b"text\nw5, w6\nw7\n"),
+        ("a.csv", b"text\nw7\nw5, w6\n"),
+        ("a.pdf", b"x"),
+    ],
 )
 def test_bad_files(name, content, tokenizer, tmp_path):
     (tmp_path / name).write_bytes(content)

@@ -2,13 +2,14 @@ import json
 import runpy
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from hf_ladder import load_ladder
+from hf_ladder import LadderPruner, load_ladder
 from hf_ladder.cli import main
 
 from .tiny import make_model, make_texts
@@ -70,6 +71,7 @@ def test_flags_override_a_preset_and_a_family_goes_on(capsys):
         ("prune base --output out --target-modules fc1", "matches no matrix"),
         ("prune base --output out --device tpu", "no device"),
         ("prune base --output out --from-sparsity 0.5", "not a family"),
+        ("prune base --output out --offload out/scratch", "outside --output"),
         ("prune . --output out", "has no config.json"),
         ("prune t5 --output out", "not a causal"),
         ("prune classifier --output out", "lacks lm_head"),
@@ -97,3 +99,26 @@ def test_the_example_runs(request, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["quickstart.py", "base", "family"])
     runpy.run_path(str(request.config.rootpath / "examples/quickstart.py"))
     assert "70%: <s>" in capsys.readouterr().out and load_ladder("family").ladder.sparsities == (0.3, 0.5, 0.7)
+
+
+def test_a_family_serves_as_the_dense_model_only_at_rung_zero(capsys):
+    assert run("prune base --output a --sparsities 0 0.2 --num-samples 3") == 0
+    assert run("prune a --output b --sparsities 0.3 --num-samples 3 --dense-model a") == 0
+    assert run("prune base --output c --sparsities 0.2 --num-samples 3") == 0
+    assert run("prune c --output d --sparsities 0.3 --dense-model c") == 1
+    assert "dense_model is not dense" in capsys.readouterr().err
+
+
+def test_a_run_survives_its_folder_being_taken_meanwhile(monkeypatch, tmp_path):
+    prune = LadderPruner.prune
+    monkeypatch.setattr(LadderPruner, "prune", lambda *a, **k: (prune(*a, **k), (tmp_path / "out").touch()))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert run("prune base --output out --sparsities 0.2 --num-samples 3") == 1
+    assert load_ladder(next(tmp_path.glob("hf-ladder-family-*"))).ladder.sparsities == (0.2,)
+
+
+def test_generation_settings_that_transformers_will_not_save_are_kept(tmp_path):
+    (tmp_path / "base/generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
+    assert run("prune base --output family --sparsities 0.2 --num-samples 3") == 0
+    assert run("export family --sparsity 0.2 --output plain") == 0
+    assert transformers.GenerationConfig.from_pretrained("plain").temperature == 0.6

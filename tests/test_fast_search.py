@@ -10,14 +10,14 @@ from hf_ladder.access.runner import Runner
 from hf_ladder.access.targets import Target, find_targets
 from hf_ladder.allocation import repair
 from hf_ladder.allocation.sensitivity import probe
-from hf_ladder.allocation.setup import prepare_search, resolve_defaults
+from hf_ladder.allocation.setup import prepare_search
 from hf_ladder.store import Store
 
 from .tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
 
 
 def start_search(model, rows, **settings):
-    config = resolve_defaults(LadderPruningConfig(precision="full", **settings), rows)
+    config = LadderPruningConfig(precision="full", **settings)
     with torch.no_grad():
         model.requires_grad_(False)
         return prepare_search(model, None, find_targets(model), rows, config, lambda: Store(model.device, model.device))

@@ -57,6 +57,9 @@ def share_a_matrix(model):
         (lambda: changed(lambda m: m.model.norm.weight.data.fill_(torch.nan)), "model.norm.weight holds NaN"),
         (lambda: changed(share_a_matrix), "shared between modules"),
         (lambda: changed(lambda m: m.model.layers[0].add_module("idle", torch.nn.Linear(2, 2).to(m.device))), "idle"),
+        (lambda: make_model("rwkv", intermediate_size=24, attention_hidden_size=16), "rescales"),
+        (lambda: make_model("xlm", causal=True), "several lists"),
+        (lambda: torch.inference_mode()(make_model)(), "inference mode"),
         (lambda: make_model("mixtral", intermediate_size=24, num_key_value_heads=1), "mixture of experts"),
     ],
 )

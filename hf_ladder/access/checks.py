@@ -16,6 +16,8 @@ def check_checkpoint(config: PreTrainedConfig) -> None:
     """What can be told before any weights are loaded."""
     if getattr(config, "quantization_config", None):
         raise LadderError("The model is quantized. Prune the unquantized checkpoint, then quantize a rung.")
+    if getattr(config, "rescale_every", 0):
+        raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
     is_built_in = type(config).__module__.startswith("transformers.")
     if config.is_encoder_decoder or (is_built_in and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise LadderError(f"A model of type {config.model_type!r} is not a causal language model.")
@@ -37,6 +39,8 @@ def check_model(model: object) -> None:
             raise LadderError(
                 f"{name} is {parameter.dtype}. The model must be unquantized float32, bfloat16 or float16."
             )
+        if parameter.is_inference():
+            raise LadderError(f"{name} was made in inference mode, so it cannot be changed: load the model outside it.")
         if not torch.stack(parameter.detach().aminmax()).isfinite().all():
             raise LadderError(f"{name} holds NaN or infinite values.")
 
@@ -45,6 +49,8 @@ def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> N
     check_model(dense_model)
     if dense_model is model:
         raise LadderError("dense_model is the model to be pruned: leave it out.")
+    if hasattr(dense_model, "ladder") and dense_model.ladder.sparsity > 0:
+        raise LadderError(f"dense_model is not dense: it stands on rung {dense_model.ladder.sparsity} of a family.")
     if dense_model.device != model.device:
         raise LadderError(f"dense_model is on {dense_model.device}, but the model is on {model.device}.")
     theirs, ours = (each.get_output_embeddings().weight.shape[0] for each in (dense_model, model))

@@ -85,7 +85,7 @@ def find_head(model: PreTrainedModel) -> Head:
 
 
 def _one_token_logits(model: PreTrainedModel) -> Tensor:
-    return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False).logits
+    return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)[0]
 
 
 def chunks(tokens: int, head: Head, device: torch.device) -> list[slice]:

@@ -70,7 +70,12 @@ def find_blocks(model: PreTrainedModel) -> list[nn.Module]:
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
     if not any(stacks):
         raise LadderError(f"{type(model).__name__} has no stack of decoder blocks to prune.")
-    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters())))
+    blocks = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()))
+    inside = set(blocks.modules())
+    for stack in stacks:
+        if len(stack) == len(blocks) and any(isinstance(m, nn.Linear) and m not in inside for m in stack.modules()):
+            raise LadderError(f"{type(model).__name__} spreads each block over several lists, which is not supported.")
+    return list(blocks)
 
 
 def find_targets(model: PreTrainedModel, include: Patterns = None, exclude: Patterns = None) -> list[Target]:

@@ -27,7 +27,7 @@ _SAMPLED_VOCABULARY = 4096
 _REMIX_UP_TO_TOKENS = 20480
 
 
-def resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPruningConfig:
+def _resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPruningConfig:
     """Fill in what the user left open, so that the report tells what was done."""
     count, length = rows.shape
     # Both need one row to work from and one to hold out.
@@ -54,6 +54,7 @@ def prepare_search(
     config: LadderPruningConfig,
     new_store: Callable[[], Store],
 ) -> SearchState:
+    config = _resolve_defaults(config, rows)
     assert config.batch_size is not None
     given = len(rows)
     order = torch.randperm(given, generator=keyed_generator(config.seed, "held out"))

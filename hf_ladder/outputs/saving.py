@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..config import CONFIG_FILE
 from ..errors import LadderError
@@ -28,6 +29,8 @@ def check_destination(folder: Path, overwrite: bool) -> list[str]:
         raise LadderError(f"{folder} exists, and is neither an empty folder nor a family: choose another.")
     if not overwrite:
         raise LadderError(f"{folder} already holds a family. To replace it, use --overwrite or overwrite=True.")
+    if any(folder.glob("model*.safetensors")):
+        raise LadderError(f"{folder} also holds a plain checkpoint, which would no longer match: move that out first.")
     return sorted({PurePosixPath(name).parts[0] for name in Manifest.read(folder / MANIFEST_FILE).files})
 
 
@@ -47,7 +50,7 @@ def save_family(
         _write_model_config(model, staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        for name, content in ((REPORT_FILE, report), (CONFIG_FILE, report["runs"][-1]["settings"])):
+        for name, content in ((REPORT_FILE, report), (CONFIG_FILE, report["runs"][-1]["requested"])):
             (staging / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
         metadata = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
         Manifest(
@@ -61,12 +64,9 @@ def save_family(
         ).write(staging)
 
 
-def check_saveable(model: PreTrainedModel) -> None:
-    """transformers refuses to save some generation settings that it loads. Find out before the work."""
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError as error:
-        raise LadderError(f"Correct model.generation_config first, or the result could not be saved: {error}") from None
+def write_generation_config(settings: GenerationConfig, folder: Path) -> None:
+    # Its save_pretrained refuses settings that many published checkpoints have, such as an unused temperature.
+    settings.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
 
 
 def _write_model_config(model: PreTrainedModel, folder: Path) -> None:
@@ -76,7 +76,7 @@ def _write_model_config(model: PreTrainedModel, folder: Path) -> None:
     if model._auto_class is not None:
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    model.generation_config.save_pretrained(folder)
+    write_generation_config(model.generation_config, folder)
 
 
 def _base_tensors(tensors: dict[str, Tensor], family: Family) -> Iterator[tuple[str, Tensor]]:

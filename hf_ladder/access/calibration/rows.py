@@ -72,7 +72,7 @@ def find_tokenizer(name: str, **options: Any) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | options)
     except (OSError, ValueError, TypeError, ImportError) as error:
-        logger.info("No tokenizer was found for %s: %s", name, error)
+        logger.warning("No tokenizer loads from %s, so the family will have none: %s", name, error)
         return None
     # With no tokenizer files, transformers builds one that knows only its special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

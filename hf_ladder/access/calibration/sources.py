@@ -4,6 +4,7 @@ import glob
 import os
 import random
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,9 +73,11 @@ def _read_file(path: Path) -> Any:
             return [text]
         import datasets
 
-        # A throwaway cache, so that no copy of the user's text is left behind. Read as text, "NA" stays "NA".
-        options = {"keep_default_na": False} if suffix == ".csv" else {}
-        with tempfile.TemporaryDirectory() as cache:
+        # Left to itself, pandas reads the text "NA" as missing, and shifts a row with a field too many.
+        options = {"keep_default_na": False, "index_col": False} if suffix == ".csv" else {}
+        # A throwaway cache, so that no copy of the user's text is left behind.
+        with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings():
+            warnings.filterwarnings("error", "Length of header")
             reader = getattr(datasets.Dataset, f"from_{_BUILDERS[suffix]}")
             return reader(glob.escape(str(path)), cache_dir=cache, keep_in_memory=True, **options)
     except Exception as error:  # each reader has its own errors for a malformed file
@@ -95,7 +98,14 @@ def _training_split(splits: Mapping[str, Any]) -> Any:
 def _document(record: Any, column: str | None) -> Document:
     padding = None
     if isinstance(record, Mapping):
-        name = column or next((name for name in _COLUMNS if name in record), None)
+        known = [name for name in _COLUMNS if name in record]
+        # A CSV file holds lists as their printed form, which is not the text that was meant.
+        usable = [
+            name for name in known if record[name] is not None and isinstance(record[name], str) == (name == "text")
+        ]
+        name = column or next(iter(usable or known), None)
+        if name in ("input_ids", "messages") and isinstance(record.get(name), str):
+            raise LadderError(f"The column {name!r} holds text, not lists: save the data as JSON Lines or Parquet.")
         if name not in record:
             wanted = repr(column) if column else "'text', 'messages' or 'input_ids'"
             raise LadderError(f"The calibration data has no column {wanted}: set text_column to one of {list(record)}.")

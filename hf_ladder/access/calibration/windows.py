@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from ...errors import LadderError
@@ -36,7 +37,7 @@ def sample_windows(
         if len(pool) >= _POOL_FACTOR * count * length:
             break
     # Models trained with a start token go wrong on text that lacks it.
-    start = _start_tokens(tokenizer) if is_text else []
+    start = [] if tokenizer is None else _start_tokens(tokenizer)
     if not is_text and 2 <= len(pool) < length and not exact:
         length = len(pool)
     body = length - len(start)
@@ -77,7 +78,10 @@ def _encode(document: Document, tokenizer: Any) -> list[int]:
     if not isinstance(document, str):
         if not tokenizer.chat_template:
             raise LadderError("The calibration data holds chat messages, but the tokenizer has no chat template.")
-        document = tokenizer.apply_chat_template(document, tokenize=False)
+        try:
+            document = tokenizer.apply_chat_template(document, tokenize=False)
+        except TemplateError as error:
+            raise LadderError(f"The model's chat template refuses a calibration chat: {error}") from None
     return tokenizer(document, add_special_tokens=False, verbose=False)["input_ids"]
 
 
