@@ -28,7 +28,8 @@ class Job:
     preset: str | None = None
     #: The settings of a run to go on from.
     start: dict[str, Any] | None = None
-    rows: int = 32
+    #: Rows of C4; None leaves the model to write its own.
+    rows: int | None = 32
     #: Use random weights, in this many blocks.
     blocks: int | None = None
     seed: int = 0
@@ -58,6 +59,7 @@ def _headline() -> list[Job]:
         Job("dense", None, (0.0,)),
         nested("default", NINE),
         nested("quick", NINE, preset="quick"),
+        nested("default, self-calibrated", (0.5, 0.7), rows=None),
         *separate(LLM_COMPRESSOR, NINE, {}),
         *(job for method, settings in BASELINES.items() for job in separate(method, SCORED, settings)),
     ]

@@ -24,7 +24,7 @@ def load(job: dict[str, Any]) -> Any:
 
 def run(job: dict[str, Any], data: Path, split: str) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
-    rows = protocol.calibration_rows(data, tokenizer, job["rows"], job["seed"])
+    rows = protocol.calibration_rows(data, tokenizer, job["rows"], job["seed"]) if job["rows"] else None
     model = load(job)
     result: dict[str, Any] = {}
     if job["start"]:

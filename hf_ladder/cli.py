@@ -127,8 +127,8 @@ def _prune(args: argparse.Namespace) -> None:
 
 def _inspect(args: argparse.Namespace) -> None:
     from .family.manifest import MANIFEST_FILE, REPORT_FILE, Manifest, read_report
-    from .outputs.hub import Source
     from .outputs.summary import describe, matrix_table
+    from .source import Source
 
     source = Source(args.family, {"revision": args.revision})
     manifest = Manifest.read(source.fetch(MANIFEST_FILE))

@@ -77,7 +77,7 @@ class LadderPruningConfig:
     seq_len: int | None = _option(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
     remixed_rows: int | None = _option(
         None,
-        "with fast search and fisher, extra rows spliced from the calibration rows (some, for a small set)",
+        "with fast search, fisher and kl, extra rows spliced from the calibration rows (some, for a small set)",
         type=int,
     )
     batch_size: int | None = _option(None, "rows in one forward pass (1024 tokens' worth)", type=int)
@@ -132,7 +132,7 @@ class LadderPruningConfig:
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **overrides: Any) -> Self:
         """Read a JSON file, or the settings in a folder or Hub repo. Takes the Hub's download keywords too."""
-        from .outputs.hub import Source
+        from .source import Source
 
         location = Source(source, overrides)
         path = Path(source) if Path(source).is_file() else location.fetch(CONFIG_FILE)
@@ -163,6 +163,8 @@ class LadderPruningConfig:
             raise LadderError(f"These settings used {self.criterion}, which is not saved: pass criterion= again.")
         elif self.greater_is_better:
             raise LadderError(f"greater_is_better is for a callable criterion; lower {self.criterion} is better.")
+        if self.remixed_rows and self.criterion != "kl":
+            raise LadderError("remixed_rows needs criterion='kl': their own next tokens mean nothing.")
         for option in dataclasses.fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in choices and not (option.name == "criterion" and callable(value)):

@@ -37,7 +37,7 @@ class Start:
     def mask(self, target: Target) -> Tensor:
         """In the parameter's own layout."""
         if self.ladder:
-            return self.ladder.family.mask(self.ladder.sparsity, target.name).to(target.parameter.device)
+            return self.ladder.family.mask(self.ladder.sparsity, target.name, target.parameter.device)
         return target.parameter != 0 if self.keeps_zeros else torch.ones_like(target.parameter, dtype=torch.bool)
 
     def carry_rungs(self, builder: FamilyBuilder, targets: Sequence[Target]) -> None:

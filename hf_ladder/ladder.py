@@ -88,7 +88,7 @@ class Ladder:
     def changed_tensor(self) -> str | None:
         """The name of a tensor that no longer holds the current rung's values, if there is one."""
         for name, tensor in self._tensors_of(self._model).items():
-            if not torch.equal(tensor, self.family.tensor(self._sparsity, name).to(tensor)):
+            if not torch.equal(tensor, self.family.tensor(self._sparsity, name, tensor.device).to(tensor.dtype)):
                 return name
         return None
 
@@ -108,7 +108,7 @@ class Ladder:
 
     def _write(self, rung: float, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            tensor.copy_(self.family.tensor(rung, name))
+            tensor.copy_(self.family.tensor(rung, name, tensor.device))
 
     def _tensors_of(self, model: nn.Module) -> dict[str, Tensor]:
         tensors = model.state_dict(keep_vars=True)

@@ -14,7 +14,7 @@ from .errors import LadderError
 from .family.files import open_family, read_shards
 from .family.manifest import MANIFEST_FILE, REPORT_FILE, Manifest, read_report
 from .ladder import Ladder
-from .outputs.hub import Source
+from .source import Source
 
 
 def load_ladder(family: str | os.PathLike[str], sparsity: float | None = None, **kwargs: Any) -> PreTrainedModel:

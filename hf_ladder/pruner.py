@@ -100,9 +100,9 @@ class LadderPruner:
                 run = run_entry(config, state, calibration, first, dense_model is not None, time.monotonic() - began)
                 del state
 
-            family = builder.build()
+            family = builder.build(model.device)
             for target in targets:
-                target.parameter.data.copy_(family.tensor(family.sparsities[-1], target.name))
+                target.parameter.data.copy_(family.tensor(family.sparsities[-1], target.name, model.device))
             report = {
                 "model": model_entry(model, targets, earlier.get("model")),
                 "rungs": earlier["rungs"] + [rung | {"run": len(earlier["runs"])} for rung in rungs],

@@ -46,6 +46,7 @@ def test_a_saved_callable_must_be_given_again(tmp_path):
         ({"backend": "gptq"}, "one of fisher"),
         ({"criterion": len}, "search='exact'"),
         ({"greater_is_better": True}, "callable"),
+        ({"remixed_rows": 4, "criterion": "perplexity"}, "criterion='kl'"),
         ({"step_fraction": 0}, r"\(0, 1\]"),
         ({"num_samples": 2.5}, "whole number"),
         ({"seq_len": 1}, "at least 2"),

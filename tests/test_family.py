@@ -78,7 +78,7 @@ def test_a_rung_can_override_another_tensor(original, tmp_path):
         builder.add(sparsity, "model.norm.weight", torch.full((16,), sparsity), None)
         for name, mask in original.ladder.masks(sparsity).items():
             builder.add(sparsity, name, model.get_parameter(name).data.cpu(), mask)
-    ladder = Ladder(model, builder.build(), 0.6, original.ladder.report, None)
+    ladder = Ladder(model, builder.build(cpu), 0.6, original.ladder.report, None)
     ladder.select(0.6, discard_changes=True)
     ladder.save_pretrained(tmp_path)
     loaded = prune(load_ladder(tmp_path), sparsities=(0.7,))

@@ -33,7 +33,7 @@ def _resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPrunin
     # Both need one row to work from and one to hold out.
     is_default_method = config.uses_fast_search and config.backend == "fisher" and count > 1
     remixed = config.remixed_rows
-    if remixed is None:
+    if remixed is None and config.criterion == "kl":
         remixed = min(3 * count // 2, max(0, _REMIX_UP_TO_TOKENS // length - count))
     return replace(
         config,
@@ -42,7 +42,7 @@ def _resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPrunin
         batch_size=config.batch_size or max(1, _BATCH_TOKENS // length),
         step_fraction=config.step_fraction or (0.3 if config.search == "fast" else 0.2),
         repair_passes=config.repair_passes if is_default_method else 0,
-        remixed_rows=remixed if is_default_method else 0,
+        remixed_rows=(remixed or 0) if is_default_method else 0,
     )
 
 

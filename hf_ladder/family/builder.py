@@ -31,16 +31,18 @@ class FamilyBuilder:
             self._shapes[name] = tuple(tensor.shape)
             self._rungs[sparsity][name] = {"mask": pack(mask), "values": tensor.masked_select(mask)}
 
-    def build(self) -> Family:
-        """The builder is used up: each matrix is converted where it lies."""
+    def build(self, device: torch.device) -> Family:
+        """The builder is used up: each matrix is converted on `device` and put back where it lay."""
         sparsest_first = [self._rungs[sparsity] for sparsity in sorted(self._rungs, reverse=True)]
         shared = all(
-            self._agree(sparser, denser, name) for sparser, denser in pairwise(sparsest_first) for name in self._shapes
+            self._agree(sparser, denser, name, device)
+            for sparser, denser in pairwise(sparsest_first)
+            for name in self._shapes
         )
         for name, shape in self._shapes.items():
-            taken = torch.zeros(shape, dtype=torch.bool)
+            taken = torch.zeros(shape, dtype=torch.bool, device=device)
             for rung in sparsest_first:
-                mask, values = self._read(rung, name)
+                mask, values = self._read(rung, name, device)
                 if (taken & ~mask).any():
                     raise AssertionError(f"The masks of {name} are not nested.")
                 if shared:
@@ -52,10 +54,11 @@ class FamilyBuilder:
     def _part(self, sparsity: float, name: str, part: Part) -> Tensor:
         return self._rungs[sparsity][name][part]
 
-    def _read(self, rung: Store, name: str) -> tuple[Tensor, Tensor]:
+    def _read(self, rung: Store, name: str, device: torch.device) -> tuple[Tensor, Tensor]:
         part = rung[name]
-        return unpack(part["mask"], self._shapes[name]), part["values"]
+        return unpack(part["mask"].to(device), self._shapes[name]), part["values"].to(device)
 
-    def _agree(self, sparser: Store, denser: Store, name: str) -> bool:
-        (inner, inner_values), (outer, outer_values) = self._read(sparser, name), self._read(denser, name)
+    def _agree(self, sparser: Store, denser: Store, name: str, device: torch.device) -> bool:
+        inner, inner_values = self._read(sparser, name, device)
+        outer, outer_values = self._read(denser, name, device)
         return torch.equal(outer_values[inner.masked_select(outer)], inner_values)

@@ -1,7 +1,7 @@
 """A family's rungs, stored so that they cannot fail to be nested."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from ..errors import LadderError
 from ..sparsity import parse_sparsity
 
 Part = Literal["positions", "values"]
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -43,44 +44,49 @@ class Family:
                 return rung
         raise LadderError(f"{sparsity} is not a rung of this family. Its rungs are {list(self.sparsities)}.")
 
-    def mask(self, sparsity: float, name: str) -> Tensor:
+    def mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """True where the rung keeps a weight."""
-        mask = torch.zeros(self.shapes[name], dtype=torch.bool)
-        for added in self._additions(sparsity, name).values():
-            mask.view(-1)[added] = True
-        return mask
+        kept = torch.zeros(self.shapes[name], dtype=torch.bool, device=device)
+        for _, added in self._additions(sparsity, name, device):
+            kept |= added
+        return kept
 
-    def tensor(self, sparsity: float, name: str) -> Tensor:
+    def tensor(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """A target or an override, whole and dense, as the rung has it."""
         own_values = self.part(sparsity, name, "values")
         if name in self.overrides:
-            return own_values.clone()
+            return own_values.to(device, copy=True)
+        weight = torch.zeros(self.shapes[name], dtype=own_values.dtype, device=device)
         if self.shared_values:
-            places = self._additions(sparsity, name)
+            filled = self._additions(sparsity, name, device)
         else:
-            places = {sparsity: self.mask(sparsity, name).flatten().nonzero()[:, 0]}
-        weight = torch.zeros(self.shapes[name], dtype=own_values.dtype)
-        for rung, positions in places.items():
+            filled = iter([(sparsity, self.mask(sparsity, name, device))])
+        for rung, places in filled:
             values = self.part(rung, name, "values")
-            if values.shape != positions.shape:
+            if values.shape != (int(places.count_nonzero()),) or values.dtype != weight.dtype:
                 raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
-            weight.view(-1)[positions] = values.to(weight.dtype)
+            # As bits, since 0.0 + -0.0 would lose a sign.
+            weight.view(torch.uint8).bitwise_or_(_spread(values.to(device), places).view(torch.uint8))
         return weight
 
-    def _additions(self, sparsity: float, name: str) -> dict[float, Tensor]:
-        """The flat positions that each rung adds, from the sparsest down to `sparsity`."""
-        free = torch.arange(math.prod(self.shapes[name]))
-        additions = {}
-        for rung in reversed(self.sparsities):
-            bitmap = self.part(rung, name, "positions")
-            if bitmap.dtype != torch.uint8 or bitmap.shape != (math.ceil(len(free) / 8),):
+    def _additions(self, sparsity: float, name: str, device: torch.device) -> Iterator[tuple[float, Tensor]]:
+        """The places that each rung adds, from the sparsest down to `sparsity`."""
+        free = torch.ones(self.shapes[name], dtype=torch.bool, device=device)
+        for rung in (rung for rung in reversed(self.sparsities) if rung >= sparsity):
+            bitmap, count = self.part(rung, name, "positions"), int(free.count_nonzero())
+            if bitmap.dtype != torch.uint8 or bitmap.shape != (math.ceil(count / 8),):
                 raise LadderError(f"The family is damaged: the mask of {name} at {rung} has the wrong size.")
-            added = unpack(bitmap, free.shape)
-            additions[rung] = free[added]
-            if rung == sparsity:
-                break
-            free = free[~added]
-        return additions
+            bits = unpack(bitmap.to(device), (count,))
+            added = bits.view_as(free) if count == free.numel() else _spread(bits, free)
+            yield rung, added
+            free ^= added
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Family":
         return self  # it never changes, so copies of a model can share it
+
+
+def _spread(values: Tensor, places: Tensor) -> Tensor:
+    """`values` at the True `places` in order, and zeros elsewhere. Looking up is quicker than masked indexing."""
+    flat = places.flatten()
+    slots = flat.cumsum(0, dtype=torch.int32 if len(flat) < 2**31 else torch.int64).mul_(flat)
+    return torch.cat([values.new_zeros(1), values]).index_select(0, slots).view(places.shape)

@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
-from ..errors import LadderError
+from .errors import LadderError
 
 _DOWNLOAD_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
