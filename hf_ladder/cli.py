@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--offload", metavar="cpu|DIR", help="where to keep statistics and finished rungs")
     prune.add_argument("--from-sparsity", metavar="S", help="the rung of a family to go on from (default: its last)")
     prune.add_argument("--dense-model", metavar="MODEL", help="the model that a pruned MODEL should stay close to")
+    prune.add_argument("--no-checkpoint", action="store_true", help="keep nothing in DIR to resume from")
     prune.add_argument("--quiet", action="store_true", help="show no progress bars")
     base = prune.add_mutually_exclusive_group()
     base.add_argument("--preset", choices=tuple(PRESETS), help="settings to start from")
@@ -102,6 +104,7 @@ def _prune(args: argparse.Namespace) -> None:
     from safetensors import SafetensorError
     from transformers.utils.logging import disable_progress_bar
 
+    from .family.staging import WORKING_PREFIX
     from .loading import load_model
     from .outputs.saving import check_destination
     from .pruner import LadderPruner
@@ -114,7 +117,9 @@ def _prune(args: argparse.Namespace) -> None:
     dense_model = load_model(args.dense_model, **options)[0] if args.dense_model else None
     if dense_model is not None and hasattr(dense_model, "ladder") and 0 in dense_model.ladder.sparsities:
         dense_model.ladder.select(0)
-    LadderPruner(config, offload=args.offload).prune(model, tokenizer=tokenizer, dense_model=dense_model)
+    working_files = args.output / f"{WORKING_PREFIX}checkpoint"
+    pruner = LadderPruner(config, offload=args.offload, checkpoint_dir=None if args.no_checkpoint else working_files)
+    pruner.prune(model, tokenizer=tokenizer, dense_model=dense_model)
     print(model.ladder)
     try:
         model.ladder.save_pretrained(args.output, overwrite=args.overwrite)
@@ -122,6 +127,7 @@ def _prune(args: argparse.Namespace) -> None:
         rescue = tempfile.mkdtemp(prefix="hf-ladder-family-")
         model.ladder.save_pretrained(rescue)
         raise LadderError(f"{error} The family was saved to {rescue} instead.") from error
+    shutil.rmtree(working_files, ignore_errors=True)
     print(f"Saved the family to {args.output}")
 
 

@@ -23,6 +23,7 @@ class Progress:
 class ProgressBar:
     def __init__(self, criterion: str, enabled: bool) -> None:
         self._criterion = criterion
+        self._started = False
         self._bar = tqdm(
             total=1.0,
             desc="Calibrating",
@@ -31,12 +32,13 @@ class ProgressBar:
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left{postfix}",
         )
 
-    def start(self) -> None:
-        """Restart the clock, so that the time left is judged by the pruning alone."""
-        self._bar.set_description_str("Pruning", refresh=False)
-        self._bar.reset()
-
     def show(self, progress: Progress) -> None:
+        if not self._started:
+            self._started = True
+            # Restart the clock, so that the time left is judged by this process's pruning alone.
+            self._bar.set_description_str("Pruning", refresh=False)
+            self._bar.reset()
+            self._bar.initial = progress.done
         text = f"sparsity {progress.sparsity:.1%}, loss {progress.loss:.3f}"
         if progress.criterion is not None:
             text += f", {self._criterion} {progress.criterion:.3f}"

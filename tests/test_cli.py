@@ -111,7 +111,7 @@ def test_a_family_serves_as_the_dense_model_only_at_rung_zero(capsys):
 
 def test_a_run_survives_its_folder_being_taken_meanwhile(monkeypatch, tmp_path):
     prune = LadderPruner.prune
-    monkeypatch.setattr(LadderPruner, "prune", lambda *a, **k: (prune(*a, **k), (tmp_path / "out").touch()))
+    monkeypatch.setattr(LadderPruner, "prune", lambda *a, **k: (prune(*a, **k), (tmp_path / "out/theirs.txt").touch()))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert run("prune base --output out --sparsities 0.2 --num-samples 3") == 1
     assert load_ladder(next(tmp_path.glob("hf-ladder-family-*"))).ladder.sparsities == (0.2,)

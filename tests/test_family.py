@@ -73,7 +73,7 @@ def test_shards(original, tmp_path, monkeypatch):
 
 def test_a_rung_can_override_another_tensor(original, tmp_path):
     model, cpu = make_model(), torch.device("cpu")
-    builder = FamilyBuilder(lambda: Store(cpu, cpu))
+    builder = FamilyBuilder(original.ladder.family.shapes, lambda: Store(cpu, cpu))
     for sparsity in (0.3, 0.6):
         builder.add(sparsity, "model.norm.weight", torch.full((16,), sparsity), None)
         for name, mask in original.ladder.masks(sparsity).items():

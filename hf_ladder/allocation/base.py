@@ -10,6 +10,9 @@ from .state import SearchState
 
 
 class Allocation(ABC):
+    #: Whether `advance`, called afresh on the state after any step, goes on as it would have.
+    resumes_between_steps = True
+
     def __init__(self, state: SearchState) -> None:
         self._state = state
 

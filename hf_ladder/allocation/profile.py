@@ -21,6 +21,8 @@ _RULES = {"owl": owl.offsets, "dsa": dsa.offsets, "lsa": lsa.offsets}
 
 
 class ProfileAllocation(Allocation):
+    resumes_between_steps = False
+
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
         self._cursor = Cursor(state.runner)

@@ -31,6 +31,8 @@ class Ledger:
     round: int = 0
     #: Masked weights at the last refresh of the statistics.
     refreshed_at: int | None = None
+    #: The report's entry for each finished rung.
+    rungs: list[dict[str, Any]] = field(default_factory=list)
     steps: list[dict[str, Any]] = field(default_factory=list)
     repairs: list[dict[str, Any]] = field(default_factory=list)
     extra_damping: dict[str, float] = field(default_factory=dict)
@@ -40,7 +42,7 @@ class Ledger:
 class SearchState:
     """The committed weights are the model's own. All else that changes is in `ledger` or in `stores`.
 
-    The searches keep nothing of their own between yields, so those three are a complete checkpoint.
+    The searches keep nothing of their own between steps, so those three are a complete checkpoint.
     """
 
     config: LadderPruningConfig

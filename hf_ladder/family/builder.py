@@ -1,6 +1,6 @@
 """Collecting rungs as a run finds them, densest first, and nesting them at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 
 import torch
@@ -14,22 +14,22 @@ from .family import Family, Part
 class FamilyBuilder:
     """A finished rung is complete in its own store, and depends on none that comes later."""
 
-    def __init__(self, new_store: Callable[[], Store]) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], new_store: Callable[[], Store]) -> None:
+        self._shapes = shapes
         self._new_store = new_store
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._overrides: dict[str, None] = {}
         self._rungs: dict[float, Store] = {}
+
+    def rung(self, sparsity: float) -> Store:
+        if sparsity not in self._rungs:
+            self._rungs[sparsity] = self._new_store()
+        return self._rungs[sparsity]
 
     def add(self, sparsity: float, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         """Record a target with its mask or, with no mask, an override."""
-        if sparsity not in self._rungs:
-            self._rungs[sparsity] = self._new_store()
         if mask is None:
-            self._overrides[name] = None
-            self._rungs[sparsity][name] = {"values": tensor.clone()}
+            self.rung(sparsity)[name] = {"values": tensor.clone()}
         else:
-            self._shapes[name] = tuple(tensor.shape)
-            self._rungs[sparsity][name] = {"mask": pack(mask), "values": tensor.masked_select(mask)}
+            self.rung(sparsity)[name] = {"mask": pack(mask), "values": tensor.masked_select(mask)}
 
     def build(self, device: torch.device) -> Family:
         """The builder is used up: each matrix is converted on `device` and put back where it lay."""
@@ -49,7 +49,8 @@ class FamilyBuilder:
                     values = values[~taken.masked_select(mask)]
                 rung[name] = {"positions": pack(mask.masked_select(~taken)), "values": values}
                 taken = mask
-        return Family(tuple(sorted(self._rungs)), self._shapes, self._part, shared, tuple(self._overrides))
+        overrides = tuple(name for name in sparsest_first[0] if name not in self._shapes)
+        return Family(tuple(sorted(self._rungs)), self._shapes, self._part, shared, overrides)
 
     def _part(self, sparsity: float, name: str, part: Part) -> Tensor:
         return self._rungs[sparsity][name][part]

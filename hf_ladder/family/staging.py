@@ -9,14 +9,15 @@ from pathlib import Path
 
 from ..errors import LadderError
 
-_STAGING_PREFIX = ".hf-ladder-staging-"
+#: Begins the names of the working files that hf_ladder keeps inside a folder that it is to fill.
+WORKING_PREFIX = ".hf-ladder-"
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether the folder is absent or empty, leaving aside what a killed save left in it."""
+    """Whether the folder is absent or empty, leaving aside working files."""
     if not folder.is_dir():
         return not folder.exists()
-    return all(entry.name.startswith(_STAGING_PREFIX) for entry in folder.iterdir())
+    return all(entry.name.startswith(WORKING_PREFIX) for entry in folder.iterdir())
 
 
 def check_writable(folder: Path) -> None:
@@ -36,7 +37,7 @@ def staged(folder: Path, seal: str, replaces: Collection[str] = ()) -> Iterator[
     """
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f"{WORKING_PREFIX}staging-", dir=folder) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
         old.mkdir()

@@ -1,0 +1,125 @@
+"""A run's working files, from which it goes on after being killed."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from .allocation.state import Ledger, SearchState
+from .errors import LadderError
+from .family.builder import FamilyBuilder
+from .family.files import read_shards, write_shards
+from .family.staging import check_writable, is_vacant, staged
+from .store import Store, Tensors
+
+logger = logging.getLogger(__name__)
+
+_INDEX_FILE = "checkpoint.json"
+#: Between rungs, checkpoints are at least this far apart, and take at most this share of the time.
+_MIN_SECONDS = 60.0
+_MAX_TIME_SHARE = 0.05
+
+
+class Checkpoint:
+    """Each finished rung is written once. The search's state is replaced whole each time."""
+
+    def __init__(self, folder: Path) -> None:
+        check_writable(folder)
+        self._folder = folder
+        self._identity: dict[str, Any] = {}
+        self._index: dict[str, Any] = {"serial": 0, "rung_files": {}}
+        self._due = time.monotonic() + _MIN_SECONDS
+        if (folder / _INDEX_FILE).is_file():
+            try:
+                self._index = dict(json.loads((folder / _INDEX_FILE).read_bytes()))
+            except (ValueError, TypeError):
+                raise LadderError(f"The checkpoint in {folder} is damaged: delete that folder.") from None
+        elif not is_vacant(folder):
+            raise LadderError(f"{folder} exists, and is neither an empty folder nor a checkpoint: choose another.")
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def require(self, **facts: Any) -> None:
+        """Note what this run is, and refuse a checkpoint that another made."""
+        self._identity |= facts
+        for name, value in facts.items():
+            if "identity" in self._index and self._index["identity"].get(name) != value:
+                raise LadderError(
+                    f"{self._folder} holds an unfinished run with a different {name}. Run that one again to finish "
+                    "it, or delete the folder to start afresh."
+                )
+
+    def restore(self, state: SearchState, builder: FamilyBuilder) -> None:
+        """Bring a state that was just prepared to where the checkpoint was made, if there is one."""
+        if "ledger" not in self._index:
+            return
+        state.ledger = Ledger(**self._index["ledger"])
+        for name, store in state.stores.items():
+            store.update(self._read(self._index["store_files"][name]))
+        for sparsity, files in self._index["rung_files"].items():
+            builder.rung(float(sparsity)).update(self._read(files))
+        weights = read_shards(self._folder.joinpath, self._index["weight_files"])
+        for target in state.targets:
+            target.write(weights[target.name])
+        logger.warning("Resuming from %s, at %.1f%% sparsity.", self._folder, 100 * state.masked / state.total)
+
+    def save(self, state: SearchState, builder: FamilyBuilder) -> None:
+        began = time.monotonic()
+        try:
+            self._write(state, builder)
+        except (OSError, SafetensorError) as error:  # the run itself is worth more than its insurance
+            logger.warning("No checkpoint could be written to %s; the run goes on: %s", self._folder, error)
+        self._due = began + max(_MIN_SECONDS, (time.monotonic() - began) / _MAX_TIME_SHARE)
+
+    def _write(self, state: SearchState, builder: FamilyBuilder) -> None:
+        serial, rung_files = self._index["serial"] + 1, dict(self._index["rung_files"])
+        prefix = f"state-{serial}"
+        with staged(self._folder, _INDEX_FILE, replaces=[f"state-{serial - 1}"]) as staging:
+            for key in {str(rung["sparsity"]) for rung in state.ledger.rungs} - rung_files.keys():
+                rung_files[key] = write_shards(staging, f"rung-{key}/rung", _flatten(builder.rung(float(key))))
+            weights = ((target.name, target.matrix.to(target.dtype)) for target in state.targets)
+            index = {
+                "serial": serial,
+                "identity": self._identity,
+                "ledger": asdict(state.ledger),
+                "rung_files": rung_files,
+                "weight_files": write_shards(staging, f"{prefix}/weights", weights),
+                "store_files": {
+                    name: write_shards(staging, f"{prefix}/{name}", _flatten(store))
+                    for name, store in state.stores.items()
+                },
+            }
+            (staging / _INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
+        self._index = index
+
+    def _read(self, files: list[str]) -> Iterator[tuple[str, Tensors]]:
+        bundles: dict[str, Tensors] = {}
+        for path, tensor in read_shards(self._folder.joinpath, files).items():
+            name, _, key = path.rpartition("/")
+            bundles.setdefault(name, {})[key] = tensor
+        for name, bundle in bundles.items():
+            # Copies, because the files are about to be replaced.
+            yield name, {key: tensor.clone() for key, tensor in bundle.items()}
+
+
+def fingerprint(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _flatten(store: Store) -> Iterator[tuple[str, Tensor]]:
+    for name, bundle in store.items():
+        for key, tensor in bundle.items():
+            yield f"{name}/{key}", tensor
