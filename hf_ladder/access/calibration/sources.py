@@ -83,7 +83,8 @@ def _read_file(path: Path) -> Any:
     except Exception as error:  # each reader has its own errors for a malformed file
         cause = str(error.__cause__ or error).strip() or "it is empty"
         encoding = "" if suffix == ".parquet" else "UTF-8 "
-        raise LadderError(f"Cannot read {path} as a {encoding}{suffix} file: {cause}") from error
+        hint = " (It needs a header row, commas between fields, and quotes around text.)" if suffix == ".csv" else ""
+        raise LadderError(f"Cannot read {path} as a {encoding}{suffix} file: {cause}{hint}") from error
 
 
 def _training_split(splits: Mapping[str, Any]) -> Any:
