@@ -75,9 +75,10 @@ def _models() -> list[Job]:
 
 
 def _exact() -> list[Job]:
-    """On 8 rows: exact search's time grows with the rows, and fast search's hardly does."""
+    """On 8 rows: on 32, exact search alone would take hours."""
     return [
         nested("exact search, 8 rows", (0.5, 0.7, 0.8), preset="paper", rows=8),
+        *separate("uniform SparseGPT, 8 rows", (0.5, 0.7, 0.8), BASELINES["uniform SparseGPT"], rows=8),
         nested("default, 8 rows", (0.5, 0.7, 0.8), rows=8),
     ]
 
