@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,13 +12,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from .allocation.state import Ledger, SearchState
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .family.files import read_shards, write_shards
-from .family.staging import check_writable, is_vacant, staged
+from .family.staging import WORKING_PREFIX, check_writable, is_vacant, staged
 from .store import Store, Tensors
 
 logger = logging.getLogger(__name__)
@@ -35,15 +37,26 @@ class Checkpoint:
         check_writable(folder)
         self._folder = folder
         self._identity: dict[str, Any] = {}
-        self._index: dict[str, Any] = {"serial": 0, "rung_files": {}}
+        self._index: dict[str, Any] = {"serial": 0, "rung_files": {}, "digests": {}}
         self._due = time.monotonic() + _MIN_SECONDS
         if (folder / _INDEX_FILE).is_file():
-            try:
-                self._index = dict(json.loads((folder / _INDEX_FILE).read_bytes()))
-            except (ValueError, TypeError):
-                raise LadderError(f"The checkpoint in {folder} is damaged: delete that folder.") from None
+            self._open()
         elif not is_vacant(folder):
             raise LadderError(f"{folder} exists, and is neither an empty folder nor a checkpoint: choose another.")
+
+    def _open(self) -> None:
+        folder = self._folder
+        try:
+            self._index = json.loads((folder / _INDEX_FILE).read_bytes())
+            current = f"state-{self._index['serial']}"
+            is_whole = all(_digest(folder / name) == digest for name, digest in self._index["digests"].items())
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            is_whole = False
+        if not is_whole:
+            raise LadderError(f"The checkpoint in {folder} is damaged: delete that folder to start afresh.")
+        for leftover in (*folder.glob(f"{WORKING_PREFIX}staging-*"), *folder.glob("state-[0-9]*")):
+            if leftover.name != current:
+                shutil.rmtree(leftover, ignore_errors=True)
 
     @property
     def is_due(self) -> bool:
@@ -55,8 +68,8 @@ class Checkpoint:
         for name, value in facts.items():
             if "identity" in self._index and self._index["identity"].get(name) != value:
                 raise LadderError(
-                    f"{self._folder} holds an unfinished run with a different {name}. Run that one again to finish "
-                    "it, or delete the folder to start afresh."
+                    f"{self._folder} holds the checkpoint of a run with a different {name}. Repeat that run to "
+                    "finish it, or delete the folder to start afresh."
                 )
 
     def restore(self, state: SearchState, builder: FamilyBuilder) -> None:
@@ -99,6 +112,11 @@ class Checkpoint:
                     for name, store in state.stores.items()
                 },
             }
+            kept = {
+                name: self._index["digests"][name] for names in self._index["rung_files"].values() for name in names
+            }
+            new = {path.relative_to(staging).as_posix(): _digest(path) for path in staging.rglob("*.safetensors")}
+            index["digests"] = kept | new
             (staging / _INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
         self._index = index
 
@@ -112,11 +130,18 @@ class Checkpoint:
             yield name, {key: tensor.clone() for key, tensor in bundle.items()}
 
 
-def fingerprint(model: nn.Module) -> str:
-    digest = hashlib.sha256()
+def fingerprint(model: PreTrainedModel) -> str:
+    settings = json.loads(model.config.to_json_string())
+    settings.pop("transformers_version", None)
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _flatten(store: Store) -> Iterator[tuple[str, Tensor]]:

@@ -127,7 +127,8 @@ def _prune(args: argparse.Namespace) -> None:
         rescue = tempfile.mkdtemp(prefix="hf-ladder-family-")
         model.ladder.save_pretrained(rescue)
         raise LadderError(f"{error} The family was saved to {rescue} instead.") from error
-    shutil.rmtree(working_files, ignore_errors=True)
+    if not args.no_checkpoint:
+        shutil.rmtree(working_files, ignore_errors=True)
     print(f"Saved the family to {args.output}")
 
 

@@ -136,8 +136,8 @@ class LadderPruner:
         if self.checkpoint_dir is None:
             return None
         checkpoint = Checkpoint(Path(self.checkpoint_dir).expanduser())
-        # The rows stand for their source, which may have moved.
-        settings = {key: value for key, value in config.to_dict().items() if key != "calibration"}
+        # The rows stand for their source, which may have moved. A run that ran out of memory needs smaller batches.
+        settings = {key: value for key, value in config.to_dict().items() if key not in ("calibration", "batch_size")}
         checkpoint.require(**settings, hf_ladder_version=__version__, device=model.device.type)
         checkpoint.require(model=fingerprint(model), dense_model=dense_model and fingerprint(dense_model))
         return checkpoint

@@ -92,3 +92,24 @@ def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog):
     assert main([*command, str(tmp_path / "broken")]) == main([*command, str(tmp_path / "whole")]) == 0
     assert caplog.text.count("Resuming") == 1 and not list((tmp_path / "broken").glob(".*"))
     assert_same_family(load_ladder(tmp_path / "broken"), load_ladder(tmp_path / "whole"))
+
+
+def test_the_same_weights_in_another_model_are_refused(tmp_path):
+    run(tmp_path)
+    with pytest.raises(LadderError, match="different model"):
+        run(tmp_path, make_model(hidden_act="relu"))
+
+
+def test_batches_may_shrink_and_leftovers_are_swept(tmp_path):
+    run(tmp_path)
+    (tmp_path / "state-9").mkdir()
+    assert run(tmp_path, batch_size=1)[1] == 1 and not (tmp_path / "state-9").exists()
+
+
+@pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "checkpoint.json"])
+def test_a_damaged_checkpoint_is_refused(pattern, tmp_path):
+    run(tmp_path)
+    path = next(tmp_path.glob(pattern))
+    path.write_bytes(path.read_bytes()[:-20] + bytes(20))
+    with pytest.raises(LadderError, match="damaged"):
+        run(tmp_path)
