@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 
+from .access.borrowing import swapped_generation_config
 from .errors import LadderError
 from .family.family import Family
 from .family.staging import check_writable, is_vacant, staged
@@ -76,12 +77,9 @@ class Ladder:
         folder = Path(folder).expanduser()
         check_export_folder(folder)
         with staged(folder, CONFIG_NAME) as staging:
-            settings, self._model.generation_config = self._model.generation_config, GenerationConfig()
-            try:
+            with swapped_generation_config(self._model, GenerationConfig()):
                 self._model.save_pretrained(staging)
-            finally:
-                self._model.generation_config = settings
-            write_generation_config(settings, staging)
+            write_generation_config(self._model.generation_config, staging)
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(staging)
 

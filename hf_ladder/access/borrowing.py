@@ -6,6 +6,7 @@ from itertools import chain
 
 import torch
 from torch import nn
+from transformers import GenerationConfig, PreTrainedModel
 
 from ..store import Store
 from .targets import Target
@@ -24,6 +25,15 @@ def restored_on_failure(targets: Sequence[Target], backup: Store) -> Iterator[No
         raise
     finally:
         backup.clear()
+
+
+@contextmanager
+def swapped_generation_config(model: PreTrainedModel, settings: GenerationConfig) -> Iterator[None]:
+    own_settings, model.generation_config = model.generation_config, settings
+    try:
+        yield
+    finally:
+        model.generation_config = own_settings
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from ...seeds import keyed_uniforms
+from ..borrowing import swapped_generation_config
 from ..heads import draw
 from ..statistics import require_finite
 
@@ -17,10 +18,8 @@ def generate_rows(model: PreTrainedModel, tokenizer: Any, count: int, length: in
     """Plain samples from the start token. Rows run on past an end token, so none needs padding."""
     start = _start_token(model, tokenizer)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    own_settings = model.generation_config
     # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
-    model.generation_config = GenerationConfig(max_new_tokens=length - 1, use_cache=True)
-    try:
+    with swapped_generation_config(model, GenerationConfig(max_new_tokens=length - 1, use_cache=True)):
         batches = []
         for numbers in torch.arange(count).split(_ROWS_AT_ONCE):
             uniforms = keyed_uniforms(seed, "generate", rows=numbers, length=length).to(model.device)
@@ -29,8 +28,6 @@ def generate_rows(model: PreTrainedModel, tokenizer: Any, count: int, length: in
                 prompt.fill_(start)
             sampler = LogitsProcessorList([_KeyedSampler(uniforms)])
             batches.append(model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=sampler))
-    finally:
-        model.generation_config = own_settings
     return torch.cat(batches).cpu()
 
 
