@@ -47,7 +47,7 @@ def cpu_seconds(row: Row) -> float:
 def markdown(rows: list[Row]) -> str:
     columns = [str(sparsity) for sparsity in SCORED if any(str(sparsity) in row["losses"] for row in rows)]
     header = ["method", *(f"{float(column):.0%}" for column in columns), "rungs", "CPU s", "peak MB"]
-    lines, dense = [header, ["---"] + ["---:"] * (len(header) - 1)], ""
+    lines, dense = [header], ""
     for row in rows:
         if not row["runs"]:
             dense = f"Dense loss: {row['losses']['0.0']['mean']:.2f}\n\n"
@@ -55,7 +55,12 @@ def markdown(rows: list[Row]) -> str:
         losses = [f"{row['losses'][column]['mean']:.2f}" if column in row["losses"] else "" for column in columns]
         peak = max(run["peak_mb"] for run in row["runs"])
         lines.append([row["method"], *losses, str(len(row["sparsities"])), f"{cpu_seconds(row):.0f}", f"{peak:.0f}"])
-    return dense + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return dense + markdown_table(lines)
+
+
+def markdown_table(lines: list[list[str]]) -> str:
+    header, *rows = lines
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] + ["---:"] * (len(header) - 1), *rows))
 
 
 def plot(rows: list[Row], path: Path) -> None:

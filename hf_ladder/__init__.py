@@ -5,17 +5,57 @@ from typing import TYPE_CHECKING, Any
 
 from .config import LadderPruningConfig
 from .errors import LadderError
+from .evaluation import METRIC_PATH
 
 if TYPE_CHECKING:
+    from .benchmarking import bench_ladder
+    from .evaluating import evaluate_ladder
+    from .evaluation.criteria import MetricCriterion, TaskCriterion
+    from .evaluation.scoring import label_log_probabilities
     from .ladder import Ladder
     from .loading import load_ladder
+    from .planning import estimate_pruning
     from .pruner import LadderPruner, apply_ladder
+    from .training.arguments import LadderDistillationArguments
+    from .training.callback import LadderCallback
+    from .training.distiller import LadderDistiller
 
-__version__ = "0.1.0"
-__all__ = ["Ladder", "LadderError", "LadderPruner", "LadderPruningConfig", "apply_ladder", "load_ladder"]
+__version__ = "0.2.0"
+__all__ = [
+    "METRIC_PATH",
+    "Ladder",
+    "LadderCallback",
+    "LadderDistillationArguments",
+    "LadderDistiller",
+    "LadderError",
+    "LadderPruner",
+    "LadderPruningConfig",
+    "MetricCriterion",
+    "TaskCriterion",
+    "apply_ladder",
+    "bench_ladder",
+    "estimate_pruning",
+    "evaluate_ladder",
+    "label_log_probabilities",
+    "load_ladder",
+]
 
 # Imported on first use, so that `hf-ladder --help` does not wait for torch.
-_LAZY = {"Ladder": "ladder", "load_ladder": "loading", "LadderPruner": "pruner", "apply_ladder": "pruner"}
+_LAZY = {
+    "Ladder": "ladder",
+    "LadderCallback": "training.callback",
+    "LadderDistillationArguments": "training.arguments",
+    "LadderDistiller": "training.distiller",
+    "LadderPruner": "pruner",
+    "MetricCriterion": "evaluation.criteria",
+    "TaskCriterion": "evaluation.criteria",
+    "apply_ladder": "pruner",
+    "bench_ladder": "benchmarking",
+    "estimate_pruning": "planning",
+    "evaluate_ladder": "evaluating",
+    "label_log_probabilities": "evaluation.scoring",
+    "load_ladder": "loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,3 +21,7 @@ def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
     # Looking up eight booleans as one 64-bit word is far quicker than shifting every bit out.
     words = table.view(torch.int64).flatten().index_select(0, packed.int())
     return words.view(torch.bool)[: math.prod(shape)].view(*shape)
+
+
+def count_bits(packed: Tensor) -> int:
+    return sum(count * byte.bit_count() for byte, count in enumerate(packed.bincount().tolist()))

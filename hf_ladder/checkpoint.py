@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .access.ranks import Ranks
 from .allocation.state import Ledger, SearchState
 from .errors import LadderError
 from .family.builder import FamilyBuilder
@@ -31,18 +32,23 @@ _MAX_TIME_SHARE = 0.05
 
 
 class Checkpoint:
-    """Each finished rung is written once. The search's state is replaced whole each time."""
+    """Each finished rung is written once. The search's state is replaced whole each time.
 
-    def __init__(self, folder: Path) -> None:
+    All the processes have the same state, so the first writes it and each reads it.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
         check_writable(folder)
+        self._ranks = ranks
         self._folder = folder
         self._identity: dict[str, Any] = {}
         self._index: dict[str, Any] = {"serial": 0, "rung_files": {}, "digests": {}}
         self._due = time.monotonic() + _MIN_SECONDS
         if (folder / _INDEX_FILE).is_file():
             self._open()
-        elif not is_vacant(folder):
+        elif not is_vacant(folder) and not _is_unsealed(folder):
             raise LadderError(f"{folder} exists, and is neither an empty folder nor a checkpoint: choose another.")
+        ranks.require_same(self._index["digests"], f"what they find in {folder}, which must be on a shared disk")
 
     def _open(self) -> None:
         folder = self._folder
@@ -55,7 +61,7 @@ class Checkpoint:
         if not is_whole:
             raise LadderError(f"The checkpoint in {folder} is damaged: delete that folder to start afresh.")
         for leftover in (*folder.glob(f"{WORKING_PREFIX}staging-*"), *folder.glob("state-[0-9]*")):
-            if leftover.name != current:
+            if leftover.name != current and self._ranks.is_first:
                 shutil.rmtree(leftover, ignore_errors=True)
 
     @property
@@ -84,9 +90,12 @@ class Checkpoint:
         weights = read_shards(self._folder.joinpath, self._index["weight_files"])
         for target in state.targets:
             target.write(weights[target.name])
+        self._ranks.gather(None)  # nothing is replaced until all have read it
         logger.warning("Resuming from %s, at %.1f%% sparsity.", self._folder, 100 * state.masked / state.total)
 
     def save(self, state: SearchState, builder: FamilyBuilder) -> None:
+        if not self._ranks.is_first:
+            return
         began = time.monotonic()
         try:
             self._write(state, builder)
@@ -137,6 +146,11 @@ def fingerprint(model: PreTrainedModel) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _is_unsealed(folder: Path) -> bool:
+    """Whether the very first checkpoint was killed while it was being moved into place."""
+    return any(folder.glob(f"{WORKING_PREFIX}staging-*/new/{_INDEX_FILE}"))
 
 
 def _digest(path: Path) -> str:

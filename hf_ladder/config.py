@@ -159,6 +159,7 @@ class LadderPruningConfig:
         if callable(self.criterion):
             if (self.allocation, self.search) != ("ladder", "exact"):
                 raise LadderError("A callable criterion needs allocation='ladder' and search='exact'.")
+            self.greater_is_better = getattr(self.criterion, "greater_is_better", self.greater_is_better)
         elif str(self.criterion).startswith(CALLABLE_PREFIX):
             raise LadderError(f"These settings used {self.criterion}, which is not saved: pass criterion= again.")
         elif self.greater_is_better:

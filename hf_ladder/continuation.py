@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from .access.targets import Target
 from .errors import LadderError
 from .family.builder import FamilyBuilder
+from .family.report import empty_report, restricted
 from .ladder import Ladder
 from .sparsity import masked_count, percent
 
@@ -37,8 +38,9 @@ class Start:
     def mask(self, target: Target) -> Tensor:
         """In the parameter's own layout."""
         if self.ladder:
-            return self.ladder.family.mask(self.ladder.sparsity, target.name, target.parameter.device)
-        return target.parameter != 0 if self.keeps_zeros else torch.ones_like(target.parameter, dtype=torch.bool)
+            return self.ladder.family.mask(self.ladder.sparsity, target.name, target.device)
+        weight = target.parameter.to(target.device)
+        return weight != 0 if self.keeps_zeros else torch.ones_like(weight, dtype=torch.bool)
 
     def carry_rungs(self, builder: FamilyBuilder, targets: Sequence[Target]) -> None:
         """Copy the rungs up to the model's own into the new family. New rungs inherit its overrides."""
@@ -55,9 +57,8 @@ class Start:
 
     def earlier_report(self) -> dict[str, Any]:
         if self.ladder is None:
-            return {"rungs": [], "runs": []}
-        report = self.ladder.report
-        return report | {"rungs": [rung for rung in report["rungs"] if rung["sparsity"] in self.kept_sparsities]}
+            return empty_report()
+        return restricted(self.ladder.report, self.kept_sparsities)
 
 
 def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Sequence[float]) -> Start:

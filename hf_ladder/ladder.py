@@ -1,27 +1,33 @@
 """`model.ladder`: moving a model between its rungs, and saving them."""
 
 import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from .access.borrowing import swapped_generation_config
+from .access.placement import real_tensors
 from .errors import LadderError
+from .family.builder import FamilyBuilder
 from .family.family import Family
-from .family.staging import check_writable, is_vacant, staged
-from .outputs.saving import save_family, write_generation_config
+from .family.report import Report, restricted, without_scores
+from .family.verify import verify_shapes
+from .outputs.hub import Repo, plain_branch
+from .outputs.plain import save_plain
+from .outputs.saving import save_family
 from .outputs.summary import rung_table
+from .store import Workspace
 
 
 class Ladder:
     """A model's family. It is a plain attribute: the model's modules and state dict know nothing of it."""
 
-    def __init__(
-        self, model: PreTrainedModel, family: Family, sparsity: float, report: dict[str, Any], tokenizer: Any
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
         self._model = model
         self._sparsity = sparsity
         self.family = family
@@ -46,15 +52,26 @@ class Ladder:
         would be lost, so this refuses unless `discard_changes` is set.
         """
         rung = self.family.find(sparsity)
-        tensors = self._tensors_of(self._model)
         if not discard_changes:
             self.require_unchanged()
         try:
-            self._write(rung, tensors)
+            self._write(rung)
         except BaseException:  # a failed download or Ctrl-C must not leave half of each rung
-            self._write(self._sparsity, tensors)
+            self._write(self._sparsity)
             raise
         self._sparsity = rung
+
+    @contextmanager
+    def visiting(self, sparsity: float) -> Iterator[None]:
+        """Stand on a rung for a while."""
+        home = self._sparsity
+        if self.family.find(sparsity) != home:
+            self.select(sparsity)
+        try:
+            yield
+        finally:
+            if self._sparsity != home:
+                self.select(home)
 
     def masks(self, sparsity: float | None = None) -> dict[str, Tensor]:
         """For each target parameter, a CPU tensor of its shape that is True where the rung keeps a weight."""
@@ -67,21 +84,57 @@ class Ladder:
         for name, mask in self.masks(sparsity).items():
             tensors[name].masked_fill_(~mask.to(tensors[name].device), 0)
 
+    def adopt_weights(self) -> None:
+        """After training or merging an adapter: zero what the rung masks, and make the result the family's only rung.
+
+        The other rungs were fitted to the weights as they were before, so they are dropped. Save them first.
+        """
+        rung, tensors = self._sparsity, self._tensors_of(self._model)
+        builder = FamilyBuilder(self.family.shapes, Workspace().host_store)
+        for name in self.family.shapes:
+            mask = self.family.mask(rung, name, tensors[name].device)
+            builder.add(rung, name, tensors[name].masked_fill_(~mask, 0), mask)
+        report = without_scores(restricted(self.report, [rung]), [rung]) | {"fine_tuned": True}
+        self.replace_family(builder.build(torch.device("cpu")), report, {})
+
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write every rung, the model's config, the tokenizer and the report. `load_ladder` reads them."""
+        """Write every rung, the model's config, the tokenizer, the report and a card. `load_ladder` reads them."""
         self.require_unchanged()
         save_family(Path(folder).expanduser(), self.family, self._model, self.tokenizer, self.report, overwrite)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as it stands, with its tokenizer, as a checkpoint that needs no hf_ladder."""
-        folder = Path(folder).expanduser()
-        check_export_folder(folder)
-        with staged(folder, CONFIG_NAME) as staging:
-            with swapped_generation_config(self._model, GenerationConfig()):
-                self._model.save_pretrained(staging)
-            write_generation_config(self._model.generation_config, staging)
-            if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(staging)
+        report = None if self.changed_tensor() else self.report
+        save_plain(Path(folder).expanduser(), self._model, self.tokenizer, report, self._sparsity)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        commit_message: str | None = None,
+        plain_rungs: Sequence[float] = (),
+    ) -> Any:
+        """Publish the family in one commit, and return the Hub's `CommitInfo`.
+
+        Args:
+            revision: the branch to push to, which is made if need be.
+            plain_rungs: rungs to publish as plain checkpoints too, each on a branch such as `sparsity-0.7`.
+        """
+        self.require_unchanged()
+        branches = {rung: plain_branch(rung, revision) for rung in map(self.family.find, plain_rungs)}
+        repo = Repo(repo_id, private, token, revision)
+        # The branches go first, so that the card never names one that is not there.
+        for rung, branch in branches.items():
+            with tempfile.TemporaryDirectory() as folder, self.visiting(rung):
+                save_plain(Path(folder), self._model, self.tokenizer, self.report, rung, repo.address(branch))
+                repo.replace_branch(branch, Path(folder), f"Upload rung {rung} as a plain checkpoint")
+        with tempfile.TemporaryDirectory() as folder:
+            address = repo.address(revision, branches)
+            save_family(Path(folder), self.family, self._model, self.tokenizer, self.report, False, address)
+            return repo.replace_family(Path(folder), commit_message or "Upload a family of pruned models")
 
     def changed_tensor(self) -> str | None:
         """The name of a tensor that no longer holds the current rung's values, if there is one."""
@@ -94,9 +147,21 @@ class Ladder:
         if name := self.changed_tensor():
             raise LadderError(
                 f"{name} was changed after rung {self._sparsity} was selected, and the family does not hold the new "
-                "values. Keep them with model.save_pretrained(), or drop them with "
+                "values. Keep them with model.ladder.adopt_weights() or model.save_pretrained(), or drop them with "
                 "model.ladder.select(sparsity, discard_changes=True)."
             )
+
+    def replace_family(self, family: Family, report: Report, base: Mapping[str, Tensor]) -> None:
+        """For trainers: take on new values, with `base` for tensors that are the same in every rung."""
+        tensors = real_tensors(self._model)
+        self.family, self.report = family, report
+        for name, value in base.items():
+            tensors[name].copy_(value)
+        self._write(self._sparsity)
+
+    def note_rung(self, sparsity: float) -> None:
+        """For trainers: the model has been given this rung's mask."""
+        self._sparsity = sparsity
 
     def __repr__(self) -> str:
         return f"Ladder(sparsities={self.sparsities}, sparsity={self._sparsity})"
@@ -104,22 +169,24 @@ class Ladder:
     def __str__(self) -> str:
         return rung_table(self.report)
 
-    def _write(self, rung: float, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            tensor.copy_(self.family.tensor(rung, name, tensor.device))
+    def _write(self, rung: float) -> None:
+        for name, tensor in self._tensors_of(self._model).items():
+            value = self.family.tensor(rung, name, tensor.device)
+            verify_shapes({name: tuple(value.shape)}, {name: tensor})
+            tensor.copy_(value)
 
     def _tensors_of(self, model: nn.Module) -> dict[str, Tensor]:
-        tensors = model.state_dict(keep_vars=True)
+        tensors = real_tensors(model)
         for name in self.family.names:
             shape = self.family.shapes.get(name)
             if name not in tensors or shape not in (None, tensors[name].shape):
-                raise LadderError(f"The model has no tensor {name} of shape {shape}, as this family needs.")
+                hint = " Merge its adapter first." if hasattr(model, "peft_config") else ""
+                raise LadderError(f"The model has no tensor {name} of shape {shape}, as this family needs.{hint}")
             if tensors[name].is_meta:
-                raise LadderError(f"{name} is offloaded, so it cannot be changed: load the rung with load_ladder.")
-        return {name: tensors[name].data for name in self.family.names}
-
-
-def check_export_folder(folder: Path) -> None:
-    check_writable(folder)
-    if not is_vacant(folder):
-        raise LadderError(f"{folder} exists and is not an empty folder: choose another.")
+                raise LadderError(f"{name} has no values, so it cannot be changed: load the rung with load_ladder.")
+            if hasattr(tensors[name], "device_mesh"):
+                raise LadderError(
+                    f"{name} is sharded. Save it with trainer.save_model(), and make a family of that checkpoint "
+                    "with apply_ladder at the same sparsity."
+                )
+        return {name: tensors[name] for name in self.family.names}

@@ -2,6 +2,9 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,68 +13,107 @@ from transformers import CONFIG_NAME, AutoConfig, AutoModelForCausalLM, AutoToke
 
 from .access.calibration import find_tokenizer
 from .access.checks import check_checkpoint
+from .access.origin import is_origin
 from .errors import LadderError
+from .family.family import Family
 from .family.files import open_family, read_shards
-from .family.manifest import MANIFEST_FILE, REPORT_FILE, Manifest, read_report
+from .family.manifest import MANIFEST_FILE
+from .family.verify import verify_shapes
 from .ladder import Ladder
 from .source import Source
+from .store import Tensors
+from .stored import StoredFamily
 
 
-def load_ladder(family: str | os.PathLike[str], sparsity: float | None = None, **kwargs: Any) -> PreTrainedModel:
+def load_ladder(
+    family: str | os.PathLike[str], sparsity: float | None = None, *, runtime: str = "dense", **kwargs: Any
+) -> PreTrainedModel:
     """Load a rung from a folder or a Hub repo; by default the sparsest, as `apply_ladder` leaves it.
 
-    Other keywords are `from_pretrained`'s: `dtype`, `device_map`, `revision`, `token` and so on.
+    With `runtime="sparse"` the pruned matrices are held compressed, for inference. Other keywords are
+    `from_pretrained`'s: `dtype`, `device_map`, `revision`, `token` and so on.
     """
+    if runtime not in ("dense", "sparse"):
+        raise LadderError(f"runtime must be 'dense' or 'sparse', got {runtime!r}.")
     if "quantization_config" in kwargs:
         raise LadderError("A family cannot be quantized as it loads. Export a rung, and quantize that.")
-    source = Source(family, kwargs)
-    manifest_path = source.fetch(MANIFEST_FILE)
-    manifest = Manifest.read(manifest_path)
-    rungs = open_family(manifest, source.fetch, eagerly=source.is_local)
+    stored = StoredFamily(family, kwargs)
+    rungs = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
     rung = rungs.sparsities[-1] if sparsity is None else rungs.find(sparsity)
-    for name in manifest.metadata:
-        source.fetch(name)
-    folder = manifest_path.parent
+    stored.fetch_metadata()
     trust = {"trust_remote_code": bool(kwargs.pop("trust_remote_code", False))}
 
     dtype = kwargs.pop("dtype", "auto")
-    if (config := kwargs.pop("config", None)) is None:
-        config, kwargs = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **kwargs)
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
-    expected = skeleton.state_dict()
-    for name, shape in rungs.shapes.items():
-        if name not in expected or expected[name].shape != shape:
-            raise LadderError(f"The family's {name} of shape {shape} does not fit the model in its config.json.")
+    with _reading("config"):
+        if (config := kwargs.pop("config", None)) is None:
+            config, kwargs = AutoConfig.from_pretrained(stored.folder, return_unused_kwargs=True, **trust, **kwargs)
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
+        kwargs.setdefault("generation_config", GenerationConfig.from_pretrained(stored.folder))
+    with _reading("tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(stored.folder, **trust) if stored.manifest.has_tokenizer else None
+    tensors = read_shards(stored.fetch, stored.manifest.base)
+    _verify(skeleton, rungs, rung, tensors)
 
-    tensors = read_shards(source.fetch, manifest.base) | {name: rungs.tensor(rung, name) for name in rungs.names}
-    kwargs.setdefault("generation_config", GenerationConfig.from_pretrained(folder))
-    model, loading = type(skeleton).from_pretrained(
-        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, **kwargs
-    )
-    if loading["missing_keys"]:
-        raise LadderError(f"The family is damaged: it lacks {sorted(loading['missing_keys'])[0]}.")
-    model.name_or_path = model.config.name_or_path = source.name
-    tokenizer = AutoTokenizer.from_pretrained(folder, **trust) if manifest.has_tokenizer else None
-    model.ladder = Ladder(model, rungs, rung, read_report(folder / REPORT_FILE), tokenizer)
+    def build(targets: Tensors, **options: Any) -> PreTrainedModel:
+        weights = tensors | {name: rungs.tensor(rung, name) for name in rungs.overrides} | targets
+        model, loading = type(skeleton).from_pretrained(
+            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, **kwargs | options
+        )
+        if loading["missing_keys"]:
+            raise LadderError(f"The family is damaged: it lacks {min(loading['missing_keys'])}.")
+        model.name_or_path = model.config.name_or_path = stored.source.name
+        return model
+
+    if runtime == "sparse":
+        from .sparse_ladder import load_sparse
+
+        return load_sparse(build, rungs, rung, stored.report, tokenizer, kwargs.pop("device_map", None))
+    model = build({name: rungs.tensor(rung, name) for name in rungs.shapes})
+    model.ladder = Ladder(model, rungs, rung, stored.report, tokenizer)
     return model
+
+
+def _verify(skeleton: PreTrainedModel, rungs: Family, rung: float, base: Tensors) -> None:
+    """Before from_pretrained, which would allocate whatever the config asks for and the files lack."""
+    expected = skeleton.state_dict(keep_vars=True)
+    verify_shapes(rungs.shapes, expected)
+    others = base | {name: rungs.part(rung, name, "values") for name in rungs.overrides}
+    # Another version of transformers may have dropped a buffer, so only the tensors that it knows are compared.
+    known = {
+        name: tuple(tensor.shape) for name, tensor in others.items() if name in expected or name in rungs.overrides
+    }
+    verify_shapes(known, expected)
+    present = {id(expected[name]) for name in (*known, *rungs.shapes)}
+    for name, parameter in skeleton.named_parameters():
+        if id(parameter) not in present and name not in skeleton.all_tied_weights_keys:
+            raise LadderError(f"The family is damaged: it lacks {name}.")
+    if extra := [name for name in base.keys() - expected.keys() if name.endswith(".weight")]:
+        raise LadderError(f"The family's {min(extra)} does not fit the model in its config.json.")
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except LadderError:
+        raise
+    except Exception as error:  # each config and tokenizer class fails in its own way
+        raise LadderError(f"The family's {what} cannot be loaded: {type(error).__name__}: {error}") from error
 
 
 def load_model(
     name: str, sparsity: float | None = None, device: str | None = None, **kwargs: Any
 ) -> tuple[PreTrainedModel, Any]:
     """A family's rung or a plain checkpoint, and its tokenizer if it has one."""
-    place = _usable_device(device)
-    source = Source(name, dict(kwargs))
-    if source.has(MANIFEST_FILE):
+    place = usable_device(device)
+    if is_family(name, **kwargs):
         model = load_ladder(name, sparsity, device_map=place, **kwargs)
         return model, model.ladder.tokenizer
     if sparsity is not None:
         raise LadderError(f"{name} is not a family, so it has no rung {sparsity} to go on from.")
-    source.fetch(CONFIG_NAME)
     try:
-        config = AutoConfig.from_pretrained(name, **{key: kwargs[key] for key in kwargs.keys() - {"dtype"}})
-        check_checkpoint(config)
+        load_config(name, **kwargs)
         model, loading = AutoModelForCausalLM.from_pretrained(
             name, device_map=place, output_loading_info=True, **kwargs
         )
@@ -83,9 +125,55 @@ def load_model(
     return model, find_tokenizer(name, **kwargs)
 
 
-def _usable_device(name: str | None) -> torch.device:
+def load_dense(name: str, device: str | None = None, **kwargs: Any) -> PreTrainedModel:
+    """A checkpoint, or a family at its densest rung."""
+    densest = StoredFamily(name, dict(kwargs)).report["rungs"][0]["sparsity"] if is_family(name, **kwargs) else None
+    return load_model(name, densest, device, **{"trust_remote_code": False} | kwargs)[0]
+
+
+def load_config(name: str, **kwargs: Any) -> Any:
+    Source(name, dict(kwargs)).fetch(CONFIG_NAME)
+    if is_family(name, **kwargs):
+        StoredFamily(name, dict(kwargs)).fetch_metadata()
+    try:
+        config = AutoConfig.from_pretrained(name, **{key: kwargs[key] for key in kwargs.keys() - {"dtype"}})
+    except ValueError as error:
+        raise LadderError(f"Cannot load {name}: {str(error).splitlines()[0]}") from error
+    check_checkpoint(config)
+    return config
+
+
+def is_family(name: str, **kwargs: Any) -> bool:
+    return Source(name, kwargs).has(MANIFEST_FILE)
+
+
+def find_base_model(model: PreTrainedModel, advice: str, **options: Any) -> PreTrainedModel:
+    """Load the model that a family was pruned from, on the CPU. A namesake with other weights will not do."""
+    origin, own = model.ladder.report["model"]["origin"], Path(model.name_or_path)
+    if 0 in model.ladder.sparsities and not model.ladder.changed_tensor():
+        dense = copy.deepcopy(model)
+        dense.ladder.select(0)
+        if is_origin(dense, origin, model):
+            return dense
+    # A family records only the last part of a local path.
+    folders = [own, Path(Path(origin["name"]).name), own.parent / Path(origin["name"]).name] if origin["name"] else []
+    names = [str(each) for each in folders if (each / CONFIG_NAME).is_file() and not (each / MANIFEST_FILE).exists()]
+    problem = "is not here"
+    for name in dict.fromkeys([origin["name"]] if origin["on_hub"] else names):
+        try:
+            dense = load_dense(name, "cpu", **options)
+        except (LadderError, OSError) as error:
+            problem = f"does not load ({error})"
+        else:
+            if is_origin(dense, origin, model):
+                return dense
+            problem = "has other weights than the family was pruned from"
+    raise LadderError(f"The family's base model, {origin['name'] or 'which has no name'}, {problem}. {advice}")
+
+
+def usable_device(name: str | None) -> torch.device | str:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
+    available = ["cuda", *gpus, "auto", "cpu"] if gpus else ["cpu", "auto"]
     if name is not None and name not in available:
         raise LadderError(f"There is no device {name!r} here, only {', '.join(available)}.")
-    return torch.device(name or available[0])
+    return "auto" if name == "auto" else torch.device(name or available[0])

@@ -4,9 +4,8 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,10 +14,14 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import is_progress_bar_enabled
 
 from . import __version__
-from .access.borrowing import restored_on_failure, working_mode
+from .access.borrowing import is_worked_on_a_copy, restored_on_failure, working_mode
 from .access.calibration import calibration_rows, find_tokenizer
-from .access.checks import check_dense_model, check_model, check_unshared
+from .access.checks import check_dense_model, check_model, check_targets, check_weights
+from .access.origin import weights_digest
+from .access.placement import head_device, materialised
+from .access.ranks import ALONE, Ranks
 from .access.targets import Target, find_targets
+from .access.tracing import working_targets
 from .allocation import SearchState, make_allocation
 from .allocation.setup import prepare_search
 from .checkpoint import Checkpoint, fingerprint
@@ -27,10 +30,11 @@ from .continuation import Start, find_start
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .ladder import Ladder
+from .planning import estimate_pruning
 from .progress import Progress, ProgressBar, share_done
 from .report import model_entry, run_entry, rung_entry
 from .sparsity import masked_count
-from .store import Store
+from .store import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +48,8 @@ class LadderPruner:
         offload: where statistics, candidates and finished rungs are kept: "cpu" or a folder. By default,
             finished rungs are on the CPU and the rest is beside the model.
         checkpoint_dir: a folder for checkpoints. A run that finds its own there goes on from it.
+        check_memory: refuse a run that is not expected to fit.
+        distributed: under a launcher, share the work. All the processes must then make the same call.
     """
 
     def __init__(
@@ -54,6 +60,8 @@ class LadderPruner:
         progress_bar: bool | None = None,
         offload: str | os.PathLike[str] | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        check_memory: bool = True,
+        distributed: bool = True,
     ) -> None:
         if config is not None and not isinstance(config, LadderPruningConfig):
             raise LadderError(f"config must be a LadderPruningConfig, got {type(config).__name__}.")
@@ -62,6 +70,8 @@ class LadderPruner:
         self.progress_bar = is_progress_bar_enabled() if progress_bar is None else progress_bar
         self.offload = offload
         self.checkpoint_dir = checkpoint_dir
+        self.check_memory = check_memory
+        self.distributed = distributed
 
     def prune(
         self,
@@ -71,75 +81,92 @@ class LadderPruner:
         dense_model: PreTrainedModel | None = None,
     ) -> PreTrainedModel:
         """Prune `model` in place, as `apply_ladder` describes."""
-        began = time.monotonic()
         check_model(model)
-        config, targets = self._settings_and_targets(model)
-        start = find_start(model, targets, config.sparsities)
+        if dense_model is not None:
+            check_model(dense_model)
+        with materialised(model), materialised(dense_model or model):
+            return self._prune(model, calibration_data, tokenizer, dense_model)
+
+    def _prune(
+        self, model: PreTrainedModel, data: Any, tokenizer: Any, dense_model: PreTrainedModel | None
+    ) -> PreTrainedModel:
+        began = time.monotonic()
+        check_weights(model)
         if dense_model is not None:
             check_dense_model(dense_model, model)
-        if tokenizer is None:
-            tokenizer = model.ladder.tokenizer if hasattr(model, "ladder") else find_tokenizer(model.name_or_path)
-        elif not hasattr(tokenizer, "save_pretrained"):
-            raise LadderError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}.")
-        checkpoint = self._open_checkpoint(config, model, dense_model)
+        config = self._settings(model)
+        if self.check_memory:
+            estimate_pruning(model, config, data, offload=self.offload, dense_model=dense_model).require_fit()
+        targets = _usable_targets(model, config)
+        dense = None if dense_model is None else (dense_model, _usable_targets(dense_model, config))
+        start = find_start(model, targets, config.sparsities)
+        tokenizer = _tokenizer_of(model, tokenizer)
+        ranks = self._join_ranks(config, model, targets)
+        checkpoint = self._open_checkpoint(config, model, dense_model, ranks)
 
-        host = torch.device("cpu")
-        home = host if self.offload in (None, "cpu") else Path(self.offload).expanduser()
-        host_store = partial(Store, home, host)
-        work_store = partial(Store, model.device if self.offload is None else home, model.device)
-        builder = FamilyBuilder({target.name: tuple(target.parameter.shape) for target in targets}, host_store)
+        workspace = Workspace(self.offload, {target.name: target.device for target in targets})
+        builder = FamilyBuilder(
+            {target.name: tuple(target.parameter.shape) for target in targets}, workspace.host_store
+        )
         start.carry_rungs(builder, targets)
         earlier = start.earlier_report()
-        bar = ProgressBar(config.criterion if isinstance(config.criterion, str) else "criterion", self.progress_bar)
+        summary = model_entry(model, targets, dense_model, earlier.get("model"))
+        criterion = config.criterion if isinstance(config.criterion, str) else "criterion"
+        bar = ProgressBar(criterion, self.progress_bar and ranks.is_first)
 
-        with restored_on_failure(targets, host_store()):
-            with closing(bar), ExitStack() as borrowed:
-                for each in (model, dense_model) if dense_model else (model,):
-                    borrowed.enter_context(working_mode(each))
-                calibration = calibration_rows(dense_model or model, config, calibration_data, tokenizer)
+        copied = [target for target in targets if is_worked_on_a_copy(target)]
+        with restored_on_failure([target for target in targets if target not in copied], workspace.host_store()):
+            with closing(bar), working_mode(model, targets), working_mode(*dense) if dense else nullcontext():
+                calibration = calibration_rows(dense_model or model, config, data, tokenizer, ranks)
                 if checkpoint:
                     checkpoint.require(calibration_set=calibration.provenance["sha256"])
-                state = prepare_search(model, dense_model, targets, calibration.rows, config, work_store)
+                state = prepare_search(model, dense, targets, calibration.rows, config, workspace, ranks)
                 for target in targets:
                     state.set_mask(target, target.orient(start.mask(target)))
                 first = {"masked": state.masked, "calibration_loss": state.initial_loss}
                 self._climb(state, start, builder, bar, checkpoint)
                 rungs = [rung | {"run": len(earlier["runs"])} for rung in state.ledger.rungs]
-                run = run_entry(config, state, calibration, first, dense_model is not None, time.monotonic() - began)
+                seconds = ranks.gather(time.monotonic() - began)[0]
+                run = run_entry(config, state, calibration, first, dense_model is not None, seconds)
                 del state
 
-            family = builder.build(model.device)
-            for target in targets:
-                target.parameter.data.copy_(family.tensor(family.sparsities[-1], target.name, model.device))
-            report = {
-                "model": model_entry(model, targets, earlier.get("model")),
-                "rungs": earlier["rungs"] + rungs,
-                "runs": [*earlier["runs"], run],
-            }
-            ladder = Ladder(model, family, family.sparsities[-1], report, tokenizer)
-            logger.info("Pruned in %.0f s.\n%s", time.monotonic() - began, ladder)
-            model.ladder = ladder
+            family = builder.build(head_device(model))
+            report = earlier | {"model": summary, "rungs": earlier["rungs"] + rungs, "runs": [*earlier["runs"], run]}
+            with restored_on_failure(copied, workspace.host_store()):
+                for target in targets:
+                    target.parameter.data.copy_(family.tensor(family.sparsities[-1], target.name, target.device))
+                ladder = Ladder(model, family, family.sparsities[-1], report, tokenizer)
+                logger.info("Pruned in %.0f s.\n%s", time.monotonic() - began, ladder)
+                model.ladder = ladder
         return model
 
-    def _settings_and_targets(self, model: PreTrainedModel) -> tuple[LadderPruningConfig, list[Target]]:
+    def _settings(self, model: PreTrainedModel) -> LadderPruningConfig:
         config = replace(self.config)  # validates again, in case a field was set after construction
         if hasattr(model, "ladder") and config.target_modules is None and config.exclude_modules is None:
             settings = model.ladder.report["runs"][-1]["settings"]
             config = replace(config, **{key: settings[key] for key in ("target_modules", "exclude_modules")})
-        targets = find_targets(model, config.target_modules, config.exclude_modules)
-        check_unshared(model, targets)
-        return config, targets
+        return config
+
+    def _join_ranks(self, config: LadderPruningConfig, model: PreTrainedModel, targets: Sequence[Target]) -> Ranks:
+        ranks = Ranks.launched(on_cpu=head_device(model).type == "cpu") if self.distributed else ALONE
+        if ranks.count > 1:
+            if {target.device for target in targets} != {ranks.device}:
+                raise LadderError(f"With several processes, each needs the whole model on its own {ranks.device}.")
+            ranks.require_same(config.to_dict(), "their settings")
+            ranks.require_same(weights_digest(model, torch.float32), "their weights")
+        return ranks
 
     def _open_checkpoint(
-        self, config: LadderPruningConfig, model: PreTrainedModel, dense_model: PreTrainedModel | None
+        self, config: LadderPruningConfig, model: PreTrainedModel, dense_model: PreTrainedModel | None, ranks: Ranks
     ) -> Checkpoint | None:
         if self.checkpoint_dir is None:
             return None
-        checkpoint = Checkpoint(Path(self.checkpoint_dir).expanduser())
+        checkpoint = Checkpoint(Path(self.checkpoint_dir).expanduser(), ranks)
         # The rows stand for their source, which may have moved. A run that ran out of memory needs smaller batches.
         settings = {key: value for key, value in config.to_dict().items() if key not in ("calibration", "batch_size")}
-        checkpoint.require(**settings, hf_ladder_version=__version__, device=model.device.type)
+        checkpoint.require(**settings, hf_ladder_version=__version__, device=head_device(model).type)
         checkpoint.require(model=fingerprint(model), dense_model=dense_model and fingerprint(dense_model))
+        checkpoint.require(number_of_processes=ranks.count)
         return checkpoint
 
     def _climb(
@@ -169,11 +196,26 @@ class LadderPruner:
                 loss = state.calibration_loss(allocation.cursor())
             for target in state.targets:
                 weight = target.parameter.data.to(target.dtype)
-                builder.add(sparsity, target.name, weight, target.orient(state.mask(target)))
+                builder.add(sparsity, target.name, weight, target.stored(state.mask(target)).to(weight.device))
             rungs.append(rung_entry(state, sparsity, loss))
             if checkpoint:
                 checkpoint.save(state, builder)
             notify("rung")
+
+
+def _usable_targets(model: PreTrainedModel, config: LadderPruningConfig) -> list[Target]:
+    targets = find_targets(model, config.target_modules, config.exclude_modules)
+    check_targets(model, targets)
+    with working_mode(model, targets):
+        return working_targets(model, targets)
+
+
+def _tokenizer_of(model: PreTrainedModel, given: Any) -> Any:
+    if given is None:
+        return model.ladder.tokenizer if hasattr(model, "ladder") else find_tokenizer(model.name_or_path)
+    if not hasattr(given, "save_pretrained"):
+        raise LadderError(f"tokenizer must be a transformers tokenizer, got {type(given).__name__}.")
+    return given
 
 
 def apply_ladder(

@@ -10,13 +10,20 @@ from transformers import PreTrainedModel
 
 from . import __version__
 from .access.calibration.rows import Calibration, public_name
+from .access.origin import describe_origin
 from .access.targets import Target
 from .allocation import SearchState
 from .config import LadderPruningConfig
 
 
-def model_entry(model: PreTrainedModel, targets: Sequence[Target], earlier: dict[str, Any] | None) -> dict[str, Any]:
+def model_entry(
+    model: PreTrainedModel,
+    targets: Sequence[Target],
+    dense_model: PreTrainedModel | None,
+    earlier: dict[str, Any] | None,
+) -> dict[str, Any]:
     return {
+        "origin": earlier["origin"] if earlier else describe_origin(dense_model or model),
         "name": earlier["name"] if earlier else public_name(model.name_or_path),
         "class": type(model).__name__,
         "dtype": _short(model.dtype),
@@ -55,6 +62,7 @@ def run_entry(
             "python": platform.python_version(),
         },
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "processes": state.runner.ranks.count,
         "products": {
             "forward": _short(state.precision.forward or own_dtype),
             "backward": _short(state.precision.backward or own_dtype),

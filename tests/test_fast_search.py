@@ -12,16 +12,17 @@ from hf_ladder.access.targets import Target, find_targets
 from hf_ladder.allocation import repair
 from hf_ladder.allocation.sensitivity import probe
 from hf_ladder.allocation.setup import prepare_search
-from hf_ladder.store import Store
+from hf_ladder.store import Workspace
 
 from .tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
 
 
 def start_search(model, rows, **settings):
     config = LadderPruningConfig(precision="full", **settings)
+    workspace = Workspace(None, {target.name: target.device for target in find_targets(model)})
     with torch.no_grad():
         model.requires_grad_(False)
-        return prepare_search(model, None, find_targets(model), rows, config, lambda: Store(model.device, model.device))
+        return prepare_search(model, None, find_targets(model), rows, config, workspace)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
@@ -37,7 +38,7 @@ def test_estimated_damage_is_the_measured_damage(architecture, criterion, size, 
     measured = []
     for target, change in changes.items():
         changed = copy.deepcopy(dense)
-        changed.get_parameter(target.name).data += target.orient(change)
+        changed.get_parameter(target.name).data += target.stored(change)
         measured.append(measure(changed) - measure(dense))
     errors = torch.tensor([estimates[target] for target in changes]) - torch.tensor(measured)
     assert errors.norm() < tolerance * torch.tensor(measured).norm()
@@ -69,7 +70,7 @@ def test_block_runs_grow_linearly_with_depth():
 
 
 def test_a_repair_that_hurts_is_undone(monkeypatch):
-    monkeypatch.setattr(repair, "_inverse_curvatures", lambda state, target: (-1e6, 1.0))
+    monkeypatch.setattr(repair, "_inverse_curvatures", lambda state, target: (torch.tensor(-1e6), torch.tensor(1.0)))
     model = prune()
     repairs = model.ladder.report["runs"][0]["repairs"]
     assert repairs and not any(entry["kept"] for entry in repairs)
@@ -79,7 +80,10 @@ def test_a_repair_that_hurts_is_undone(monkeypatch):
 def test_changes_finer_than_bfloat16_are_not_lost():
     parameter = torch.nn.Parameter(torch.full((200, 200), 1.5, dtype=torch.bfloat16))
     parameter.data[0] = 0
-    target, generator = Target("weight", parameter, False, 0, torch.bfloat16), torch.Generator().manual_seed(0)
+    target, generator = (
+        Target("weight", parameter, False, 0, torch.bfloat16, parameter.device),
+        torch.Generator().manual_seed(0),
+    )
     for _ in range(20):
         target.add(1e-3 * (parameter != 0), generator)
     assert parameter[1:].float().mean().item() == pytest.approx(1.52, abs=1e-3)

@@ -1,14 +1,16 @@
 """Working on the caller's model and handing it back as it was."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..store import Store
+from .placement import execution_devices
+from .taps import Locator, Precision, Taps
 from .targets import Target
 
 
@@ -37,35 +39,73 @@ def swapped_generation_config(model: PreTrainedModel, settings: GenerationConfig
 
 
 @contextmanager
-def working_mode(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, no gradients for weights, and the random state put back afterwards.
-
-    On a CPU, 16-bit tensors are swapped for float32 copies: most processors emulate their products, up to
-    hundreds of times slower. What is written to such a copy is gone on exit.
-    """
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, with the modes and the random state put back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    narrow = [
-        (tensor, tensor.data)
-        for tensor in chain(model.parameters(), model.buffers())
-        if tensor.is_cpu and tensor.dtype in (torch.float16, torch.bfloat16)
-    ]
-    device = next(model.parameters()).device
+    gpus = {device for device in execution_devices(model).values() if device.type == "cuda"}
     try:
-        model.eval().requires_grad_(False)
-        for tensor, data in narrow:
-            tensor.data = data.float()
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-        ):
+        model.eval()
+        with torch.random.fork_rng(gpus, device_type="cuda"), torch.no_grad():
             yield
     finally:
-        for tensor, data in narrow:
-            tensor.data = data
-        for parameter in trainable:
-            parameter.requires_grad_(True)
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def swapped_data(swaps: Sequence[tuple[Tensor, torch.device, torch.dtype]]) -> Iterator[None]:
+    """Hold each tensor on another device or in another dtype. What is written to such a copy is gone on exit."""
+    with ExitStack() as undo:
+        for tensor, device, dtype in swaps:
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.to(device, dtype)
+        yield
+
+
+@contextmanager
+def without_autocast(model: nn.Module) -> Iterator[None]:
+    """Undo for a while what accelerate does to `forward` for mixed precision."""
+    with ExitStack() as undo:
+        if "_original_forward" in vars(model):
+            undo.callback(setattr, model, "forward", model.forward)
+            vars(model)["forward"] = model._original_forward
+        yield
+
+
+def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Most CPUs emulate 16-bit products, up to hundreds of times slower. On any device, float16 can overflow."""
+    is_narrow = dtype == torch.float16 or (dtype == torch.bfloat16 and device.type == "cpu")
+    return torch.float32 if is_narrow else dtype
+
+
+def is_worked_on_a_copy(target: Target) -> bool:
+    """On a GPU, the targets are most of the memory, so they are converted one product at a time."""
+    return target.device.type == "cpu" and target.dtype != torch.float32
+
+
+@contextmanager
+def working_mode(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[None]:
+    """Evaluation mode, in the `working_dtype`, with every product in a form that `Taps` can watch."""
+    devices = execution_devices(model)
+    staying = [target for target in targets if not is_worked_on_a_copy(target)]
+    stays = {id(target.parameter) for target in staying}
+    swaps = [
+        (tensor, devices[id(tensor)], working_dtype(tensor.dtype, devices[id(tensor)]))
+        for tensor in chain(model.parameters(), model.buffers())
+        if id(tensor) not in stays
+    ]
+    fetched = [t for t in staying if t.parameter.device != t.device or working_dtype(t.dtype, t.device) != t.dtype]
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        if any(target.experts for target in targets):
+            stack.callback(model.set_experts_implementation, model.get_experts_implementation())
+            model.set_experts_implementation("eager")
+        stack.enter_context(swapped_data(swaps))
+        stack.enter_context(evaluation_mode(model))
+        stack.enter_context(torch.autocast(model.device.type, enabled=False))
+        if fetched:  # so that passes which are not ours, such as generation, get those weights as they need them
+            stack.enter_context(Taps(Locator(fetched), Precision()))
+        yield

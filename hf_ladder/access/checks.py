@@ -1,26 +1,34 @@
 """Refusing, before any work, a model that cannot be pruned correctly."""
 
-from collections import Counter
+import re
 from collections.abc import Sequence
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ..errors import LadderError
-from .targets import Target
+from .layout import find_blocks
+from .placement import head_device
+from .targets import Target, find_targets
 
+_NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def check_checkpoint(config: PreTrainedConfig) -> None:
     """What can be told before any weights are loaded."""
+    _check_settings(config)
+    if type(config).__module__.startswith("transformers.") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model.")
+
+
+def _check_settings(config: PreTrainedConfig) -> None:
     if getattr(config, "quantization_config", None):
         raise LadderError("The model is quantized. Prune the unquantized checkpoint, then quantize a rung.")
     if getattr(config, "rescale_every", 0):
         raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
-    is_built_in = type(config).__module__.startswith("transformers.")
-    if config.is_encoder_decoder or (is_built_in and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model.")
+    if config.is_encoder_decoder:
+        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
 
 
 def check_model(model: object) -> None:
@@ -30,39 +38,56 @@ def check_model(model: object) -> None:
     if not isinstance(model, PreTrainedModel) or not _is_causal_lm(model):
         raise LadderError(f"{kind} is not a causal language model: load it with AutoModelForCausalLM.")
     check_checkpoint(model.config)
-    devices = {parameter.device for parameter in model.parameters()}
-    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
-        places = ", ".join(sorted(map(str, devices)))
-        raise LadderError(f"The model must be whole on one CPU or CUDA device, but its weights are on: {places}.")
+
+
+def check_weights(model: PreTrainedModel) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.dtype not in _DTYPES:
+        if parameter.device.type not in ("cpu", "cuda"):
+            raise LadderError(f"Weights must be on CPU or CUDA devices, but {name} is on {parameter.device}.")
+        if hasattr(parameter, "device_mesh"):
+            raise LadderError(f"{name} is sharded. Each process needs the whole model: pruning shares out the work.")
+        # Some routers keep a table of integers as a parameter.
+        if parameter.dtype not in _DTYPES and parameter.dtype != torch.long:
             raise LadderError(
                 f"{name} is {parameter.dtype}. The model must be unquantized float32, bfloat16 or float16."
             )
         if parameter.is_inference():
             raise LadderError(f"{name} was made in inference mode, so it cannot be changed: load the model outside it.")
-        if not torch.stack(parameter.detach().aminmax()).isfinite().all():
+        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
             raise LadderError(f"{name} holds NaN or infinite values.")
 
 
 def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> None:
-    check_model(dense_model)
+    check_weights(dense_model)
     if dense_model is model:
         raise LadderError("dense_model is the model to be pruned: leave it out.")
     if hasattr(dense_model, "ladder") and dense_model.ladder.sparsity > 0:
         raise LadderError(f"dense_model is not dense: it stands on rung {dense_model.ladder.sparsity} of a family.")
-    if dense_model.device != model.device:
-        raise LadderError(f"dense_model is on {dense_model.device}, but the model is on {model.device}.")
+    if head_device(dense_model) != head_device(model):
+        raise LadderError(f"dense_model runs on {head_device(dense_model)}, but the model on {head_device(model)}.")
     theirs, ours = (each.get_output_embeddings().weight.shape[0] for each in (dense_model, model))
     if theirs != ours:
         raise LadderError(f"dense_model has a vocabulary of {theirs} tokens, but the model has {ours}.")
 
 
-def check_unshared(model: PreTrainedModel, targets: Sequence[Target]) -> None:
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+def check_targets(model: PreTrainedModel, targets: Sequence[Target]) -> None:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
     for target in targets:
-        if uses[id(target.parameter)] > 1:
-            raise LadderError(f"{target.name} is shared between modules: leave it out with exclude_modules.")
+        if any(target.parameter is parameter for end in ends for parameter in end.parameters()):
+            raise LadderError(f"{target.name} is also the embedding or the head: leave it out with exclude_modules.")
+    known = {id(target.parameter): target.size for target in find_targets(model)}
+    in_blocks = {id(parameter) for block in find_blocks(model) for parameter in block.parameters()}
+    others = in_blocks - known.keys()
+    unknown = {
+        name: parameter.numel()
+        for name, parameter in model.named_parameters()
+        if id(parameter) in others and parameter.ndim > 1 and not _NOT_A_MATRIX.search(name)
+    }
+    if sum(unknown.values()) > sum(known.values()):
+        raise LadderError(
+            f"Most of this model's blocks is in tensors, such as {max(unknown, key=unknown.__getitem__)}, that are "
+            "neither linear layers nor experts, so a sparsity would mean little."
+        )
 
 
 def _is_causal_lm(model: PreTrainedModel) -> bool:

@@ -31,7 +31,13 @@ class LinearHead:
         return logits if self.bias is None else logits.add_(self.bias)
 
     def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
-        return self.logits(hidden), lambda gradient: matmul(gradient.to(self.weight.dtype), self.weight)
+        return self.logits(hidden), self.pull_back
+
+    def pull_back(self, gradient: Tensor) -> Tensor:
+        return matmul(gradient.to(self.weight.dtype), self.weight)
+
+    def to(self, device: torch.device) -> "LinearHead":
+        return LinearHead(self.weight.to(device), None if self.bias is None else self.bias.to(device))
 
     def narrowed(self, dtype: torch.dtype, centre: Tensor) -> "LinearHead":
         """The same probabilities from products in `dtype`, for inputs near `centre`.
@@ -40,7 +46,7 @@ class LinearHead:
         mean out of both factors removes it, and softmax does not notice.
         """
         mean = self.weight.mean(0)
-        pieces = (piece - mean for piece in self.weight.split(2048))
+        pieces = (piece.float() - mean for piece in self.weight.split(2048))
         weights, biases = zip(*((piece.to(dtype), piece @ centre) for piece in pieces), strict=True)
         bias = torch.cat(biases)
         return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre)
@@ -61,7 +67,7 @@ class ModelHead:
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda module, args: (hidden[None].to(self.model.dtype),)):
-            return _one_token_logits(self.model)[0].float()
+            return _one_token_logits(self.model)[0].float().to(hidden.device)
 
     def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
         with torch.enable_grad():
@@ -77,20 +83,33 @@ def find_head(model: PreTrainedModel) -> Head:
     head = model.get_output_embeddings()
     if type(head) is nn.Linear:
         # A cap leaves small logits almost as they are, so the test uses large ones.
-        marker = torch.linspace(-100, 100, head.out_features, device=model.device).to(head.weight.dtype)
+        marker = torch.linspace(-100, 100, head.out_features, device=head.weight.device).to(head.weight.dtype)
         with head.register_forward_hook(lambda module, args, output: marker.expand_as(output).clone()):
-            if torch.equal(_one_token_logits(model).flatten().float(), marker.float()):
+            if torch.equal(_one_token_logits(model).flatten().float().cpu(), marker.float().cpu()):
                 return LinearHead(head.weight.data, None if head.bias is None else head.bias.data)
     return ModelHead(model, _one_token_logits(model).shape[-1])
+
+
+def run_to_head(model: PreTrainedModel, ids: Tensor, wrapped: nn.Module | None = None) -> tuple[Tensor, Tensor]:
+    """The head's input, and the logits of one token. The pass runs to its end, as DDP and FSDP need."""
+    captured = []
+
+    def shorten(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        captured.append(args[0])
+        return (args[0][:1, -1:],)
+
+    with model.get_output_embeddings().register_forward_pre_hook(shorten):
+        logits = (model if wrapped is None else wrapped)(input_ids=ids, use_cache=False)[0]
+    return captured[0], logits
 
 
 def _one_token_logits(model: PreTrainedModel) -> Tensor:
     return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)[0]
 
 
-def chunks(tokens: int, head: Head, device: torch.device) -> list[slice]:
+def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
     """Runs of tokens whose logits are small enough to hold."""
-    step = max(128, (1 << 26 if device.type == "cuda" else 1 << 22) // head.width)
+    step = max(128, (1 << 26 if device.type == "cuda" else 1 << 22) // vocabulary)
     return [slice(start, start + step) for start in range(0, tokens, step)]
 
 

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ..seeds import keyed_generator
 from .heads import Head, LinearHead, chunks, draw
+from .ranks import ALONE, Ranks
+
+SAMPLED_VOCABULARY = 4096
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,16 @@ class Objective:
     rows: Tensor
     reference: Reference | None = None
 
-    def mean(self, batches: Iterable[tuple[Tensor, Tensor]]) -> float:
-        """The token-weighted mean over (row numbers, head input) pairs."""
+    def mean(self, batches: Iterable[tuple[Tensor, Tensor]], ranks: Ranks = ALONE) -> float:
+        """The token-weighted mean over (row numbers, head input) pairs, those of all the `ranks`."""
         total, count = torch.zeros((), dtype=torch.float64, device=self.rows.device), 0
         for numbers, hidden in batches:
             hidden, wanted = _predicting(hidden), self._wanted(numbers)
-            for chunk in chunks(len(hidden), self.head, hidden.device):
+            for chunk in chunks(len(hidden), self.head.width, hidden.device):
                 total += self._compare(self.head.logits(hidden[chunk]).log_softmax(-1), wanted[chunk])[0]
             count += len(hidden)
-        return total.item() / count
+        sums = ranks.sum(torch.stack([total, total.new_tensor(count)]))
+        return float(sums[0] / sums[1])
 
     def gradients(
         self, numbers: Tensor, hidden: Tensor, uniforms: Tensor | None = None
@@ -43,12 +47,12 @@ class Objective:
         """The summed objective, its gradient, and the gradient of the log-loss of sampled labels.
 
         The labels come from the model's own predictions, as the Fisher matrix needs; without `uniforms`
-        to draw them with, that gradient is zero. Sums, unlike means, do not underflow in float16.
+        to draw them with, that gradient is zero. Sums, unlike means, do not underflow.
         """
         flat, wanted = _predicting(hidden.detach()), self._wanted(numbers)
         total = torch.zeros((), dtype=torch.float64, device=flat.device)
         slope, score = torch.zeros_like(flat), torch.zeros_like(flat)
-        for chunk in chunks(len(flat), self.head, flat.device):
+        for chunk in chunks(len(flat), self.head.width, flat.device):
             logits, pull_back = self.head.differentiate(flat[chunk])
             value, goal = self._compare(logits.log_softmax(-1), wanted[chunk])
             total += value
@@ -84,11 +88,14 @@ class VocabularySampler:
     and weighted up, so that a model cannot move probability onto them unseen.
     """
 
-    def __init__(self, objective: Objective, predictions: Reference, size: int, seed: int) -> None:
+    def __init__(
+        self, objective: Objective, predictions: Reference, size: int, seed: int, ranks: Ranks = ALONE
+    ) -> None:
         self._objective = objective
         self._predictions = predictions
         self._size = size
         self._seed = seed
+        self._ranks = ranks
 
     @cached_property
     def _chances(self) -> Tensor | None:
@@ -96,7 +103,7 @@ class VocabularySampler:
         heads = (objective.head, self._predictions.head)
         if not all(isinstance(head, LinearHead) for head in heads) or objective.head.width < 2 * self._size:
             return None
-        chances = _inclusion_chances(self._predictions, self._size)
+        chances = _inclusion_chances(self._predictions, self._size, self._ranks)
         if objective.reference is None:
             chances[objective.rows.unique()] = 1
         return chances
@@ -117,12 +124,18 @@ class VocabularySampler:
         return Objective(cut(objective.head), torch.searchsorted(tokens, objective.rows), reference)
 
 
-def _inclusion_chances(predictions: Reference, size: int) -> Tensor:
+def head_is_costly(head_weights: int, target_weights: int) -> bool:
+    """Sampling the vocabulary is worth its noise only while the head is a large share of a pass."""
+    return 8 * head_weights > target_weights
+
+
+def _inclusion_chances(predictions: Reference, size: int, ranks: Ranks) -> Tensor:
     """Chances that add up to `size`, in proportion to the norm of each token's probabilities."""
     hidden = _predicting(predictions.hidden)
     squares = torch.zeros(predictions.head.width, device=hidden.device)
-    for chunk in chunks(len(hidden), predictions.head, hidden.device):
+    for chunk in chunks(len(hidden), predictions.head.width, hidden.device)[ranks.index :: ranks.count]:
         squares += predictions.head.logits(hidden[chunk]).softmax(-1).square_().sum(0)
+    ranks.sum(squares)
     norms = squares.sqrt() + 0.1 * squares.sqrt().mean()
     chances = norms * size / norms.sum()
     for _ in range(20):  # what is clipped at 1 goes to the rest

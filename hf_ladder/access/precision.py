@@ -10,8 +10,9 @@ from ..linalg import has_fast_bfloat16
 from .heads import Head, LinearHead, find_head
 from .objective import Objective, Reference
 from .runner import Runner
-from .statistics import require_finite
+from .statistics import is_finite
 from .taps import Precision
+from .tracing import not_finite
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +23,13 @@ _TRIAL_TOKENS = 256
 
 def predictions(runner: Runner) -> Reference:
     """The model's predictions as it stands."""
-    hidden = torch.cat([runner.hidden(runner.rows[batch]) for batch in runner.batches()])
-    require_finite(hidden, "The model's activations")
-    return Reference(find_head(runner.model), hidden)
+    sample = runner.hidden(runner.rows[:1, :2])
+    hidden = sample.new_zeros(*runner.rows.shape, sample.shape[-1])
+    for batch in runner.batches():
+        hidden[batch] = runner.hidden(runner.rows[batch])
+        if not is_finite(hidden[batch]):
+            raise not_finite(runner.model, runner.rows[batch])
+    return Reference(find_head(runner.model), runner.ranks.sum(hidden))
 
 
 @dataclass(frozen=True)
@@ -44,15 +49,25 @@ def safe_shortcuts(runner: Runner, predicted: Reference) -> Shortcuts:
         return Shortcuts()
     if predicted.hidden.dtype != torch.float32:
         return Shortcuts(Precision(backward=torch.bfloat16))
-    batch = torch.arange(len(runner.rows))[: max(1, _TRIAL_TOKENS // runner.rows.shape[1])]
+    batch = _trial_rows(runner.rows)
     divergence = Objective(predicted.head, runner.rows, predicted)
     narrow = Precision(torch.bfloat16, torch.bfloat16)
     in_blocks = divergence.mean([(batch, runner.hidden(runner.rows[batch], runner.taps(narrow)))])
-    in_head = replace(divergence, head=_narrowed(predicted.head, predicted.hidden)).mean(
-        [(batch, predicted.hidden[batch])]
-    )
-    logger.debug("KL from bfloat16 products: %.2g in the blocks, %.2g in the head.", in_blocks, in_head)
-    return Shortcuts(narrow if in_blocks < _TOLERANCE else Precision(backward=torch.bfloat16), in_head < _TOLERANCE)
+    logger.debug("KL from bfloat16 products in the blocks: %.2g.", in_blocks)
+    precision = narrow if in_blocks < _TOLERANCE else Precision(backward=torch.bfloat16)
+    return Shortcuts(precision, head_survives_bfloat16(predicted, runner.rows))
+
+
+def head_survives_bfloat16(predicted: Reference, rows: Tensor) -> bool:
+    if predicted.hidden.dtype != torch.float32 or not has_fast_bfloat16(predicted.hidden.device):
+        return False
+    batch = _trial_rows(rows)
+    divergence = Objective(_narrowed(predicted.head, predicted.hidden), rows, predicted)
+    return divergence.mean([(batch, predicted.hidden[batch])]) < _TOLERANCE
+
+
+def _trial_rows(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows))[: max(1, _TRIAL_TOKENS // rows.shape[1])]
 
 
 def _narrowed(head: Head, hidden: Tensor) -> Head:

@@ -1,8 +1,9 @@
 """Running a model on the calibration rows: whole, or block by block."""
 
+import copy
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import LadderError
-from .taps import InputObserver, Precision, Taps
-from .targets import Target, find_blocks
+from .layout import find_blocks
+from .placement import head_device
+from .ranks import ALONE, Ranks
+from .taps import InputObserver, Locator, Precision, Taps
+from .targets import Part, Target
+from .tracing import CallLog, probe_row, run_checked
 
 logger = logging.getLogger(__name__)
 
@@ -26,32 +31,59 @@ class _Reached(Exception):
 class Runner:
     """Always calls the model's own `forward`, so that each block gets the arguments that are meant for it.
 
-    Rows are addressed by number, and every statistic is a sum over `batches`.
+    Rows are addressed by number, and every statistic is a sum over `batches` and then over `ranks`. With
+    `offload`, what a backward pass needs waits on the CPU.
     """
 
-    def __init__(self, model: PreTrainedModel, targets: Sequence[Target], rows: Tensor, batch_size: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        targets: Sequence[Target],
+        rows: Tensor,
+        batch_size: int,
+        ranks: Ranks = ALONE,
+        offload: bool = False,
+    ) -> None:
         self.model = model
         self.targets = targets
-        self.rows = rows.to(model.device)
+        self.rows = rows.to(head_device(model))
+        self.ranks = ranks
+        self.offload = offload and self.rows.is_cuda
         self.batch_size = batch_size
         self.blocks = find_blocks(model)
         self._head = model.get_output_embeddings()
-        probe = self.rows[:1, :16]
-        #: Each target's place in a forward pass, and the first target that reads the same input.
-        self.call_order, self.input_owner = self._trace(probe)
+        self._locator = Locator(targets)
+        with self.taps():
+            run_checked(model, self.rows[:1])
+        probe, log = probe_row(model), CallLog()
+        self.hidden(probe, self.taps(on_input=log))
+        self.calls = log.summary()
         self._check_causal(probe)
         self.can_skip_blocks = self._skipping_is_exact(probe)
         if not self.can_skip_blocks:
             logger.warning("This model's blocks cannot be skipped, so block-by-block passes will be slower.")
 
     def batches(self, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
-        return (torch.arange(len(self.rows)) if numbers is None else numbers).split(self.batch_size)
+        """This process's share of the numbered rows, which may be none."""
+        own = self.ranks.share(torch.arange(len(self.rows)) if numbers is None else numbers)
+        return own.split(self.batch_size) if len(own) else ()
+
+    def alone(self) -> "Runner":
+        """The same, for passes that this process makes over all the rows by itself."""
+        runner = copy.copy(self)
+        runner.ranks = ALONE
+        return runner
+
+    def recorded(self, numbers: Tensor, taps: Taps) -> Tensor:
+        """The head's input for the numbered rows, ready for `taps.backward`."""
+        with torch.enable_grad(), torch.autograd.graph.save_on_cpu() if self.offload else nullcontext():
+            return self.hidden(self.rows[numbers], taps)
 
     def targets_in(self, block: int) -> list[Target]:
         return [target for target in self.targets if target.block == block]
 
     def taps(self, precision: Precision = Precision(), on_input: InputObserver | None = None) -> Taps:
-        return Taps(self.targets, precision, on_input)
+        return Taps(self._locator, precision, on_input)
 
     def hidden(self, ids: Tensor, taps: Taps | None = None) -> Tensor:
         """What the output head is given. The logits, which are far larger, are not computed."""
@@ -60,7 +92,10 @@ class Runner:
             raise _Reached(args[0])
 
         with self._head.register_forward_pre_hook(stop):
-            return self._run(ids, taps or self.taps())
+            hidden = self._run(ids, taps or self.taps())
+        if hidden.shape[:-1] != ids.shape:
+            raise LadderError(f"The head of {type(self.model).__name__} does not read one vector for each token.")
+        return hidden.to(self.rows.device)
 
     def block_output(self, ids: Tensor, block: int, taps: Taps | None = None) -> Any:
         def stop(module: nn.Module, args: Any, output: Any) -> None:
@@ -84,30 +119,18 @@ class Runner:
     def _run(self, ids: Tensor, taps: Taps) -> Any:
         try:
             with taps:
-                self.model(input_ids=ids, use_cache=False)
+                self.model(input_ids=ids.to(self.model.device), use_cache=False)
         except _Reached as reached:
             return reached.value
         raise LadderError(f"{type(self.model).__name__} does not call its blocks and output head as modules.")
 
-    def _trace(self, probe: Tensor) -> tuple[dict[Target, int], dict[Target, Target]]:
-        calls: list[tuple[Target, Tensor]] = []
-        hidden = self.hidden(probe, self.taps(on_input=lambda target, inputs: calls.append((target, inputs))))
-        if not hidden.isfinite().all():
-            raise LadderError("The model's activations are not finite. If it is float16, load it in bfloat16.")
-        order = {target: place for place, (target, _) in enumerate(calls)}
-        if unusual := [t.name for t in self.targets if sum(called is t for called, _ in calls) != 1]:
-            raise LadderError(
-                f"{len(unusual)} matrices, such as {unusual[0]}, do not run exactly once as a linear layer in a "
-                "forward pass, so they cannot be calibrated. Leave them out with exclude_modules."
-            )
-        first_reader: dict[tuple[int, int], Target] = {}
-        return order, {t: first_reader.setdefault((t.block, id(inputs)), t) for t, inputs in calls}
-
     def _check_causal(self, probe: Tensor) -> None:
         altered = probe.clone()
         altered[:, -1] = (altered[:, -1] == 0).long()
-        before, after = (self.hidden(ids)[:, :-1].float() for ids in (probe, altered))
-        if (before - after).norm() > 1e-4 * before.norm():
+        before, after = (self.hidden(ids)[:, :-1] for ids in (probe, altered))
+        # Experts multiply batches of other sizes, which round differently.
+        tolerance = max(1e-4, 2 * torch.finfo(before.dtype).eps)
+        if (before.float() - after.float()).norm() > tolerance * before.float().norm():
             raise LadderError(f"This {type(self.model).__name__} sees later tokens: it is not a causal model.")
 
     def _skipping_is_exact(self, probe: Tensor) -> bool:
@@ -118,12 +141,7 @@ class Runner:
                     # Twice, in case a block changes the recorded output in place.
                     if not all(torch.equal(self.hidden(probe), expected) for _ in range(2)):
                         return False
-        except (
-            KeyError,
-            IndexError,
-            TypeError,
-            AttributeError,
-        ):  # blocks that share state behind the model's back
+        except (LookupError, TypeError, AttributeError, ValueError, RuntimeError):  # blocks that share other state
             return False
         return True
 
@@ -142,12 +160,12 @@ class Cursor:
         self, on_input: InputObserver | None = None, watched: Collection[Target] = (), advance: bool = False
     ) -> None:
         """Show `on_input` what the `watched` targets of the next block read. With `advance`, move past it."""
-        last = None if advance else max(watched, key=self.runner.call_order.__getitem__)
+        last = None if advance else max(watched, key=self.runner.calls.last.__getitem__)
 
-        def observe(target: Target, inputs: Tensor) -> None:
+        def observe(target: Target, part: Part, inputs: Tensor) -> None:
             if on_input and target in watched:
-                on_input(target, inputs)
-            if target is last:
+                on_input(target, part, inputs)
+            if target is last and target.experts is None:
                 raise _Reached(None)
 
         taps = self.runner.taps(self._precision, observe)
@@ -158,11 +176,11 @@ class Cursor:
                 self._outputs[index] = output
         self.block += advance
 
-    def hidden(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def hidden(self, on_input: InputObserver | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Run the rest of the model: each batch's row numbers and the input of the head."""
         for index, batch in enumerate(self._batches):
             with self._resumed(index):
-                hidden = self.runner.hidden(self.runner.rows[batch], self.runner.taps(self._precision))
+                hidden = self.runner.hidden(self.runner.rows[batch], self.runner.taps(self._precision, on_input))
             yield batch, hidden
 
     def _resumed(self, index: int) -> Any:

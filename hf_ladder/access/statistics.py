@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import LadderError
 from ..linalg import Gram
 from .runner import Cursor
-from .targets import Target
+from .targets import Part, Target
 
 #: G is kept as diagonal blocks of at most this width, so it grows with the outputs and not their square.
 FISHER_BLOCK = 512
@@ -22,33 +22,47 @@ def input_moments(
     The keys are the targets' `input_owner`s: matrices that read the same input share one H.
     """
     runner = cursor.runner
-    widths = {runner.input_owner[target]: target.matrix.shape[1] for target in targets}
-    device = runner.rows.device
-    squares = {owner: torch.zeros(width, device=device) for owner, width in widths.items() if diagonal}
-    grams = {owner: Gram(width, device) for owner, width in widths.items() if not diagonal}
+    owners = dict.fromkeys(runner.calls.input_owner[target] for target in targets)
+    # With the outputs' axis taken out, a matrix's shape is that of H's diagonal.
+    shapes = {owner: owner.matrix.select(-2, 0).shape for owner in owners}
+    squares = {owner: torch.zeros(shape, device=owner.device) for owner, shape in shapes.items() if diagonal}
+    grams = {owner: Gram(shape, owner.device) for owner, shape in shapes.items() if not diagonal}
 
-    def accumulate(target: Target, inputs: Tensor) -> None:
+    def accumulate(target: Target, part: Part, inputs: Tensor) -> None:
         if diagonal:
-            squares[target] += inputs.flatten(0, -2).float().square().sum(0)
+            squares[target][part] += inputs.flatten(0, -2).float().square().sum(0)
         else:
-            grams[target].add(inputs.flatten(0, -2))
+            grams[target].add(inputs.flatten(0, -2), part)
 
-    cursor.run_block(accumulate, widths, advance)
-    moments = squares or {owner: grams.pop(owner).total() for owner in widths}
+    if repeated := owners.keys() & runner.calls.repeated:  # later blocks feed these too
+        for _ in cursor.hidden(lambda target, *rest: accumulate(target, *rest) if target in repeated else None):
+            pass
+    if (once := owners.keys() - repeated) or advance:
+        cursor.run_block(accumulate, once, advance)
+    moments = squares or {owner: grams.pop(owner).total() for owner in owners}
     for owner, moment in moments.items():
-        require_finite(moment.mul_(2 / len(runner.rows)), f"The inputs of {owner.name}")
+        require_finite(runner.ranks.sum(moment).mul_(2 / len(runner.rows)), f"The inputs of {owner.name}")
     return moments
+
+
+def output_blocks(outputs: int) -> tuple[int, int]:
+    """How many diagonal blocks of G are kept, and their width."""
+    count = -(-outputs // FISHER_BLOCK)
+    return count, -(-outputs // count)
 
 
 def output_moments(gradient: Tensor) -> Tensor:
     """The diagonal blocks of Σ f·fᵀ over the rows f of `gradient`, padded with zeros to one width."""
-    outputs = gradient.shape[1]
-    count = -(-outputs // FISHER_BLOCK)
-    gradient = gradient.float() if gradient.dtype == torch.float16 else gradient  # the squares would overflow
-    blocks = torch.nn.functional.pad(gradient, (0, -outputs % count)).view(len(gradient), count, -1).transpose(0, 1)
+    count, width = output_blocks(gradient.shape[1])
+    padded = torch.nn.functional.pad(gradient, (0, count * width - gradient.shape[1]))
+    blocks = padded.view(len(gradient), count, width).transpose(0, 1)
     return (blocks.mT @ blocks).float()
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 def require_finite(tensor: Tensor, what: str) -> None:
-    if not torch.stack(tensor.aminmax()).isfinite().all():
-        raise LadderError(f"{what} are not finite. If the model is float16, load it in bfloat16 or float32.")
+    if not is_finite(tensor):
+        raise LadderError(f"{what} hold NaN or infinite values.")

@@ -1,22 +1,27 @@
-"""Finding a model's blocks and the matrices to prune, without a table of architectures."""
+"""The matrices to prune, and the user's choice among them."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ..errors import LadderError
+from ..rounding import round_at_random, saturate
+from .layout import find_blocks, find_matrices
+from .placement import execution_devices
 
 Patterns = str | Sequence[str] | None
+#: Indexes one matrix of a target, or of anything shaped like it: an expert's number, or `...` if there is only one.
+Part = int | EllipsisType
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One matrix to prune. The algorithms see it as (outputs, inputs), however the model stores it."""
+    """One parameter to prune. The algorithms see (outputs, inputs), or (experts, outputs, inputs)."""
 
     name: str
     parameter: nn.Parameter
@@ -24,6 +29,9 @@ class Target:
     block: int
     #: The checkpoint's dtype; the parameter may be held in a wider one during a run.
     dtype: torch.dtype
+    #: Where it is multiplied; an offloaded parameter is held elsewhere.
+    device: torch.device
+    experts: int | None = None
 
     @property
     def matrix(self) -> Tensor:
@@ -34,64 +42,55 @@ class Target:
     def size(self) -> int:
         return self.parameter.numel()
 
+    @property
+    def parts(self) -> Sequence[Part]:
+        return (...,) if self.experts is None else range(self.experts)
+
     def orient(self, tensor: Tensor) -> Tensor:
-        """Turn the parameter's layout into (outputs, inputs), or back."""
-        return tensor.T if self.transposed else tensor
+        """From the parameter's layout to the algorithms'."""
+        tensor = tensor if self.experts is None else tensor.view(self.experts, -1, tensor.shape[-1])
+        return tensor.mT if self.transposed else tensor
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        """From the algorithms' layout to the parameter's."""
+        return (tensor.mT if self.transposed else tensor).reshape(self.parameter.shape)
 
     def read(self) -> Tensor:
         """The weights in float32. This may be the parameter itself: do not change it."""
-        return self.matrix.float().contiguous()
+        return self.matrix.to(self.device).float().contiguous()
 
     def write(self, weight: Tensor) -> None:
         # Rounding now means that every later decision is made on the weights that will be saved.
-        self.matrix.copy_(weight.to(self.dtype))
+        self.matrix.copy_(saturate(weight, self.dtype))
 
-    def add(self, change: Tensor, generator: torch.Generator) -> None:
+    def add(self, change: Tensor, generator: torch.Generator, part: Part = ...) -> None:
         """Add a float32 change that may be finer than the parameter's dtype. Call `settle` after the last."""
+        matrix = self.matrix[part]
         if self.parameter.dtype == torch.float32:
-            self.matrix.add_(change)
+            matrix.add_(change.to(matrix.device))
         else:
-            self.matrix.copy_(_round_at_random(self.matrix + change, self.dtype, generator))
+            matrix.copy_(round_at_random(matrix.to(self.device) + change, self.dtype, generator))
 
     def settle(self, generator: torch.Generator) -> None:
         """Round a parameter that is held wider than the checkpoint's dtype."""
         if self.parameter.dtype != self.dtype:
-            self.matrix.copy_(_round_at_random(self.matrix, self.dtype, generator))
-
-
-def _round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Right on average, where rounding to the nearest would drop every small change. Zeros stay zero."""
-    spacing = weight.abs().log2_().floor_().exp2_().mul_(torch.finfo(dtype).eps)
-    noise = torch.rand(weight.shape, generator=generator, device=weight.device).sub_(0.5)
-    return weight.addcmul(noise, spacing).to(dtype)
-
-
-def find_blocks(model: PreTrainedModel) -> list[nn.Module]:
-    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    if not any(stacks):
-        raise LadderError(f"{type(model).__name__} has no stack of decoder blocks to prune.")
-    blocks = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()))
-    inside = set(blocks.modules())
-    for stack in stacks:
-        if len(stack) == len(blocks) and any(isinstance(m, nn.Linear) and m not in inside for m in stack.modules()):
-            raise LadderError(f"{type(model).__name__} spreads each block over several lists, which is not supported.")
-    return list(blocks)
+            self.matrix.copy_(round_at_random(self.matrix, self.dtype, generator))
 
 
 def find_targets(model: PreTrainedModel, include: Patterns = None, exclude: Patterns = None) -> list[Target]:
-    """The selected matrices of the decoder blocks, in the model's order."""
-    names = {module: name for name, module in model.named_modules()}
+    """The selected matrices of the decoder blocks, in the model's order. One that blocks share counts once."""
+    modules = {module: name for name, module in model.named_modules()}
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    devices = execution_devices(model)
     found: dict[str, Target] = {}
     for index, block in enumerate(find_blocks(model)):
-        for module in block.modules():
-            name = names[module]
-            if name.endswith(".experts"):
-                raise LadderError(f"{name} is a mixture of experts, which hf_ladder cannot prune yet.")
-            if isinstance(module, nn.Linear | Conv1D):
-                weight = module.weight
-                if not isinstance(weight, nn.Parameter):
-                    raise LadderError(f"{name} has a parametrization or pruning hook: remove it first.")
-                found[name] = Target(f"{name}.weight", weight, isinstance(module, Conv1D), index, weight.dtype)
+        for matrix in find_matrices(block):
+            weight = getattr(matrix.module, matrix.attribute)
+            if not isinstance(weight, nn.Parameter):
+                raise LadderError(f"{modules[matrix.module]} has a parametrization or pruning hook: remove it first.")
+            name = names[id(weight)]
+            target = Target(name, weight, matrix.transposed, index, weight.dtype, devices[id(weight)], matrix.experts)
+            found.setdefault(name.removesuffix(".weight"), target)
     included = set(found) if include is None else _matching(include, list(found), "target_modules")
     excluded = set() if exclude is None else _matching(exclude, list(found), "exclude_modules")
     targets = [target for name, target in found.items() if name in included - excluded]
@@ -108,7 +107,8 @@ def _matching(patterns: str | Sequence[str], names: list[str], option: str) -> s
         expressions = {ending: rf"(.*\.)?{re.escape(ending)}" for ending in patterns}
     matched: set[str] = set()
     for pattern, expression in expressions.items():
-        hits = {name for name in names if re.fullmatch(expression, name)}
+        # Experts are parameters, and their module's name stands for them all.
+        hits = {name for name in names if re.fullmatch(expression, name) or re.fullmatch(expression, _experts(name))}
         if not hits:
             endings = sorted({name.rpartition(".")[2] for name in names})
             raise LadderError(
@@ -117,3 +117,7 @@ def _matching(patterns: str | Sequence[str], names: list[str], option: str) -> s
             )
         matched |= hits
     return matched
+
+
+def _experts(name: str) -> str:
+    return re.sub(r"(?<=\.experts)\..*", "", name)

@@ -7,30 +7,34 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..access.ranks import ALONE
 from ..access.runner import Cursor
 from ..access.targets import Target
 from ..bits import pack, unpack
 from ..errors import LadderError
-from ..sparsity import share_of
+from ..rounding import saturate
 from .base import Allocation
 from .sensitivity import factor_outputs
-from .state import SearchState
+from .state import SearchState, solve_cost
 
 
 class ExactSearch(Allocation):
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
         self._candidates = state.stores["candidates"]
+        # Each process builds, keeps and measures its own candidates, on all the rows.
+        self._ranks, self._runner = state.runner.ranks, state.runner.alone()
+        self._owners = self._ranks.deal({target: solve_cost(target) for target in state.targets})
 
     def advance(self, budget: int) -> Iterator[float | None]:
         state = self._state
         if not state.stores["outputs"]:
             factor_outputs(state, measure=True)
         sign = -1 if state.config.greater_is_better else 1
-        base = self._measure(Cursor(state.runner))
+        base = self._ranks.gather(self._measure(Cursor(self._runner)))[0]
         while (remaining := budget - state.masked) > 0:
-            steps = {target: z for target in state.targets if (z := self._step(target, remaining)) > 0}
-            measured = dict(self._try_each(steps))
+            steps = {t: z for t in state.targets if (z := min(remaining, state.step(t, t.size))) > 0}
+            measured = self._try_all(steps)
             damage = {target: sign * (value - base) for target, value in measured.items()}
             # `steps` is in the model's order, and min returns the first of equals.
             best = min(steps, key=lambda t: (damage[t] / steps[t], damage[t], -steps[t]))
@@ -41,16 +45,19 @@ class ExactSearch(Allocation):
             state.ledger.round += 1
             yield base
 
-    def _step(self, target: Target, remaining: int) -> int:
-        config = self._state.config
-        assert config.step_fraction is not None
-        nominal = max(config.min_step, math.ceil(share_of(config.step_fraction, target.size)))
-        return min(remaining, self._state.survivors(target), nominal)
+    def _try_all(self, steps: dict[Target, int]) -> dict[Target, float]:
+        own = {target: count for target, count in steps.items() if self._owners[target] == self._ranks.index}
+        values = {target.name: value for target, value in self._try_each(own)}
+        for theirs, damping in self._ranks.gather((values, self._state.ledger.extra_damping)):
+            values = values | theirs
+            for name, extra in damping.items():
+                self._state.note_damping(name, extra)
+        return {target: values[target.name] for target in steps}
 
     def _try_each(self, steps: dict[Target, int]) -> Iterator[tuple[Target, float]]:
         """The criterion with each candidate alone in place. Blocks before a candidate's are run once."""
-        cursor = Cursor(self._state.runner)
-        for block in range(max(target.block for target in steps) + 1):
+        cursor = Cursor(self._runner)
+        for block in range(max((target.block for target in steps), default=-1) + 1):
             here = {target: count for target, count in steps.items() if target.block == block}
             self._build_missing(cursor, here)
             for target in here:
@@ -63,21 +70,21 @@ class ExactSearch(Allocation):
         state, candidates = self._state, self._candidates
         missing = [t for t, count in steps.items() if t.name not in candidates or candidates[t.name]["count"] != count]
         if missing:
-            state.factor_inputs(cursor, missing)
+            state.factor_inputs(state.measure_inputs(cursor, missing), ALONE)
         for target in missing:
             weight, mask = state.propose(target, steps[target])
             count = mask.new_tensor(steps[target], dtype=torch.long)
-            candidates[target.name] = {"weight": weight.to(target.dtype), "bits": pack(mask), "count": count}
+            candidates[target.name] = {"weight": saturate(weight, target.dtype), "bits": pack(mask), "count": count}
         state.stores["inputs"].clear()
 
     def _commit(self, target: Target, damage: float) -> None:
-        state, runner = self._state, self._state.runner
-        candidate = self._candidates.pop(target.name)
+        state, calls = self._state, self._runner.calls
+        candidate = self._ranks.send(self._candidates.pop(target.name, None), self._owners[target])
         state.commit(target, candidate["weight"], unpack(candidate["bits"], target.matrix.shape), damage)
         if state.backend.input_statistic != "none":
             # A candidate stays valid if its matrix's input is computed before the changed matrix runs.
             for other in state.targets:
-                if runner.call_order[runner.input_owner[other]] > runner.call_order[target]:
+                if calls.last[calls.input_owner[other]] > calls.first[target]:
                     self._candidates.pop(other.name, None)
 
     def _measure(self, cursor: Cursor) -> float:

@@ -10,26 +10,28 @@ from ..access.runner import Cursor
 from ..access.targets import Target
 from ..bits import pack, unpack
 from ..seeds import keyed_generator
-from ..sparsity import share_of
+from ..sparsity import masked_count
+from ..store import Tensors
 from .base import Allocation
 from .repair import repair
 from .sensitivity import factor_outputs, probe
-from .state import SearchState
+from .state import SearchState, solve_cost
 
 #: A sweep commits about this share of the weights that its candidates would remove.
-_ACCEPTED_SHARE = 0.43
-_SWEEPS_PER_REFRESH = 3
+ACCEPTED_SHARE = 0.43
+SWEEPS_PER_REFRESH = 3
 #: A sweep sees this share of the calibration rows, and at least this many tokens.
-_SLICE_SHARE = 1 / 4
-_SLICE_TOKENS = 2048
+SLICE_SHARE = 1 / 4
+SLICE_TOKENS = 2048
+#: Most of a block's factorising is for one wide input, so processes need several blocks to share.
+_MAX_PENDING_BLOCKS = 4
 
 
 class FastSearch(Allocation):
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
         assert state.config.step_fraction is not None
-        self._step_fraction = state.config.step_fraction
-        self._sweep_fraction = _ACCEPTED_SHARE * self._step_fraction
+        self._sweep_fraction = ACCEPTED_SHARE * state.config.step_fraction
         # A candidate is kept as a change, so it outlives small changes to the weights under it.
         self._candidates = state.stores["candidates"]
 
@@ -39,17 +41,17 @@ class FastSearch(Allocation):
             if self._statistics_are_stale():
                 self._refresh()
             yield self._sweep(budget)
+        if budget == masked_count(state.config.sparsities[-1], state.total):
+            self._candidates.clear()  # no sweep follows, and the repair can use the room
         if state.config.repair_passes:
             repair(state)
 
     def _sweep(self, budget: int) -> float:
         state = self._state
         steps = {target: self._step(target) for target in state.targets if state.survivors(target)}
-        for target in steps:
-            if target.name not in self._candidates:
-                weight, mask = state.propose(target, steps[target])
-                change = weight.sub_(target.matrix).to(state.precision.backward or torch.float32)
-                self._candidates[target.name] = {"change": change, "bits": pack(mask)}
+        missing = {target: solve_cost(target) for target in steps if target.name not in self._candidates}
+        for target, candidate in state.runner.ranks.compute(missing, self._candidate):
+            self._candidates[target.name] = candidate
         criterion, damages = probe(state, self._slice(), lambda t: self._candidates.get(t.name, {}).get("change"))
 
         goal = self._goal(budget)
@@ -68,13 +70,17 @@ class FastSearch(Allocation):
         return budget if sweeps <= 1 else state.total - math.floor(now * (then / now) ** (1 / sweeps))
 
     def _step(self, target: Target) -> int:
-        survivors = self._state.survivors(target)
-        return min(survivors, max(self._state.config.min_step, math.ceil(share_of(self._step_fraction, survivors))))
+        return self._state.step(target, self._state.survivors(target))
+
+    def _candidate(self, target: Target) -> Tensors:
+        weight, mask = self._state.propose(target, self._step(target))
+        change = weight.sub_(target.read()).to(self._state.precision.backward or torch.float32)
+        return {"change": change, "bits": pack(mask)}
 
     def _commit(self, target: Target, count: int, damage: float) -> None:
         candidate = self._candidates.pop(target.name)
         if count < self._step(target):  # the rung's boundary cuts the step short
-            self._state.commit(target, *self._state.propose(target, count))
+            self._state.prune({target: count})
         else:
             mask = unpack(candidate["bits"], target.matrix.shape)
             self._state.commit(target, (target.read() + candidate["change"]) * mask, mask, damage)
@@ -83,7 +89,7 @@ class FastSearch(Allocation):
         """The next rows of a shuffled cycle through all of them."""
         state = self._state
         count, length = state.runner.rows.shape
-        size = min(count, math.ceil(max(_SLICE_SHARE * state.calibration_rows, _SLICE_TOKENS / length)))
+        size = min(count, math.ceil(max(SLICE_SHARE * state.calibration_rows, SLICE_TOKENS / length)))
         order = torch.randperm(count, generator=keyed_generator(state.config.seed, "slices"))
         return order.roll(-size * state.ledger.round)[:size]
 
@@ -93,13 +99,17 @@ class FastSearch(Allocation):
             return True
         share_left = (state.total - state.masked) / (state.total - state.ledger.refreshed_at)
         # Counted in weights, since a rung's boundary can make a sweep a short one.
-        return share_left <= (1 - self._sweep_fraction) ** (_SWEEPS_PER_REFRESH - 0.5)
+        return share_left <= (1 - self._sweep_fraction) ** (SWEEPS_PER_REFRESH - 0.5)
 
     def _refresh(self) -> None:
         state = self._state
         factor_outputs(state, measure=state.ledger.refreshed_at is None)
         if state.backend.input_statistic != "none":
             cursor = Cursor(state.runner, state.precision)
-            for block in range(state.targets[-1].block + 1):
-                state.factor_inputs(cursor, state.runner.targets_in(block), advance=True)
+            ranks, last = state.runner.ranks, state.targets[-1].block
+            moments: dict[Target, Tensor] = {}
+            for block in range(last + 1):
+                moments |= state.measure_inputs(cursor, state.runner.targets_in(block), advance=True)
+                if (block + 1) % min(ranks.count, _MAX_PENDING_BLOCKS) == 0 or block == last:
+                    state.factor_inputs(moments, ranks)
         state.ledger.refreshed_at = state.masked

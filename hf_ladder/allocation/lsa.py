@@ -17,6 +17,8 @@ def offsets(blocks: Iterable[Block]) -> Tensor:
 
 def probe_error(weight: Tensor, hessian: Tensor, group_width: int = 128) -> float:
     """The output error of greedily removing half of each group of columns from every row, uncompensated."""
+    if weight.ndim == 3:
+        return sum(probe_error(*expert, group_width) for expert in zip(weight, hessian, strict=True))
     removed = torch.zeros_like(weight)
     total = torch.zeros((), dtype=torch.float64, device=weight.device)
     for start in range(0, weight.shape[1], group_width):

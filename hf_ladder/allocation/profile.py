@@ -39,9 +39,8 @@ class ProfileAllocation(Allocation):
         for block in range(state.targets[-1].block + 1):
             targets = [target for target in state.runner.targets_in(block) if counts[target]]
             if targets:
-                state.factor_inputs(cursor, targets)
-            for target in targets:
-                state.commit(target, *state.propose(target, counts[target]))
+                state.factor_inputs(state.measure_inputs(cursor, targets), state.runner.ranks)
+                state.prune({target: counts[target] for target in targets})
             state.stores["inputs"].clear()
             if block < state.targets[-1].block and state.backend.input_statistic != "none":
                 cursor.run_block(advance=True)
@@ -70,4 +69,4 @@ class ProfileAllocation(Allocation):
             targets = runner.targets_in(block)
             moments = input_moments(cursor, targets, diagonal, advance=True)
             if targets:
-                yield [(target.read(), moments[runner.input_owner[target]]) for target in targets]
+                yield [(target.read(), moments[runner.calls.input_owner[target]]) for target in targets]

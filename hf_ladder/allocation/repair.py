@@ -7,12 +7,14 @@ the backward pass leaves it, so no gradient is stored either.
 """
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ..access.objective import Objective
-from ..access.targets import Target
+from ..access.runner import Cursor
+from ..access.targets import Part, Target
 from ..linalg import matmul
 from ..seeds import keyed_generator
 from .state import SearchState
@@ -22,6 +24,9 @@ _KL_PER_PASS = 0.4
 _NEGLIGIBLE_KL = 0.1
 _STEP_TOKENS = 256
 _ATTEMPTS = 3
+_STEPS_PER_MEETING = 4
+#: Times the mean of the processes' changes. Where they all made the same full correction, 2 would undo its worth.
+_JOINT_GAIN = 1.5
 
 
 def repair(state: SearchState) -> None:
@@ -47,44 +52,68 @@ def repair(state: SearchState) -> None:
 
 def _descend(state: SearchState, passes: int, step: float) -> None:
     runner, key = state.runner, (state.config.seed, "repair", len(state.ledger.repairs))
-    rounding = keyed_generator(*key, "rounding", device=runner.rows.device)
-    numbers = torch.arange(len(runner.rows))
-    numbers = numbers[~torch.isin(numbers, state.held_out)]
-    order = torch.cat([torch.randperm(len(numbers), generator=keyed_generator(*key, lap)) for lap in range(passes)])
-    steps = numbers[order].split(math.ceil(_STEP_TOKENS / runner.rows.shape[1]))
+    devices = {target.device for target in state.targets}
+    rounding = {device: keyed_generator(*key, "rounding", device=device) for device in devices}
     scales = {target: _inverse_curvatures(state, target) for target in state.targets}
+    # A stack of experts asks for its mask many times in a row.
+    mask_of = lru_cache(maxsize=4)(state.mask)
 
-    def update(target: Target, inputs: Tensor, gradient: Tensor) -> None:
-        dtype = torch.float32 if inputs.dtype == torch.float16 else inputs.dtype
+    def update(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         by_output, by_input = scales[target]
-        left, right = gradient * by_output, inputs * by_input
+        left, right = gradient * by_output[part], inputs * by_input[part]
         # A token far outside what G and H expect has more curvature than the step allows for.
         energy = (left * gradient).mean(1, keepdim=True) * (right * inputs).mean(1, keepdim=True)
         left *= -rate / energy.clamp_(min=1)
-        change = matmul(left.to(dtype).T, right.to(dtype))
-        target.add(change.float().mul_(state.mask(target).view(torch.uint8).float()), rounding)
+        change = matmul(left.to(inputs.dtype).T, right.to(inputs.dtype))
+        target.add(change.float().mul_(mask_of(target)[part].view(torch.uint8).float()), rounding[target.device], part)
 
+    steps = _own_steps(state, passes, key)
     for index, batch in enumerate(steps):
+        if runner.ranks.count > 1 and index % _STEPS_PER_MEETING == 0:
+            _meet(state, (*key, index))
         rate = step * (1 - index / len(steps)) / (state.total - state.masked)
         taps = runner.taps(state.precision)
-        with torch.enable_grad():
-            hidden = runner.hidden(runner.rows[batch], taps)
-        _, slope, _ = state.divergence.sample(*key, index).gradients(batch, hidden)
-        taps.backward(hidden, slope, update)
+        hidden = runner.recorded(batch, taps)
+        sample = state.divergence.sample(*key, index * runner.ranks.count + runner.ranks.index)
+        taps.backward(hidden, sample.gradients(batch, hidden)[1], update)
+    if runner.ranks.count > 1:
+        _meet(state, key)
+        state.stores["meeting"].clear()
     for target in state.targets:
-        target.settle(rounding)
+        target.settle(rounding[target.device])
+
+
+def _own_steps(state: SearchState, passes: int, key: tuple[int | str, ...]) -> list[Tensor]:
+    """Two processes take half of the steps each. More take as many, in other orders, which averages out noise."""
+    runner, ranks = state.runner, state.runner.ranks
+    numbers = torch.arange(len(runner.rows))
+    numbers = numbers[~torch.isin(numbers, state.held_out)]
+    laps = range(ranks.index // 2 * passes, (ranks.index // 2 + 1) * passes)
+    order = torch.cat([torch.randperm(len(numbers), generator=keyed_generator(*key, lap)) for lap in laps])
+    steps = numbers[order].split(math.ceil(_STEP_TOKENS / runner.rows.shape[1]))
+    stride = min(ranks.count, 2)
+    return [steps[(first + ranks.index % 2) % len(steps)] for first in range(0, len(steps), stride)]
+
+
+def _meet(state: SearchState, key: tuple[int | str, ...]) -> None:
+    """Join the changes that the processes have made since they last met."""
+    ranks, meeting = state.runner.ranks, state.stores["meeting"]
+    for target in state.targets:
+        if target.name in meeting:
+            last = meeting[target.name]["weight"]
+            change = ranks.sum(target.read() - last)
+            target.matrix.copy_(last)
+            target.add(change.mul_(_JOINT_GAIN / ranks.count), keyed_generator(*key, target.name, device=target.device))
+        meeting[target.name] = {"weight": target.matrix.clone()}
 
 
 def _inverse_curvatures(state: SearchState, target: Target) -> tuple[Tensor, Tensor]:
     """1 / G_ii and 1 / H_jj, for G and H as means over tokens."""
     factors = state.factors(target)
-    by_output = factors["output_scale"][: len(target.matrix)] ** -2
+    by_output = factors["output_scale"][..., : target.matrix.shape[-2]] ** -2
     return by_output, 2 * state.runner.rows.shape[1] * factors["input_scale"] ** -2
 
 
 def _divergence(state: SearchState, judge: Objective) -> float:
     runner = state.runner
-    return judge.mean(
-        (batch, runner.hidden(runner.rows[batch], runner.taps(state.precision)))
-        for batch in runner.batches(state.held_out)
-    )
+    return judge.mean(Cursor(runner, state.precision, state.held_out).hidden(), runner.ranks)

@@ -13,7 +13,10 @@ SPREAD = 0.08
 
 
 def pooled_wanda_scores(block: Block) -> Tensor:
-    return torch.cat([(weight.abs() * (diagonal / 2).sqrt()).flatten() for weight, diagonal in block])
+    device = block[0][0].device
+    return torch.cat(
+        [(weight.abs() * (diagonal / 2).sqrt()[..., None, :]).flatten().to(device) for weight, diagonal in block]
+    )
 
 
 def centred_spread(scores: Sequence[float] | Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """From a model, its rows and the settings to the state that a search starts in."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,27 +9,26 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..access.calibration.remix import remix
-from ..access.objective import Objective, VocabularySampler
+from ..access.objective import SAMPLED_VOCABULARY, Objective, VocabularySampler, head_is_costly
 from ..access.precision import Shortcuts, predictions, safe_shortcuts
+from ..access.ranks import ALONE, Ranks
 from ..access.runner import Runner
-from ..access.targets import Target, find_targets
+from ..access.targets import Target
 from ..backends import make_backend
 from ..config import LadderPruningConfig
 from ..seeds import keyed_generator
-from ..store import Store
+from ..store import Workspace
 from .state import SearchState
 
 _BATCH_TOKENS = 1024
 _HELD_OUT_SHARE = 1 / 8
-_STORES = ("masks", "inputs", "outputs", "fisher", "candidates", "undo", "scores")
-_SAMPLED_VOCABULARY = 4096
+_STORES = ("masks", "inputs", "outputs", "fisher", "candidates", "meeting", "scores")
 #: Remixed rows bring the calibration set towards this many tokens, but add at most 1.5 for each real row.
 _REMIX_UP_TO_TOKENS = 20480
 
 
-def _resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPruningConfig:
+def resolve_defaults(config: LadderPruningConfig, count: int, length: int) -> LadderPruningConfig:
     """Fill in what the user left open, so that the report tells what was done."""
-    count, length = rows.shape
     # Both need one row to work from and one to hold out.
     is_default_method = config.uses_fast_search and config.backend == "fisher" and count > 1
     remixed = config.remixed_rows
@@ -48,13 +47,14 @@ def _resolve_defaults(config: LadderPruningConfig, rows: Tensor) -> LadderPrunin
 
 def prepare_search(
     model: PreTrainedModel,
-    dense_model: PreTrainedModel | None,
+    dense: tuple[PreTrainedModel, Sequence[Target]] | None,
     targets: Sequence[Target],
     rows: Tensor,
     config: LadderPruningConfig,
-    new_store: Callable[[], Store],
+    workspace: Workspace,
+    ranks: Ranks = ALONE,
 ) -> SearchState:
-    config = _resolve_defaults(config, rows)
+    config = resolve_defaults(config, *rows.shape)
     assert config.batch_size is not None
     given = len(rows)
     order = torch.randperm(given, generator=keyed_generator(config.seed, "held out"))
@@ -62,33 +62,34 @@ def prepare_search(
     if config.remixed_rows:
         vocabulary = model.get_input_embeddings().weight.shape[0]
         rows = torch.cat([rows, remix(rows[training], config.remixed_rows, vocabulary, config.seed)])
-    runner = Runner(model, targets, rows, config.batch_size)
+    runner = Runner(model, targets, rows, config.batch_size, ranks, workspace.offloads)
     own = predictions(runner)
     is_exact = config.precision == "full" or (config.allocation, config.search) == ("ladder", "exact")
-    shortcuts = Shortcuts() if is_exact else safe_shortcuts(runner, own)
-    dense = own = shortcuts.apply(own)
-    if dense_model is not None:
-        dense_targets = find_targets(dense_model, config.target_modules, config.exclude_modules)
-        dense = shortcuts.apply(predictions(Runner(dense_model, dense_targets, rows, config.batch_size)))
+    shortcuts = Shortcuts() if is_exact else ranks.gather(safe_shortcuts(runner, own))[0]
+    own = shortcuts.apply(own)
+    goal = shortcuts.apply(predictions(Runner(*dense, rows, config.batch_size, ranks))) if dense else own
 
     log_loss = Objective(own.head, runner.rows)
-    divergence = replace(log_loss, reference=dense)
+    divergence = replace(log_loss, reference=goal)
     objective = divergence if config.criterion == "kl" else log_loss
-    # Sampling the vocabulary is worth its noise only while the head is a large share of a pass.
-    head_is_costly = 8 * model.get_output_embeddings().weight.numel() > sum(target.size for target in targets)
-    vocabulary = _SAMPLED_VOCABULARY if head_is_costly and not is_exact else own.head.width
-    sampler = VocabularySampler(divergence, dense, vocabulary, config.seed)
+    samples = head_is_costly(model.get_output_embeddings().weight.numel(), sum(target.size for target in targets))
+    vocabulary = SAMPLED_VOCABULARY if samples and not is_exact else own.head.width
+    sampler = VocabularySampler(divergence, goal, vocabulary, config.seed, ranks)
     return SearchState(
         config=config,
         runner=runner,
         backend=make_backend(config.backend, shortcuts.precision.backward or torch.float32),
         objective=objective,
-        sampler=sampler if objective is divergence else VocabularySampler(objective, dense, vocabulary, config.seed),
+        sampler=sampler
+        if objective is divergence
+        else VocabularySampler(objective, goal, vocabulary, config.seed, ranks),
         divergence=sampler,
         log_loss=log_loss,
-        initial_loss=log_loss.mean((batch, own.hidden[batch]) for batch in runner.batches(torch.arange(given))),
+        initial_loss=log_loss.mean(
+            ((batch, own.hidden[batch]) for batch in runner.batches(torch.arange(given))), ranks
+        ),
         calibration_rows=given,
         held_out=held_out,
         precision=shortcuts.precision,
-        stores={name: new_store() for name in _STORES},
+        stores={name: workspace.working_store() for name in _STORES} | {"undo": workspace.host_store()},
     )

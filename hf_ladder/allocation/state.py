@@ -1,6 +1,7 @@
 """Everything that a run has decided so far."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ..access.objective import Objective, VocabularySampler
+from ..access.ranks import Ranks
 from ..access.runner import Cursor, Runner
 from ..access.statistics import input_moments, require_finite
 from ..access.taps import Precision
 from ..access.targets import Target
-from ..backends import Backend, Factors
+from ..backends import Backend, Factors, PerExpert
 from ..bits import pack, unpack
 from ..config import LadderPruningConfig
-from ..store import Store
+from ..sparsity import share_of
+from ..store import Store, Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +81,7 @@ class SearchState:
         return self.total - sum(self.ledger.survivors.values())
 
     def calibration_loss(self, cursor: Cursor) -> float:
-        loss = self.log_loss.mean(cursor.hidden())
+        loss = self.log_loss.mean(cursor.hidden(), cursor.runner.ranks)
         require_finite(torch.tensor(loss), "The pruned model's predictions")
         return loss
 
@@ -92,27 +95,54 @@ class SearchState:
         self.stores["masks"][target.name] = {"bits": pack(mask)}
         self.ledger.survivors[target.name] = int(mask.count_nonzero())
 
-    def factor_inputs(self, cursor: Cursor, targets: Sequence[Target], advance: bool = False) -> None:
-        """Refresh the backend's view of the inputs of `targets`, which lie in the cursor's next block."""
+    def step(self, target: Target, base: int) -> int:
+        """A candidate's size: the paper's γ of `base` weights, at least z_min, and at most the survivors."""
+        assert self.config.step_fraction is not None
+        nominal = math.ceil(share_of(self.config.step_fraction, base))
+        return min(self.survivors(target), max(self.config.min_step, nominal))
+
+    def backend_for(self, target: Target) -> Backend:
+        return self.backend if target.experts is None else PerExpert(self.backend)
+
+    def measure_inputs(self, cursor: Cursor, targets: Sequence[Target], advance: bool = False) -> dict[Target, Tensor]:
+        """What the backend needs of the inputs of `targets`, which lie in the cursor's next block."""
         statistic = self.backend.input_statistic
-        if statistic == "none":
-            return
-        for owner, moments in input_moments(cursor, targets, statistic == "diagonal", advance).items():
-            factors = self.backend.factor_inputs(moments)
+        return {} if statistic == "none" else input_moments(cursor, targets, statistic == "diagonal", advance)
+
+    def factor_inputs(self, moments: dict[Target, Tensor], ranks: Ranks) -> None:
+        """Refresh the backend's view of some inputs. `moments` is used up."""
+        costs = {owner: moment.numel() * moment.shape[-1] for owner, moment in moments.items()}
+        for owner, factors in ranks.compute(
+            costs, lambda each: self.backend_for(each).factor_inputs(moments.pop(each))
+        ):
             if extra := round(float(factors.pop("extra_damping", 0)), 6):
                 logger.warning("The statistics of %s needed extra damping of %g.", owner.name, extra)
-                self.ledger.extra_damping[owner.name] = max(extra, self.ledger.extra_damping.get(owner.name, 0))
+                self.note_damping(owner.name, extra)
             self.stores["inputs"][owner.name] = factors
+        moments.clear()
+
+    def note_damping(self, name: str, extra: float) -> None:
+        self.ledger.extra_damping[name] = max(extra, self.ledger.extra_damping.get(name, 0))
 
     def factors(self, target: Target) -> Factors:
-        inputs = self.stores["inputs"].get(self.runner.input_owner[target].name, {})
+        inputs = self.stores["inputs"].get(self.runner.calls.input_owner[target].name, {})
         return inputs | self.stores["outputs"].get(target.name, {})
 
     def propose(self, target: Target, count: int) -> tuple[Tensor, Tensor]:
         """The backend's weights and mask with `count` more removed. Nothing is committed."""
-        weight, mask = self.backend.prune(target.read(), self.mask(target), count, self.factors(target))
-        require_finite(weight.to(target.dtype), f"The pruned weights of {target.name}")
+        weight, mask = self.backend_for(target).prune(target.read(), self.mask(target), count, self.factors(target))
+        require_finite(weight, f"The pruned weights of {target.name}")
         return weight, mask
+
+    def prune(self, counts: Mapping[Target, int]) -> None:
+        """Commit the backend's proposals, with the solves shared among the processes."""
+
+        def solve(target: Target) -> Tensors:
+            weight, mask = self.propose(target, counts[target])
+            return {"weight": weight, "bits": pack(mask)}
+
+        for target, solved in self.runner.ranks.compute({target: solve_cost(target) for target in counts}, solve):
+            self.commit(target, solved["weight"], unpack(solved["bits"], target.matrix.shape))
 
     def commit(self, target: Target, weight: Tensor, mask: Tensor, damage: float | None = None) -> None:
         before = self.survivors(target)
@@ -122,3 +152,8 @@ class SearchState:
         self.ledger.steps.append(
             {"round": self.ledger.round, "matrix": target.name, "removed": removed, "damage": damage}
         )
+
+
+def solve_cost(target: Target) -> float:
+    """In proportion to a solve's time: products with H's factors, and passes over the weights."""
+    return target.size * (target.matrix.shape[-1] + 1500)

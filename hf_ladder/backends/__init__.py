@@ -4,12 +4,13 @@ import torch
 
 from .admm import Admm
 from .base import Backend, Factors
+from .experts import PerExpert
 from .fisher import Fisher
 from .magnitude import Magnitude
 from .sparsegpt import SparseGpt
 from .wanda import Wanda
 
-__all__ = ["Admm", "Backend", "Factors", "Fisher", "Magnitude", "SparseGpt", "Wanda", "make_backend"]
+__all__ = ["Admm", "Backend", "Factors", "Fisher", "Magnitude", "PerExpert", "SparseGpt", "Wanda", "make_backend"]
 
 
 def make_backend(name: str, product_dtype: torch.dtype = torch.float32) -> Backend:

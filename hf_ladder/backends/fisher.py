@@ -67,7 +67,10 @@ def _decompose(moments: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Scales, eigenvalues and eigenvectors of the correlation matrix of `moments` + `floor`·I."""
     floor = torch.where(floor > 0, floor, 1.0)  # with no signal at all, this is magnitude pruning
     scale = (moments.diagonal(0, -2, -1) + floor).sqrt()
-    correlation = moments / scale[..., None] / scale[..., None, :]
+    correlation = (moments / scale[..., None]).div_(scale[..., None, :])
     correlation.diagonal(0, -2, -1).fill_(1)
-    spectrum, basis = torch.linalg.eigh(correlation)
-    return scale, spectrum.clamp_(min=0), basis
+    try:
+        spectrum, basis = torch.linalg.eigh(correlation)
+    except torch.linalg.LinAlgError:  # many equal eigenvalues can keep float32 from converging
+        spectrum, basis = torch.linalg.eigh(correlation.double())
+    return scale, spectrum.float().clamp_(min=0), basis.float()

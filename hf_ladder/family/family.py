@@ -62,11 +62,9 @@ class Family:
         else:
             filled = iter([(sparsity, self.mask(sparsity, name, device))])
         for rung, places in filled:
-            values = self.part(rung, name, "values")
-            if values.shape != (int(places.count_nonzero()),) or values.dtype != weight.dtype:
-                raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
+            values = self.part(rung, name, "values").to(weight.dtype)
             # As bits, since 0.0 + -0.0 would lose a sign.
-            weight.view(torch.uint8).bitwise_or_(_spread(values.to(device), places).view(torch.uint8))
+            weight.view(torch.uint8).bitwise_or_(spread(values.to(device), places).view(torch.uint8))
         return weight
 
     def _additions(self, sparsity: float, name: str, device: torch.device) -> Iterator[tuple[float, Tensor]]:
@@ -74,10 +72,8 @@ class Family:
         free = torch.ones(self.shapes[name], dtype=torch.bool, device=device)
         for rung in (rung for rung in reversed(self.sparsities) if rung >= sparsity):
             bitmap, count = self.part(rung, name, "positions"), int(free.count_nonzero())
-            if bitmap.dtype != torch.uint8 or bitmap.shape != (math.ceil(count / 8),):
-                raise LadderError(f"The family is damaged: the mask of {name} at {rung} has the wrong size.")
             bits = unpack(bitmap.to(device), (count,))
-            added = bits.view_as(free) if count == free.numel() else _spread(bits, free)
+            added = bits.view_as(free) if count == free.numel() else spread(bits, free)
             yield rung, added
             free ^= added
 
@@ -85,7 +81,7 @@ class Family:
         return self  # it never changes, so copies of a model can share it
 
 
-def _spread(values: Tensor, places: Tensor) -> Tensor:
+def spread(values: Tensor, places: Tensor) -> Tensor:
     """`values` at the True `places` in order, and zeros elsewhere. Looking up is quicker than masked indexing."""
     flat = places.flatten()
     slots = flat.cumsum(0, dtype=torch.int32 if len(flat) < 2**31 else torch.int64).mul_(flat)

@@ -1,6 +1,7 @@
 """A family's tensors as safetensors files."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -11,6 +12,7 @@ from ..errors import LadderError
 from ..store import Tensors
 from .family import Family, Part
 from .manifest import Manifest, RungFiles
+from .verify import VerifiedParts
 
 #: Gives the local path of a file of the family, downloading it if need be.
 Fetch = Callable[[str], Path]
@@ -46,7 +48,7 @@ def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
     for name in names:
         try:
             tensors |= load_file(fetch(name))
-        except SafetensorError as error:
+        except (SafetensorError, RuntimeError, KeyError) as error:
             raise LadderError(f"The family's file {name} is damaged: {error}") from None
     return tensors
 
@@ -95,4 +97,5 @@ def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
     for sparsity in sparsities if eagerly else ():
         parts.open(sparsity, "positions")
         parts.open(sparsity, "values")
-    return Family(sparsities, manifest.shapes, parts, manifest.shared_values, tuple(manifest.overrides))
+    unchecked = Family(sparsities, manifest.shapes, parts, manifest.shared_values, tuple(manifest.overrides))
+    return replace(unchecked, part=VerifiedParts(unchecked))

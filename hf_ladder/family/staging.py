@@ -13,11 +13,11 @@ from ..errors import LadderError
 WORKING_PREFIX = ".hf-ladder-"
 
 
-def is_vacant(folder: Path) -> bool:
-    """Whether the folder is absent or empty, leaving aside working files."""
+def is_vacant(folder: Path, allowed: Collection[str] = ()) -> bool:
+    """Whether the folder is absent or empty, leaving aside working files and entries that match `allowed`."""
     if not folder.is_dir():
         return not folder.exists()
-    return all(entry.name.startswith(WORKING_PREFIX) for entry in folder.iterdir())
+    return all(any(map(entry.match, (f"{WORKING_PREFIX}*", *allowed))) for entry in folder.iterdir())
 
 
 def check_writable(folder: Path) -> None:

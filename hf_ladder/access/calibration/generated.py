@@ -9,26 +9,29 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from ...seeds import keyed_uniforms
 from ..borrowing import swapped_generation_config
 from ..heads import draw
+from ..ranks import Ranks
 from ..statistics import require_finite
 
 _ROWS_AT_ONCE = 32
 
 
-def generate_rows(model: PreTrainedModel, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
+def generate_rows(model: PreTrainedModel, tokenizer: Any, count: int, length: int, seed: int, ranks: Ranks) -> Tensor:
     """Plain samples from the start token. Rows run on past an end token, so none needs padding."""
     start = _start_token(model, tokenizer)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
     with swapped_generation_config(model, GenerationConfig(max_new_tokens=length - 1, use_cache=True)):
-        batches = []
-        for numbers in torch.arange(count).split(_ROWS_AT_ONCE):
+        rows, own = torch.zeros(count, length, dtype=torch.long), ranks.share(torch.arange(count))
+        for numbers in own.split(_ROWS_AT_ONCE) if len(own) else ():
             uniforms = keyed_uniforms(seed, "generate", rows=numbers, length=length).to(model.device)
             prompt = (uniforms[:, :1] * vocabulary).long()
             if start is not None:
                 prompt.fill_(start)
             sampler = LogitsProcessorList([_KeyedSampler(uniforms)])
-            batches.append(model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=sampler))
-    return torch.cat(batches).cpu()
+            rows[numbers] = model.generate(
+                prompt, attention_mask=torch.ones_like(prompt), logits_processor=sampler
+            ).cpu()
+    return ranks.sum(rows)
 
 
 class _KeyedSampler:

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ...config import LadderPruningConfig
 from ...errors import LadderError
+from ..layout import context_length
+from ..placement import head_device
+from ..ranks import ALONE, Ranks
 from .c4 import sample_c4
 from .generated import generate_rows
 from .sources import open_source
@@ -31,38 +34,69 @@ class Calibration:
     provenance: dict[str, Any]
 
 
-def calibration_rows(model: PreTrainedModel, config: LadderPruningConfig, data: Any, tokenizer: Any) -> Calibration:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    default_count, default_length = _DEFAULT_SIZES[model.device.type]
-    count = config.num_samples or default_count
-    length = config.seq_len or (min(default_length, context) if context > 0 else default_length)
-    data = config.calibration if data is None else data
-    if is_table := hasattr(data, "__array__") and hasattr(data, "dtype"):
-        data = _as_id_table(data)
-        length = data.shape[1]
-    if 0 < context < length:
-        raise LadderError(f"Calibration rows of {length} tokens exceed the model's context: use at most {context}.")
+def calibration_size(
+    model_config: PreTrainedConfig, device: torch.device, config: LadderPruningConfig, data: Any
+) -> tuple[int, int]:
+    """The rows that are wanted, and their length."""
+    context = context_length(model_config)
+    count, length = _DEFAULT_SIZES[device.type]
+    count, length = config.num_samples or count, config.seq_len or min(length, context or length)
+    if is_id_table(data):
+        count, length = as_id_table(data).shape
+    if context and context < length:
+        raise LadderError(f"Rows of {length} tokens exceed the model's context: use at most {context}.")
+    return count, length
 
+
+def is_id_table(data: Any) -> bool:
+    return hasattr(data, "__array__") and hasattr(data, "dtype")
+
+
+def calibration_rows(
+    model: PreTrainedModel,
+    config: LadderPruningConfig,
+    data: Any,
+    tokenizer: Any,
+    ranks: Ranks = ALONE,
+    may_run_short: bool = False,
+) -> Calibration:
+    """With `may_run_short`, `num_samples` is the most that is wanted."""
+    data = config.calibration if data is None else data
+    count, length = calibration_size(model.config, head_device(model), config, data)
     provenance: dict[str, Any]
-    if is_table:
-        rows, provenance = data, {"source": "token ids"}
+    if is_id_table(data):
+        rows, provenance = as_id_table(data), {"source": "token ids"}
     elif isinstance(data, str) and data == "self":
-        rows, provenance = generate_rows(model, tokenizer, count, length, config.seed), {"source": "self"}
+        rows, provenance = generate_rows(model, tokenizer, count, length, config.seed, ranks), {"source": "self"}
     elif isinstance(data, str) and data == "c4":
         rows, provenance = sample_c4(tokenizer, count, length, config.seed)
     else:
         documents = open_source(data, config.text_column, config.seed)
-        rows = sample_windows(documents, tokenizer, count, length, config.seed, exact=config.num_samples is not None)
-        provenance = {"source": public_name(data) if isinstance(data, str | os.PathLike) else type(data).__name__}
+        exact = config.num_samples is not None and not may_run_short
+        rows, provenance = (
+            sample_windows(documents, tokenizer, count, length, config.seed, exact),
+            {"source": label(data)},
+        )
+        if len(rows) < count and not may_run_short:
+            logger.warning("The calibration data fills only %d of %d rows; more would prune better.", len(rows), count)
+    check_vocabulary(model, rows)
+    digest = hashlib.sha256(rows.numpy().tobytes()).hexdigest()
+    ranks.require_same(digest, "their data")
+    return Calibration(rows, provenance | {"num_samples": len(rows), "seq_len": rows.shape[1], "sha256": digest})
 
+
+def label(data: Any) -> str:
+    """What a report may say of a source."""
+    return public_name(data) if isinstance(data, str | os.PathLike) else type(data).__name__
+
+
+def check_vocabulary(model: PreTrainedModel, rows: Tensor) -> None:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     if len(outside := rows[(rows < 0) | (rows >= vocabulary)]):
         raise LadderError(
-            f"Calibration token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
+            f"Token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
             "Is the tokenizer the model's own?"
         )
-    digest = hashlib.sha256(rows.numpy().tobytes()).hexdigest()
-    return Calibration(rows, provenance | {"num_samples": len(rows), "seq_len": rows.shape[1], "sha256": digest})
 
 
 def find_tokenizer(name: str, **options: Any) -> Any:
@@ -84,15 +118,15 @@ def public_name(source: str | os.PathLike[str]) -> str:
     return path.resolve().name if source and (path.exists() or path.is_absolute()) else str(source)
 
 
-def _as_id_table(data: Any) -> Tensor:
+def as_id_table(data: Any) -> Tensor:
     try:
         table = torch.as_tensor(data)
     except TypeError:
-        raise LadderError("An array of calibration data must hold token ids. Pass text as a list.") from None
+        raise LadderError("An array of data must hold token ids. Pass text as a list.") from None
     if table.ndim != 2 or table.is_floating_point() or table.dtype == torch.bool:
         raise LadderError(
-            f"Calibration token ids must be integers of shape (rows, tokens), got {table.dtype} {tuple(table.shape)}."
+            f"Token ids must be integers of shape (rows, tokens), got {table.dtype} {tuple(table.shape)}."
         )
     if len(table) < 1 or table.shape[1] < 2:
-        raise LadderError(f"Calibration needs at least one row of two tokens, got shape {tuple(table.shape)}.")
+        raise LadderError(f"The data needs at least one row of two tokens, got shape {tuple(table.shape)}.")
     return table.to("cpu", torch.long, copy=True).contiguous()

@@ -1,90 +1,80 @@
 """Reading documents from lists, data sets, files and the Hub."""
 
-import glob
 import os
 import random
-import tempfile
-import warnings
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from ...errors import LadderError
+from .files import SUFFIXES, read_path
 
 #: Text, chat messages or token ids.
 Document = str | list[Any]
 
 _COLUMNS = ("input_ids", "messages", "text")
-_BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+_OTHER_NAMES = ("content", "sentence", "document", "body", "conversation")
+_LIST_COLUMNS = ("input_ids", "messages", "conversation")
 
 
-def open_source(data: Any, column: str | None, seed: int) -> Iterator[Document]:
-    """Documents in a seeded random order, or in their own order if the source is a stream."""
-    if isinstance(data, str | os.PathLike):
-        data = _load(data)
-    if isinstance(data, Mapping):
-        data = _training_split(data)
-    if not isinstance(data, Iterable) or isinstance(data, bytes) or hasattr(data, "iloc"):
+def open_source(data: Any, column: str | None, seed: int | None) -> Iterator[Document]:
+    """Documents in a seeded random order. With no seed, or from a stream, they come in their own order."""
+    tables = _load(data) if isinstance(data, str | os.PathLike) else [data]
+    tables = [_training_split(table) if isinstance(table, Mapping) else table for table in tables]
+    if any(not isinstance(table, Iterable) or isinstance(table, bytes) or hasattr(table, "iloc") for table in tables):
         raise LadderError(
-            f"calibration_data cannot be a {type(data).__name__}. Give token ids, a list of strings, a "
+            f"The data cannot be a {type(data).__name__}. Give token ids, a list of strings, a "
             "datasets.Dataset, a file or a Hub data set id."
         )
+    records: Iterable[Any] = (record for table in tables for record in table)
     # A streaming data set can be indexed too, but by column.
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-        table: Any = data
-        data = (table[index] for index in random.Random(seed).sample(range(len(table)), len(table)))
-    return (_document(record, column) for record in data)
+    if seed is not None and all(hasattr(table, "__len__") and hasattr(table, "__getitem__") for table in tables):
+        records = _shuffled(tables, seed)
+    return (_document(record, column) for record in records)
 
 
-def stream_dataset(name: str, subset: str | None = None, **options: Any) -> Any:
+def _shuffled(tables: Sequence[Sequence[Any]], seed: int) -> Iterator[Any]:
+    starts = [0, *accumulate(map(len, tables))]
+    for index in random.Random(seed).sample(range(starts[-1]), starts[-1]):
+        table = bisect_right(starts, index) - 1
+        yield tables[table][index - starts[table]]
+
+
+def stream_dataset(name: str, subset: str | None = None, split: str | None = None, **options: Any) -> Any:
     import datasets
 
     try:
-        return _training_split(datasets.load_dataset(name, subset, streaming=True, **options))
+        splits = datasets.load_dataset(name, subset, streaming=True, **options)
     except (OSError, ValueError, RuntimeError) as error:
-        raise LadderError(
-            f"Calibration source {name!r} is not a local file, and did not load as a Hub data set: {error}"
-        ) from error
+        raise LadderError(f"{name!r} is not a local file, and did not load as a Hub data set: {error}") from error
+    if split is None:
+        return _training_split(splits)
+    # Text to score must not come from the training split by default.
+    for candidate in (split, "validation", *(splits if len(splits) == 1 else ())):
+        if candidate in splits:
+            return splits[candidate]
+    raise LadderError(f"{name} has no {split!r} split, only {list(splits)}: load one and pass that.")
 
 
-def _load(source: str | os.PathLike[str]) -> Any:
+def is_local(source: str | os.PathLike[str]) -> bool:
+    """Whether it is, or can only be meant as, a path."""
+    path = Path(source).expanduser()
+    return (
+        path.exists() or not isinstance(source, str) or path.is_absolute() or path.suffix.lower() in (".gz", *SUFFIXES)
+    )
+
+
+def _load(source: str | os.PathLike[str]) -> list[Any]:
     if source == "wikitext2":
         # Its rows are lines, and pruning papers join them like this.
-        return ["\n\n".join(row["text"] for row in stream_dataset("Salesforce/wikitext", "wikitext-2-raw-v1"))]
-    path = Path(source).expanduser()
-    if path.is_dir():
-        raise LadderError(f"Calibration source {source} is a folder: name one file in it.")
-    if path.is_file():
-        return _read_file(path)
-    if not isinstance(source, str) or path.is_absolute() or path.suffix.lower() in (".txt", ".gz", *_BUILDERS):
-        raise LadderError(f"Calibration file {source} does not exist.")
-    return stream_dataset(source)
-
-
-def _read_file(path: Path) -> Any:
-    suffix = path.suffix.lower()
-    if suffix != ".txt" and suffix not in _BUILDERS:
-        raise LadderError(f"Cannot read {path}: a calibration file must end in .txt, {', '.join(_BUILDERS)}.")
-    try:
-        if suffix == ".txt":
-            text = path.read_text(encoding="utf-8-sig")
-            if "\0" in text:
-                raise ValueError("it holds NUL bytes")
-            return [text]
-        import datasets
-
-        # Left to itself, pandas reads the text "NA" as missing, and shifts a row with a field too many.
-        options = {"keep_default_na": False, "index_col": False} if suffix == ".csv" else {}
-        # A throwaway cache, so that no copy of the user's text is left behind.
-        with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings():
-            warnings.filterwarnings("error", "Length of header")
-            reader = getattr(datasets.Dataset, f"from_{_BUILDERS[suffix]}")
-            return reader(glob.escape(str(path)), cache_dir=cache, keep_in_memory=True, **options)
-    except Exception as error:  # each reader has its own errors for a malformed file
-        cause = str(error.__cause__ or error).strip() or "it is empty"
-        encoding = "" if suffix == ".parquet" else "UTF-8 "
-        hint = " (It needs a header row, commas between fields, and quotes around text.)" if suffix == ".csv" else ""
-        raise LadderError(f"Cannot read {path} as a {encoding}{suffix} file: {cause}{hint}") from error
+        return [["\n\n".join(row["text"] for row in stream_dataset("Salesforce/wikitext", "wikitext-2-raw-v1"))]]
+    if not is_local(source):
+        return [stream_dataset(os.fspath(source))]
+    if not (path := Path(source).expanduser()).exists():
+        raise LadderError(f"The file {source} does not exist.")
+    return read_path(path)
 
 
 def _training_split(splits: Mapping[str, Any]) -> Any:
@@ -99,18 +89,7 @@ def _training_split(splits: Mapping[str, Any]) -> Any:
 def _document(record: Any, column: str | None) -> Document:
     padding = None
     if isinstance(record, Mapping):
-        known = [name for name in _COLUMNS if name in record]
-        # A CSV file holds lists as their printed form, which is not the text that was meant.
-        usable = [
-            name for name in known if record[name] is not None and isinstance(record[name], str) == (name == "text")
-        ]
-        name = column or next(iter(usable or known), None)
-        if name in ("input_ids", "messages") and isinstance(record.get(name), str):
-            raise LadderError(f"The column {name!r} holds text, not lists: save the data as JSON Lines or Parquet.")
-        if name not in record:
-            wanted = repr(column) if column else "'text', 'messages' or 'input_ids'"
-            raise LadderError(f"The calibration data has no column {wanted}: set text_column to one of {list(record)}.")
-        record, padding = record[name], record.get("attention_mask")
+        record, padding = record[_find_column(record, column)], record.get("attention_mask")
     record = record.tolist() if hasattr(record, "tolist") else record
     if record is None or isinstance(record, str):
         return record or ""
@@ -119,6 +98,26 @@ def _document(record: Any, column: str | None) -> Document:
     if isinstance(record, Sequence) and all(isinstance(item, Mapping) and "role" in item for item in record):
         return list(record)
     raise LadderError(
-        f"A calibration row holds a {type(record).__name__} that is not text, token ids, or chat messages with "
+        f"A row of the data holds a {type(record).__name__} that is not text, token ids, or chat messages with "
         "'role' and 'content'."
     )
+
+
+def _find_column(record: Mapping[str, Any], wanted: str | None) -> str:
+    names = {str(name).strip().lower(): name for name in record}
+    if wanted is not None:
+        known = [wanted] if wanted in record else []
+    else:
+        known = [names[name] for name in _COLUMNS if name in names]
+        others = [names[name] for name in _OTHER_NAMES if name in names]
+        known = known or (others if len(others) == 1 else [])
+    if not known:
+        hint = " Its fields must be separated by commas." if len(names) == 1 and set(*names) & set(";\t|") else ""
+        missing = repr(wanted) if wanted else "'text', 'messages' or 'input_ids'"
+        raise LadderError(f"The data has no column {missing}: set text_column to one of {list(record)}.{hint}")
+    # A CSV file holds lists as their printed form, which is not the text that was meant.
+    printed = [name for name in known if isinstance(record[name], str) and str(name).lower() in _LIST_COLUMNS]
+    usable = [name for name in known if record[name] is not None and name not in printed]
+    if printed and not usable:
+        raise LadderError(f"The column {printed[0]!r} holds text, not lists: save the data as JSON Lines or Parquet.")
+    return (usable or known)[0]

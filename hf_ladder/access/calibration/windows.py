@@ -1,6 +1,5 @@
 """Joining documents into one run of tokens and cutting rows from it, so that nothing is padded."""
 
-import logging
 import random
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -13,10 +12,9 @@ from torch import Tensor
 from ...errors import LadderError
 from .sources import Document
 
-logger = logging.getLogger(__name__)
-
 #: Rows are drawn from this many times the tokens needed, so that they come from many documents.
 _POOL_FACTOR = 16
+_MAX_SPARE_TOKENS = 16_000_000
 _PASSAGE_CHARACTERS = 100_000
 #: An endless stream of empty rows must not hang the run.
 _MAX_DOCUMENTS = 1_000_000
@@ -32,9 +30,9 @@ def sample_windows(
     for document in _passages(islice(documents, _MAX_DOCUMENTS), draws):
         is_text |= isinstance(document, str)
         if pool and isinstance(document, str):
-            pool += _encode("\n\n", tokenizer)
-        pool += _encode(document, tokenizer)
-        if len(pool) >= _POOL_FACTOR * count * length:
+            pool += encode("\n\n", tokenizer)
+        pool += encode(document, tokenizer)
+        if len(pool) >= min(_POOL_FACTOR * count * length, count * length + _MAX_SPARE_TOKENS):
             break
     # Models trained with a start token go wrong on text that lacks it.
     start = [] if tokenizer is None else _start_tokens(tokenizer)
@@ -44,18 +42,16 @@ def sample_windows(
     available = len(pool) // body
     if available < (count if exact else 1):
         raise LadderError(
-            f"Too little calibration text: {len(pool)} tokens, but {count if exact else 1} × {length} are needed. "
+            f"Too little text: {len(pool)} tokens, but {count if exact else 1} × {length} are needed. "
             "Give more text, or lower num_samples or seq_len."
         )
-    if available < count:
-        logger.warning("The calibration data fills only %d of %d rows; more would prune better.", available, count)
     chosen = draws.sample(range(available), min(count, available))
     return torch.tensor([start + pool[index * body : (index + 1) * body] for index in chosen])
 
 
 def require_tokenizer(tokenizer: Any) -> None:
     if tokenizer is None:
-        raise LadderError("Calibrating on text needs a tokenizer, and the model's name leads to none: pass tokenizer=.")
+        raise LadderError("Text needs a tokenizer, and the model's name leads to none: pass tokenizer=.")
 
 
 def _passages(documents: Iterable[Document], draws: random.Random) -> Iterator[Document]:
@@ -71,20 +67,20 @@ def _passages(documents: Iterable[Document], draws: random.Random) -> Iterator[D
                 yield from (document[at : at + _PASSAGE_CHARACTERS] for at in draws.sample(starts, len(starts)))
 
 
-def _encode(document: Document, tokenizer: Any) -> list[int]:
+def encode(document: Document, tokenizer: Any) -> list[int]:
     if not isinstance(document, str) and (not document or isinstance(document[0], int)):
         return document
     require_tokenizer(tokenizer)
     if not isinstance(document, str):
         if not tokenizer.chat_template:
-            raise LadderError("The calibration data holds chat messages, but the tokenizer has no chat template.")
+            raise LadderError("The data holds chat messages, but the tokenizer has no chat template.")
         try:
             document = tokenizer.apply_chat_template(document, tokenize=False)
-        except TemplateError as error:
-            raise LadderError(f"The model's chat template refuses a calibration chat: {error}") from None
+        except (TemplateError, TypeError) as error:
+            raise LadderError(f"The model's chat template refuses a chat: {error}") from None
     return tokenizer(document, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def _start_tokens(tokenizer: Any) -> list[int]:
     first = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] != _encode("a", tokenizer)[:1] else []
+    return first if first == [tokenizer.bos_token_id] != encode("a", tokenizer)[:1] else []

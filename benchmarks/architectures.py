@@ -1,0 +1,129 @@
+"""Prune, save, load, export and distil a tiny model of every causal-LM type, and write the table of outcomes."""
+
+import argparse
+import copy
+import logging
+import math
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hf_ladder import (
+    LadderError,
+    LadderPruner,
+    LadderPruningConfig,
+    load_ladder,
+)
+
+from .tiny_models import VOCABULARY, tiny_model
+
+WORKS, REFUSED, FAILS, NOT_BUILT = "works", "refused", "FAILS", "not built"
+ROWS = torch.randint(3, VOCABULARY, (6, 16), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def logits(model: Any) -> torch.Tensor:
+    return model.eval()(input_ids=ROWS[:2].to(model.device), use_cache=False).logits
+
+
+def check_counts(model: Any, dense: Any, sparsity: float) -> None:
+    masks = model.ladder.masks()
+    total = sum(mask.numel() for mask in masks.values())
+    assert sum(int((~mask).sum()) for mask in masks.values()) == math.floor(total * sparsity), "wrong count"
+    for (name, ours), theirs in zip(model.named_parameters(), dense.parameters(), strict=True):
+        assert not ours[~masks[name]].any() if name in masks else torch.equal(ours, theirs), f"{name} is wrong"
+
+
+def exercise(model: Any, dense: Any, folder: Path) -> str:
+    """Everything after pruning. Returns a note for the table."""
+    check_counts(model, dense, 0.5)
+    expected = logits(model)
+    assert expected.isfinite().all()
+    model.ladder.save_pretrained(folder / "family")
+    loaded = load_ladder(folder / "family", 0.25)
+    check_counts(loaded, dense, 0.25)
+    loaded.ladder.select(0.5)
+    assert torch.equal(logits(loaded), expected), "the loaded family gives other logits"
+    loaded.ladder.export(folder / "plain")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder / "plain")
+    assert torch.equal(logits(plain), expected), "the export gives other logits"
+    share = model.ladder.report["model"]["target_weights"] / model.num_parameters()
+    settings = LadderDistillationArguments(
+        folder / "run", max_steps=1, save_strategy="no", disable_tqdm=True, keep_best=False
+    )
+    distiller = LadderDistiller(loaded, dense, settings, ROWS)
+    distiller.remove_callback(transformers.PrinterCallback)
+    distiller.train()
+    for name, mask in model.ladder.masks().items():
+        assert not loaded.get_parameter(name)[~mask].any(), "distillation revived a weight"
+    assert not torch.equal(logits(loaded), expected), "distillation changed nothing"
+    return f"{len(model.ladder.masks())} tensors, {share:.0%} of the weights"
+
+
+def outcome(model_type: str) -> tuple[str, str]:
+    try:
+        dense = tiny_model(model_type)
+        logits(dense)
+    except Exception as error:
+        return NOT_BUILT, type(error).__name__
+    model = copy.deepcopy(dense)
+    steps: list[Any] = []
+    try:
+        try:
+            config = LadderPruningConfig(sparsities=(0.25, 0.5), step_fraction=0.6)
+            LadderPruner(config, callbacks=[steps.append]).prune(model, ROWS)
+        except LadderError as error:
+            if steps:
+                raise
+            return REFUSED, str(error)
+        with tempfile.TemporaryDirectory() as folder:
+            return WORKS, exercise(model, dense, Path(folder))
+    except Exception as error:
+        traceback.print_exc(limit=-3)
+        return FAILS, " ".join(repr(error).split())[:200]
+
+
+def table(outcomes: dict[str, tuple[str, str]]) -> str:
+    counts = Counter(status for status, _ in outcomes.values())
+    built = len(outcomes) - counts[NOT_BUILT]
+    lines = [
+        "# Model types",
+        "",
+        f"Written by `python -m benchmarks.architectures --output docs/model-types.md`, on a CPU with transformers "
+        f"{transformers.__version__}. [Models](models.md) says what is checked.",
+        "",
+        f"Of {len(outcomes)} types, {built} build tiny and run. Of those, {counts[WORKS]} work "
+        f"({counts[WORKS] / built:.1%}), {counts[REFUSED]} are refused before any work, and {counts[FAILS]} fail.",
+        "",
+        "| Type | Outcome | Targets in the tiny model, or the reason |",
+        "|---|---|---|",
+    ]
+    return "\n".join(lines + [f"| {name} | {status} | {note} |" for name, (status, note) in outcomes.items()]) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.architectures", description=__doc__)
+    parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--output", type=Path, help="a Markdown file for the table")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    outcomes = {}
+    for name in args.types:
+        outcomes[name] = outcome(name)
+        print(name, *outcomes[name], sep="  ", flush=True)
+    if args.output:
+        args.output.write_text(table(outcomes))
+    raise SystemExit(any(status == FAILS for status, _ in outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()

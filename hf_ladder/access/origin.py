@@ -1,0 +1,58 @@
+"""Recognising the model that a family was pruned from, without keeping a local path."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard, constants, hf_hub_download
+from transformers import PreTrainedModel
+from yaml import YAMLError
+
+from ..source import HUB_ERRORS
+from .calibration.rows import public_name
+from .placement import real_tensors
+
+_SAMPLED_VALUES = 1024
+LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+def describe_origin(model: PreTrainedModel) -> dict[str, Any]:
+    name = model.name_or_path
+    on_hub = bool(name) and public_name(name) == name and not Path(name).exists()
+    return {
+        "name": public_name(name),
+        "on_hub": on_hub,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "digest": weights_digest(model, model.dtype),
+        "licence": read_licence(name, on_hub),
+    }
+
+
+def is_origin(model: PreTrainedModel, origin: dict[str, Any], pruned: PreTrainedModel) -> bool:
+    if origin["digest"] is None:  # pruning leaves the embeddings, so they are the next best sign
+        theirs, ours = (each.get_input_embeddings().weight.cpu() for each in (model, pruned))
+        return torch.equal(theirs.to(ours.dtype), ours)
+    dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(origin["dtype"], torch.float32)
+    return origin["digest"] == weights_digest(model, dtype)
+
+
+def weights_digest(model: PreTrainedModel, dtype: torch.dtype) -> str:
+    """Of some values of every matrix: quick, and any fine-tuning changes it."""
+    digest = hashlib.sha256()
+    for tensor in real_tensors(model).values():
+        if tensor.ndim > 1 and tensor.is_floating_point():
+            digest.update(tensor.flatten()[:_SAMPLED_VALUES].to("cpu", dtype).float().numpy().data)
+    return digest.hexdigest()
+
+
+def read_licence(name: str, on_hub: bool) -> dict[str, Any]:
+    """What the model's own card says, or nothing if that cannot be read."""
+    if not name:
+        return {}
+    try:
+        path = hf_hub_download(name, constants.REPOCARD_NAME) if on_hub else Path(name, constants.REPOCARD_NAME)
+        card = ModelCard(Path(path).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data
+    except (OSError, ValueError, YAMLError, *HUB_ERRORS):
+        return {}
+    return {key: card.get(key) for key in LICENCE_KEYS if card.get(key)}

@@ -1,0 +1,35 @@
+"""The `hf-ladder` command. Heavy libraries are imported only once a command needs them."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import LadderError
+from . import distill, measure, prune, share, show
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="hf-ladder", description="Prune a causal language model to a nested family of sparsities."
+    )
+    parser.add_argument("--version", action="version", version=f"hf-ladder {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (prune, distill, measure, show, share):
+        module.register(commands)
+    args, unknown = parser.parse_known_args(argv)
+    if "trainer_flags" in args:
+        args.trainer_flags = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        args.run(args)
+    except (LadderError, OSError) as error:
+        print("hf-ladder: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("hf-ladder: interrupted", file=sys.stderr)
+        return 130
+    return 0

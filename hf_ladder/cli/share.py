@@ -1,0 +1,47 @@
+"""`hf-ladder export` and `hf-ladder push`."""
+
+import argparse
+from typing import Any
+
+from .common import FAMILY_HELP, add_source_flags, command, path, require_one_process, source_options
+
+
+def register(commands: Any) -> None:
+    export = command(commands, "export", _export, "write one rung as a plain transformers checkpoint")
+    export.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
+    export.add_argument("--sparsity", required=True, help="the rung")
+    export.add_argument("--output", required=True, type=path, metavar="DIR", help="a new or empty folder")
+    add_source_flags(export)
+
+    push = command(commands, "push", _push, "publish a family on the Hugging Face Hub")
+    push.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
+    push.add_argument("repo_id", metavar="REPO_ID", help="such as me/family")
+    push.add_argument("--private", action="store_true", default=None, help="refuse to publish in the open")
+    push.add_argument("--token", help="default: HF_TOKEN, or the one from `hf auth login`")
+    push.add_argument("--revision", help="the branch to push to")
+    push.add_argument("--commit-message")
+    push.add_argument(
+        "--plain-rungs", nargs="+", default=[], metavar="S", help="also publish these as plain checkpoints"
+    )
+    push.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from ..loading import load_ladder
+    from ..outputs.plain import check_export_folder
+
+    check_export_folder(args.output)
+    model = load_ladder(args.family, args.sparsity, **source_options(args))
+    model.ladder.export(args.output)
+    print(f"Exported rung {model.ladder.sparsity} to {args.output}")
+
+
+def _push(args: argparse.Namespace) -> None:
+    require_one_process("push")
+
+    from ..loading import load_ladder
+
+    model = load_ladder(args.family, trust_remote_code=args.trust_remote_code)
+    options = {name: getattr(args, name) for name in ("private", "token", "revision", "commit_message", "plain_rungs")}
+    commit = model.ladder.push_to_hub(args.repo_id, **options)
+    print(f"Pushed the family: {commit.commit_url}")

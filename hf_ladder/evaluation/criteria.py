@@ -1,0 +1,71 @@
+"""Criteria for the exact search, from an `evaluate` metric or an lm-eval task."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..access.calibration.rows import as_id_table
+from ..errors import LadderError
+from .scoring import label_log_probabilities
+from .tasks import Folder, Tasks
+
+
+class MetricCriterion:
+    """An `evaluate` metric on rows of token ids. `key` picks one of its results.
+
+    hf_ladder's own metric gets the labels' log-probabilities. Any other gets each position's likeliest token as
+    `predictions`, and the true next token as `references`.
+    """
+
+    def __init__(self, metric: Any, rows: Any, key: str, *, greater_is_better: bool, **options: Any) -> None:
+        self._metric, self._rows, self._key, self._options = metric, as_id_table(rows), key, options
+        self.greater_is_better = greater_is_better
+        self.__name__ = f"{metric.name}:{key}"
+
+    @torch.no_grad()
+    def __call__(self, model: PreTrainedModel) -> float:
+        predictions, references = [], []
+        for row in self._rows.to(model.device).split(1):
+            logits = model(input_ids=row, use_cache=False)[0]
+            if self._metric.name == "next_token_loss":
+                predictions += label_log_probabilities(logits, row).tolist()
+                references += row.tolist()
+            else:
+                predictions += logits[0, :-1].argmax(-1).tolist()
+                references += row[0, 1:].tolist()
+        results = self._metric.compute(predictions=predictions, references=references, **self._options)
+        if self._key not in results:
+            raise LadderError(f"The metric {self._metric.name} gives {list(results)}, and no {self._key!r}.")
+        return results[self._key]
+
+
+class TaskCriterion:
+    """One metric of one lm-eval task; by default its first. The other arguments are `evaluate_ladder`'s."""
+
+    def __init__(
+        self,
+        task: str,
+        tokenizer: Any,
+        metric: str | None = None,
+        *,
+        limit: float | None = None,
+        include_path: Folder = None,
+        task_data: Folder = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self._tasks, self._tokenizer, self._batch_size = (
+            Tasks([task], limit, include_path, task_data),
+            tokenizer,
+            batch_size,
+        )
+        name, directions = self._tasks.only_task()
+        self._metric = metric or next(iter(directions))
+        if self._metric not in directions:
+            raise LadderError(f"The task {name} has the metrics {list(directions)}, and no {metric!r}.")
+        self.greater_is_better = bool(directions[self._metric])
+        self.__name__ = f"{name}:{self._metric}"
+
+    def __call__(self, model: PreTrainedModel) -> float:
+        rows = self._tasks.run(model, self._tokenizer, self._batch_size)
+        return next(row["value"] for row in rows if row["metric"].partition(",")[0] == self._metric)

@@ -1,0 +1,17 @@
+"""Checking the types in parsed JSON."""
+
+from typing import Any
+
+
+def check_shape(value: Any, shape: Any, name: str) -> None:
+    """In `shape`, a list stands for any number of its item, and the key `str` for any key. Other keys may be there."""
+    if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
+        raise TypeError(f"{name} cannot be a {type(value).__name__}")
+    if isinstance(value, int) and abs(value) >= 1 << 63:
+        raise ValueError(f"{name} is absurdly large")
+    if isinstance(shape, list):
+        for item in value:
+            check_shape(item, shape[0], name)
+    elif isinstance(shape, dict):
+        for key in value if str in shape else shape:
+            check_shape(value[key], shape.get(key) or shape[str], key)

@@ -1,0 +1,69 @@
+"""Checking a saved family before its tensors are used. A downloaded one may hold anything."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..bits import count_bits
+from ..errors import LadderError
+from ..sparsity import masked_count
+from .family import Family, Part
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class VerifiedParts:
+    """Before a rung's part is first read, checks that its sizes agree and give its sparsity, allocating nothing."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        #: Each matrix's masked weights, by rung. Before the sparsest, all are.
+        self._masked = {1.0: {name: math.prod(shape) for name, shape in family.shapes.items()}}
+        self._has_good_values: set[float] = set()
+
+    def __call__(self, sparsity: float, name: str, part: Part) -> Tensor:
+        self._verify_positions(sparsity)
+        if part == "values" and sparsity not in self._has_good_values:
+            self._verify_values(sparsity)
+            self._has_good_values.add(sparsity)
+        return self._family.part(sparsity, name, part)
+
+    def _sparser(self, rung: float) -> float:
+        return min(other for other in (*self._family.sparsities, 1.0) if other > rung)
+
+    def _verify_positions(self, rung: float) -> None:
+        if rung in self._masked:
+            return
+        self._verify_positions(self._sparser(rung))
+        masked = {
+            name: free - _count_bits(self._family.part(rung, name, "positions"), free, f"the mask of {name} at {rung}")
+            for name, free in self._masked[self._sparser(rung)].items()
+        }
+        total = sum(self._masked[1.0].values())
+        if sum(masked.values()) != masked_count(rung, total):
+            raise LadderError(
+                f"The family is damaged: rung {rung} masks {sum(masked.values()):,} of {total:,} weights."
+            )
+        self._masked[rung] = masked
+
+    def _verify_values(self, rung: float) -> None:
+        for name, free in self._masked[self._sparser(rung) if self._family.shared_values else 1.0].items():
+            values = self._family.part(rung, name, "values")
+            if values.shape != (free - self._masked[rung][name],) or values.dtype not in _DTYPES:
+                raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
+
+
+def verify_shapes(found: Mapping[str, tuple[int, ...]], expected: Mapping[str, Tensor]) -> None:
+    for name, shape in found.items():
+        if name not in expected or expected[name].shape != shape:
+            raise LadderError(f"The family's {name} of shape {shape} does not fit the model in its config.json.")
+
+
+def _count_bits(bitmap: Tensor, length: int, what: str) -> int:
+    if bitmap.dtype != torch.uint8 or bitmap.shape != ((length + 7) // 8,):
+        raise LadderError(f"The family is damaged: {what} has the wrong size.")
+    if length % 8 and int(bitmap[-1]) >> length % 8:
+        raise LadderError(f"The family is damaged: {what} goes on past its end.")
+    return count_bits(bitmap)

@@ -1,0 +1,150 @@
+"""The model card of a family, or of one exported rung."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData, constants
+
+from ..access.origin import LICENCE_KEYS
+from ..family.report import Report
+from ..sparsity import percent
+from . import tables
+from .plots import PLOTS, write_plots
+from .summary import method
+
+_TEMPLATE = Path(__file__).with_name("card.md.jinja")
+_PLOT_FOLDER = "ladder-plots"
+CARD_FILES = (constants.REPOCARD_NAME, *(f"{_PLOT_FOLDER}/{name}.png" for name in PLOTS))
+#: In a card that may be written over.
+_MARK = "<!-- Written by hf-ladder. Delete this line to keep your own changes when the family is saved again. -->"
+_REPO_ID = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a reader of the card will find the model."""
+
+    name: str
+    revision: str | None = None
+    #: The branches that hold rungs as plain checkpoints.
+    branches: Mapping[float, str] = field(default_factory=dict)
+    on_hub: bool = False
+
+
+@dataclass(frozen=True)
+class Storage:
+    shared_values: bool
+    needed_bytes: dict[float, int]
+
+
+def replaceable_entries(folder: Path) -> list[str] | None:
+    """What an earlier card left in a folder, or None if the card there is the user's own."""
+    card = folder / constants.REPOCARD_NAME
+    if card.exists() and _MARK.encode() not in card.read_bytes():
+        return None
+    return [constants.REPOCARD_NAME, _PLOT_FOLDER]
+
+
+def write_card(
+    folder: Path, report: Report, address: Address, model: Any, has_tokenizer: bool, storage: Storage | None
+) -> None:
+    """With no `storage`, the card is for a plain checkpoint of the report's one rung."""
+    origin, evaluation = report["model"]["origin"], report["evaluation"]
+    base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
+    licence = _licence(origin["licence"], base_model)
+    title = address.name.rpartition("/")[2]
+    data = ModelCardData(
+        base_model=base_model,
+        library_name="hf-ladder" if storage else "transformers",
+        pipeline_tag="text-generation",
+        tags=[
+            "hf-ladder",
+            "pruning",
+            "sparse",
+            "unstructured-sparsity",
+            *["distillation"] * bool(report["distillations"]),
+        ],
+        model_name=tables.printable(title),
+        eval_results=_results(evaluation) or None,
+        **licence,
+    )
+    draws = storage is not None and find_spec("matplotlib") is not None
+    plots = write_plots({title: report}, folder / _PLOT_FOLDER) if draws else []
+    options = {"revision": address.revision, "trust_remote_code": True if model._auto_class else None}
+    runs = report["distillations"]
+    card = ModelCard.from_template(
+        data,
+        template_path=str(_TEMPLATE),
+        mark=_MARK,
+        title=title,
+        report=report,
+        base_model=base_model,
+        licence=licence,
+        address=address,
+        storage=storage,
+        has_tokenizer=has_tokenizer,
+        location=_literal(address.name),
+        options="".join(f", {key}={_literal(value)}" for key, value in options.items() if value),
+        plots={path.stem: f"{_PLOT_FOLDER}/{path.name}" for path in plots},
+        rung_table=_markdown(tables.rungs(report, (storage and storage.needed_bytes) or None)),
+        loss_table=evaluation["losses"] and _markdown(tables.losses(evaluation["losses"])),
+        task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
+        task_limits=sorted({row["limit"] for row in evaluation["tasks"] if isinstance(row.get("limit"), int | float)}),
+        distillation_table=runs and _markdown(tables.distillation(runs[-1])),
+        speed_table=report["speed"] and storage and _markdown(tables.speed(report["speed"])),
+        text=_text,
+        literal=_literal,
+        method=method,
+        percent=percent,
+    )
+    card.save(folder / constants.REPOCARD_NAME)
+
+
+def _licence(stated: Mapping[str, Any], base_model: str | None) -> dict[str, Any]:
+    licence = {key: stated[key] for key in LICENCE_KEYS if isinstance(stated.get(key), str | list)}
+    if "license_link" in licence and not str(licence["license_link"]).startswith("https://"):
+        # It names a file of the base model's repo.
+        link = licence.pop("license_link")
+        licence |= {"license_link": f"https://huggingface.co/{base_model}/blob/main/{link}"} if base_model else {}
+    return licence
+
+
+def _results(evaluation: dict[str, list[dict[str, Any]]]) -> list[EvalResult]:
+    scores = [(row, row["data"], key, row[key]) for row in evaluation["losses"] for key in ("loss", "perplexity")]
+    scores += [(row, row["task"], row["metric"], row["value"]) for row in evaluation["tasks"]]
+    return [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
+            dataset_name=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
+            metric_type=metric,
+            metric_name=f"{metric} at {percent(row['sparsity'])} sparsity",
+            metric_value=round(value, 4),
+        )
+        for row, name, metric, value in scores
+        if row["sparsity"]
+    ]
+
+
+def _text(value: Any) -> str:
+    """Shown as it is, and never read as Markdown, HTML or a link."""
+    special = r"[\\`*\[\]<>|&#~$!@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=/)|(?<=www)\."
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", tables.printable(str(value)))
+
+
+def _literal(value: str | bool) -> str:
+    """As Python source that cannot end the code block."""
+    return (
+        json.dumps(tables.printable(value), ensure_ascii=False).replace("`", r"\x60") if value is not True else "True"
+    )
+
+
+def _markdown(table: tables.Table) -> str:
+    header, *rows = ([_text(cell) for cell in row] for row in table)
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))

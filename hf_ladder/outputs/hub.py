@@ -1,0 +1,91 @@
+"""Publishing to a Hub repo. Each push is one commit, so a reader sees the old files or the new ones."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+from ..errors import LadderError
+from ..family.manifest import MANIFEST_FILE, Manifest
+from ..family.staging import WORKING_PREFIX
+from ..source import HUB_ERRORS
+from .card import CARD_FILES, Address
+
+_PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
+
+
+def plain_branch(sparsity: float, revision: str | None) -> str:
+    return f"sparsity-{sparsity}" if revision in (None, "main") else f"{revision}-sparsity-{sparsity}"
+
+
+class Repo:
+    """Making one checks the token, the privacy and what the repo holds, before anything large is written."""
+
+    def __init__(self, repo_id: str, private: bool | None, token: str | bool | None, revision: str | None) -> None:
+        self._api, self._branch, self.name = HfApi(token=token), revision, repo_id
+        with self._reporting():
+            self.name = self._api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            # create_repo leaves an existing repo as public as it was.
+            if private and not self._api.model_info(self.name).private:
+                raise LadderError(f"{self.name} exists and is public. Make it private on the Hub, or choose another.")
+            self._head, files = self._open(revision)
+            if plain := [name for name in files if any(fnmatch(name, pattern) for pattern in _PLAIN_WEIGHTS)]:
+                raise LadderError(
+                    f"{self.name} holds a plain checkpoint ({plain[0]}), which from_pretrained would give in place of "
+                    "a rung. Push the family to another repo."
+                )
+            self._old_files = set(files) & {*self._family_files(files), *CARD_FILES[1:]}
+
+    def address(self, revision: str | None, branches: Mapping[float, str] | None = None) -> Address:
+        return Address(self.name, None if revision == "main" else revision, branches or {}, on_hub=True)
+
+    def replace_family(self, folder: Path, message: str) -> Any:
+        with self._reporting():
+            return self._commit(folder, self._old_files, self._branch, self._head, message)
+
+    def replace_branch(self, branch: str, folder: Path, message: str) -> None:
+        """Leave nothing else there: some servers load every weights file that they find."""
+        with self._reporting():
+            head, files = self._open(branch)
+            self._commit(folder, set(files) - {".gitattributes"}, branch, head, message)
+
+    def _open(self, branch: str | None) -> tuple[str | None, list[str]]:
+        if branch not in (None, "main"):
+            self._api.create_branch(self.name, branch=str(branch), exist_ok=True)
+        info = self._api.model_info(self.name, revision=branch)
+        return info.sha, [sibling.rfilename for sibling in info.siblings or ()]
+
+    def _family_files(self, files: list[str]) -> list[str]:
+        if MANIFEST_FILE not in files:
+            return []
+        with tempfile.TemporaryDirectory() as cache:
+            path = self._api.hf_hub_download(self.name, MANIFEST_FILE, revision=self._head, cache_dir=cache)
+            return Manifest.read(Path(path)).files
+
+    def _commit(self, folder: Path, old: set[str], branch: str | None, head: str | None, message: str) -> Any:
+        new = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+        new = {name: path for name, path in new.items() if not name.startswith(WORKING_PREFIX)}
+        operations = [
+            *(CommitOperationDelete(name) for name in sorted(old - new.keys())),
+            *(CommitOperationAdd(name, path) for name, path in new.items()),
+        ]
+        # With the parent named, the Hub refuses this commit if another has come between.
+        return self._api.create_commit(
+            self.name, operations, commit_message=message, revision=branch, parent_commit=head
+        )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except LadderError:
+            raise
+        except (*HUB_ERRORS, RuntimeError, ValueError) as error:  # a failed upload is a RuntimeError
+            cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            hint = " Give a token that may write there, or run `hf auth login`." if status in (401, 403) else ""
+            raise LadderError(f"The push to {self.name} failed: {cause}{hint}") from error

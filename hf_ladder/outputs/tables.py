@@ -1,0 +1,109 @@
+"""A report's figures as rows of text, for a terminal or a card. The first row is the header."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..family.report import Report
+from ..sparsity import percent
+
+Table = list[list[str]]
+MEAN_TASK = "mean"
+
+
+def rung_name(sparsity: float | None) -> str:
+    return percent(sparsity) if sparsity else "dense"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count:,} B"
+
+
+def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table:
+    model, start = report["model"], report["runs"][0]["start"]
+    table = [["rung", "masked weights", "of targets", "of all weights", "calibration loss", "perplexity"]]
+    for label, rung in [("input", start), *((percent(rung["sparsity"]), rung) for rung in report["rungs"])]:
+        shares = (f"{rung['masked'] / model[total]:.1%}" for total in ("target_weights", "parameters"))
+        loss = rung["calibration_loss"]
+        scores = ["", ""] if loss is None else [f"{loss:.3f}", f"{math.exp(min(loss, 700)):.5g}"]
+        table.append([label, f"{rung['masked']:,}", *shares, *scores])
+    if all(rung["calibration_loss"] is None for rung in report["rungs"]):  # it was trained since
+        table = [row[:-2] for row in table if row[0] != "input"]
+    if needed_bytes:
+        sizes = {percent(rung): size(count) for rung, count in needed_bytes.items()} | {"rung": "to load"}
+        table = [[*row, sizes.get(row[0], "")] for row in table]
+    return table
+
+
+def matrices(report: Report) -> Table:
+    each = report["rungs"]
+    rows = [[name, *(f"{rung['matrices'].get(name, 0):.1%}" for rung in each)] for name in each[0]["matrices"]]
+    return [["matrix", *(percent(rung["sparsity"]) for rung in each)], *rows]
+
+
+def recovered_share(run: dict[str, Any], rung: dict[str, Any]) -> float | None:
+    """Of the gap to the teacher. None where there is hardly a gap."""
+    gap = rung["before"] - run["teacher_loss"]
+    return (rung["before"] - rung["after"]) / gap if gap > 0.01 else None
+
+
+def distillation(run: dict[str, Any]) -> Table:
+    table = [["rung", "loss before", "loss after", "gap recovered"]]
+    for rung in run["rungs"]:
+        share = "" if (found := recovered_share(run, rung)) is None else f"{found:.0%}"
+        table.append([percent(rung["sparsity"]), f"{rung['before']:.3f}", f"{rung['after']:.3f}", share])
+    return [*table, ["teacher", f"{run['teacher_loss']:.3f}", "", ""]]
+
+
+def losses(rows: Sequence[dict[str, Any]]) -> Table:
+    return _by_rung(
+        {(row["sparsity"], corpus_name(row, rows)): f"{row['loss']:.3f} ({row['perplexity']:,.1f})" for row in rows}
+    )
+
+
+def corpus_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    lengths = {other["seq_len"] for other in rows if other["data"] == row["data"]}
+    return row["data"] if len(lengths) == 1 else f"{row['data']} at {row['seq_len']}"
+
+
+def tasks(rows: Sequence[dict[str, Any]]) -> Table:
+    def cell(row: dict[str, Any]) -> str:
+        scale, digits = (100, 1) if is_accuracy(row) else (1, 3)
+        error = "" if row["stderr"] is None else f" ± {scale * row['stderr']:.{digits}f}"
+        return f"{scale * row['value']:.{digits}f}{error}"
+
+    cells = {(row["sparsity"], f"{row['task']} ({row['metric']})"): cell(row) for row in rows}
+    return [["task", *row[1:]] if row[0] == "rung" else list(row) for row in zip(*_by_rung(cells), strict=True)]
+
+
+def is_accuracy(row: dict[str, Any]) -> bool:
+    return row["metric"].startswith(("acc", "exact_match"))
+
+
+def speed(rows: Sequence[dict[str, Any]]) -> Table:
+    dense = next((row for row in rows if row["sparsity"] is None), rows[0])
+    table = [["rung", "tokens a second", "against dense", "prompt seconds", "weights in memory"]]
+    for row in rows:
+        label = "dense" if row["sparsity"] is None else percent(row["sparsity"])
+        ratio = row["tokens_per_second"] / (dense["tokens_per_second"] or math.nan)
+        rate, prompt = f"{row['tokens_per_second']:.1f}", f"{row['prompt_seconds']:.3f}"
+        table.append([label, rate, f"{ratio:.2f}×", prompt, size(row["bytes"])])
+    return table
+
+
+def align(table: Table) -> str:
+    # A downloaded report must not send control codes to the terminal.
+    table = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _by_rung(cells: dict[tuple[float, str], str]) -> Table:
+    columns = list(dict.fromkeys(column for _, column in cells))
+    sparsities = sorted({sparsity for sparsity, _ in cells})
+    return [["rung", *columns], *([rung_name(s), *(cells.get((s, name), "") for name in columns)] for s in sparsities)]

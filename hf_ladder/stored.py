@@ -1,0 +1,52 @@
+"""A saved family, read as far as is needed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_NAME
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from .errors import LadderError
+from .family.files import open_family, read_shards
+from .family.manifest import MANIFEST_FILE, Manifest
+from .family.report import REPORT_FILE, read_report
+from .source import Source
+from .untrusted import check_settings
+
+
+class StoredFamily:
+    """Making one reads the manifest and the report. It takes the Hub's download keywords out of `keywords`."""
+
+    def __init__(self, name: str | os.PathLike[str], keywords: dict[str, Any]) -> None:
+        self.source = Source(name, keywords)
+        path = self.fetch(MANIFEST_FILE)
+        self.folder, self.manifest = path.parent, Manifest.read(path)
+        self.report = read_report(self.fetch(REPORT_FILE))
+        if [rung["sparsity"] for rung in self.report["rungs"]] != sorted(rung.sparsity for rung in self.manifest.rungs):
+            raise LadderError(f"The family is damaged: {REPORT_FILE} and {MANIFEST_FILE} list different rungs.")
+
+    def fetch(self, name: str) -> Path:
+        return self.source.require_inside(self.source.fetch(name))
+
+    def fetch_metadata(self) -> None:
+        """Have the config and the tokenizer in `folder`, and check them."""
+        for name in dict.fromkeys([CONFIG_NAME, GENERATION_CONFIG_NAME, *self.manifest.metadata]):
+            self.fetch(name)
+        # transformers reads by name, whatever the manifest lists.
+        for path in (*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")):
+            if path.is_symlink() and path.suffix in (".json", ".jinja", ".txt", ".model"):
+                self.source.require_inside(path)
+            if path.name in (CONFIG_NAME, GENERATION_CONFIG_NAME, "tokenizer_config.json"):
+                check_settings(path)
+
+    def verify_local_tensors(self) -> None:
+        """Check every rung of a folder. A repo's are checked as they are downloaded."""
+        if self.source.is_local:
+            read_shards(self.fetch, self.manifest.base)
+            family = open_family(self.manifest, self.fetch, eagerly=True)
+            for sparsity in family.sparsities:
+                family.part(sparsity, family.names[0], "values")
+
+    def file_sizes(self) -> dict[str, int]:
+        return self.source.sizes(self.manifest.files)

@@ -1,0 +1,1 @@
+"""Training with transformers' Trainer: distilling a family, and fine-tuning a rung."""

@@ -1,0 +1,117 @@
+"""The settings of a distillation."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from transformers import TrainingArguments
+
+from ..errors import LadderError
+from ..sparsity import parse_sparsity
+
+PAPER: dict[str, Any] = {
+    "values": "shared",
+    "start": "dense",
+    "temperature": 2.0,
+    "rungs_per_step": 0,
+    "rung_weights": "equal",
+    "per_rung_vectors": False,
+    "train_embeddings": True,
+    "keep_best": False,
+    "precision": "full",
+    "learning_rate": 1e-4,
+    "vector_rate_factor": 1.0,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "lr_scheduler_type": "constant",
+    "warmup_steps": 0,
+    "max_grad_norm": 0.0,
+    "num_train_epochs": 5,
+    "per_device_train_batch_size": 1,
+    "activation_checkpointing": True,
+    "data": "c4",
+    "num_samples": 128,
+    "seq_len": 2048,
+    "seed": 0,
+}
+
+
+def _option(default: Any, help: str, **flag: Any) -> Any:
+    return field(default=default, metadata={"help": help, **flag})
+
+
+@dataclass
+class LadderDistillationArguments(TrainingArguments):
+    """`TrainingArguments`, with defaults that suit distillation and the settings below."""
+
+    values: str = _option(
+        "auto",
+        "one set of values for all rungs (small), or one for each (best); auto keeps the family's kind",
+        choices=("auto", "shared", "per_rung"),
+    )
+    start: str = _option("family", "the weights that training starts from", choices=("family", "dense"))
+    sparsities: list[float] | None = _option(None, "the rungs to train (all)")
+    temperature: float = _option(1.0, "T, in the loss T² · KL(teacher ‖ student)")
+    rungs_per_step: int = _option(2, "with shared values, how many rungs each update trains; 0 for all")
+    rung_weights: str = _option(
+        "relative",
+        "with shared values: weigh each rung's KL against the one that it starts with, or all alike",
+        choices=("relative", "equal"),
+    )
+    per_rung_vectors: bool = _option(True, "with shared values, end by giving each rung its own norms and biases")
+    train_embeddings: bool = _option(False, "with shared values, train the embeddings, head and routers too")
+    vector_rate_factor: float = _option(12.0, "the learning rate of norms and biases, as a multiple of the other")
+    keep_best: bool = _option(True, "keep only what leaves no rung worse on the held-out rows")
+    precision: str = _option(
+        "auto", "auto samples a large vocabulary, and takes some products in bfloat16", choices=("auto", "full")
+    )
+    data: str = _option("self", "without a train_dataset: self, c4, wikitext2, a file, a folder or a Hub data set id")
+    text_column: str | None = _option(None, "the data set's column of text, messages or token ids")
+    num_samples: int | None = _option(None, "the most rows to train on (as many as the updates can use)")
+    seq_len: int | None = _option(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
+    overwrite: bool = _option(False, "replace a family that is in output_dir")
+
+    num_train_epochs: float | None = _option(None, "passes over the rows (640 updates, in at most five passes)")
+    per_device_train_batch_size: int | None = _option(
+        None, "rows in a training pass, on each device (2,048 tokens' worth)"
+    )
+    per_device_eval_batch_size: int = _option(4, "rows in a held-out pass, on each device")
+    learning_rate: float = _option(3e-4, "the peak learning rate of the matrices")
+    adam_beta1: float = _option(0.8, "Adam's β₁")
+    adam_beta2: float = _option(0.99, "Adam's β₂")
+    warmup_steps: float = _option(0.05, "warm-up at the start of each stage: steps, or below 1 a share")
+    logging_steps: float = _option(10, "updates between logs")
+    save_steps: float = _option(200, "updates between checkpoints")
+    save_total_limit: int | None = _option(2, "the most checkpoints to keep")
+    hub_strategy: str = _option("end", "only the finished family is pushed", choices=("end",))
+
+    def __post_init__(self) -> None:
+        self._check_own()
+        super().__post_init__()
+        self.dataloader_pin_memory &= self.device.type == "cuda"
+
+    @property
+    def place_model_on_device(self) -> bool:
+        """The distiller moves a copy of the weights, for as long as it trains."""
+        return False
+
+    @classmethod
+    def paper(cls, output_dir: str | None = None, **overrides: Any) -> Self:
+        """The paper's recipe. It names no schedule, clipping or weight decay, so there is none."""
+        return cls(output_dir, **PAPER | overrides)
+
+    def _check_own(self) -> None:
+        for name in ("values", "start", "rung_weights", "precision", "hub_strategy"):
+            if (value := getattr(self, name)) not in (choices := self.__dataclass_fields__[name].metadata["choices"]):
+                raise LadderError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+        for name in ("temperature", "vector_rate_factor", "num_train_epochs", "per_device_train_batch_size"):
+            if (value := getattr(self, name)) is not None and not 0 < value < float("inf"):
+                raise LadderError(f"{name} must be above 0, got {value}.")
+        if self.rungs_per_step < 0 or self.learning_rate < 0 or self.max_steps == 0:
+            raise LadderError("rungs_per_step and learning_rate cannot be negative, nor max_steps 0.")
+        if self.sparsities is not None:
+            given = self.sparsities if isinstance(self.sparsities, list | tuple) else [self.sparsities]
+            self.sparsities = [parse_sparsity(value) for value in given]
+        if self.load_best_model_at_end:
+            raise LadderError("load_best_model_at_end does not apply: keep_best keeps each rung's best state.")
+        if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            raise LadderError(f"lr_scheduler_type={self.lr_scheduler_type!r} cannot follow a loss that changes rungs.")

@@ -1,0 +1,201 @@
+"""One distillation: putting rungs into the student, running it, and judging what training made of it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..access.borrowing import without_autocast
+from ..access.heads import LinearHead, find_head, run_to_head
+from ..access.objective import SAMPLED_VOCABULARY, Objective, Reference, head_is_costly
+from ..access.ranks import Ranks
+from ..access.sharding import assign, parameters_at_rest, whole
+from ..errors import LadderError
+from ..rounding import round_at_random
+from ..seeds import keyed_generator
+from .arguments import LadderDistillationArguments
+from .loss import Predictions, distillation_loss, held_out_sums
+from .plan import Stage
+from .results import Results
+from .shortcuts import CheapHeads
+from .student import Masker
+
+#: The head to run the student's hidden states through, if not its own, and the teacher's predictions.
+Lesson = tuple[LinearHead | None, Reference]
+
+
+@dataclass
+class Ledger:
+    """What a checkpoint needs besides tensors. Losses are on the judged rows, keyed by `str(rung)`."""
+
+    identity: dict[str, Any] = field(default_factory=dict)
+    teacher_loss: float = math.nan
+    divergences: dict[str, float] = field(default_factory=dict)
+    before: dict[str, float] = field(default_factory=dict)
+    #: Of the values that are kept.
+    after: dict[str, float] = field(default_factory=dict)
+    judged_at: int = 0
+
+
+class Session:
+    def __init__(
+        self,
+        student: PreTrainedModel,
+        teacher: PreTrainedModel,
+        results: Results,
+        judged_rows: Tensor,
+        args: LadderDistillationArguments,
+        ranks: Ranks,
+    ) -> None:
+        """Call this before the student is wrapped or sharded."""
+        self.results, self.ledger = results, Ledger()
+        self._student, self._teacher, self._args, self._ranks = student, teacher, args, ranks
+        self._rows = judged_rows.to(args.device)
+        self._masker = Masker(student, results.shapes)
+        self._trained = [name for name, parameter in student.named_parameters() if parameter.requires_grad]
+        self._vectors = [name for name in self._trained if student.get_parameter(name).ndim < 2]
+        with torch.no_grad():
+            head, self._teacher_head = find_head(student.eval()), find_head(teacher)
+        is_fixed = not student.get_output_embeddings().weight.requires_grad
+        #: Any other head has to run in the model, on all the tokens.
+        self._head = head.to(args.device) if isinstance(head, LinearHead) and is_fixed else None
+        self._cheap: CheapHeads | None = None
+        #: Norms and biases that the rungs already have their own of. Shared training leaves them alone.
+        self._own_vectors = [] if args.start == "dense" else [name for name in self._vectors if results.differs(name)]
+
+    def measure_input(self) -> None:
+        ledger = self.ledger
+        hidden = {index: self._teach(self._rows[batch]).hidden for index, (batch, _) in enumerate(self._batches())}
+        own = ((batch, hidden[index]) for index, (batch, counts) in enumerate(self._batches()) if counts)
+        ledger.teacher_loss = _finite(Objective(self._teacher_head, self._rows).mean(own, self._ranks), "the teacher")
+        for rung in self.results.rungs:
+            self._write({name: self.results.tensor(rung, name) for name in self._trained})
+            ledger.before[str(rung)], ledger.divergences[str(rung)] = self._measure(rung, hidden)
+        ledger.after = dict(ledger.before)
+
+    def enter(self, stage: Stage) -> None:
+        """Give the student the weights that a stage starts from."""
+        dense = dict(self._teacher.named_parameters()) if self._args.start == "dense" else {}
+        parameters = self._parameters
+        for name in self._trained:
+            if dense and stage.kind != "vectors":
+                value = dense[name].detach()
+            else:
+                value = (
+                    self.results.merged(name) if stage.kind == "shared" else self.results.tensor(stage.rungs[0], name)
+                )
+            assign(parameters[name], value)
+
+    def frozen(self, stage: Stage) -> list[nn.Parameter]:
+        parameters = self._parameters
+        return [parameters[name] for name in set(self._trained) - set(self._trained_in(stage))]
+
+    @contextmanager
+    def standing_on(self, rung: float, stage: Stage) -> Iterator[None]:
+        if stage.kind == "shared" and self._own_vectors:
+            self._write({name: self.results.tensor(rung, name) for name in self._own_vectors})
+        with self._masker.masking(self.results.bits(rung)):
+            yield
+
+    def take_shortcuts(self, rows: Tensor) -> None:
+        """`rows` are some training rows."""
+        if self._head is None or self._head.width < 2 * SAMPLED_VOCABULARY:
+            return
+        rows, targets = rows.to(self._args.device), sum(map(math.prod, self.results.shapes.values()))
+        hidden = torch.cat([self._teach(batch).hidden for batch in rows.split(self._args.per_device_eval_batch_size)])
+        # The sample's weights are right for the softmax as it is, and not for a heated one.
+        samples = self._args.temperature == 1 and head_is_costly(self._head.weight.numel(), targets)
+        self._cheap = CheapHeads(self._head, Reference(self._teacher_head, hidden), rows, samples, self._args.seed)
+
+    def teach(self, ids: Tensor, update: int) -> Lesson:
+        heads = self._cheap.draw(update, self._ranks.index) if self._cheap else (self._head, self._teacher_head)
+        return heads[0], Reference(heads[1], self._teach(ids).hidden)
+
+    def loss(self, wrapped: nn.Module, ids: Tensor, lesson: Lesson) -> Tensor:
+        predicted, anchor = self._predict(wrapped, ids, lesson[0])
+        return distillation_loss(predicted, lesson[1], self._args.temperature) + anchor
+
+    def judge(self, stage: Stage, update: int) -> dict[float, float]:
+        """Measure the stage's rungs as they would be saved, and keep their values if they are good enough."""
+        names, ledger = self._trained_in(stage), self.ledger
+        parameters = self._parameters
+        exact = {name: whole(parameters[name]).to("cpu", copy=True) for name in names}
+        rounded = {name: self._rounded(name, tensor, update) for name, tensor in exact.items()}
+        self._write(rounded)
+        losses = {}
+        for rung in self.results.rungs if stage.kind == "shared" else stage.rungs:
+            self._write({name: self.results.tensor(rung, name) for name in self._trained if name not in rounded})
+            losses[rung] = self._measure(rung)[0]
+        self._write(exact)
+        if stage.kind == "shared":
+            is_good = all(loss <= ledger.before[str(rung)] for rung, loss in losses.items())
+        else:
+            is_good = all(loss < ledger.after[str(rung)] for rung, loss in losses.items())
+        if is_good or not self._args.keep_best:
+            self.results.keep(None if stage.kind == "shared" else stage.rungs[0], rounded)
+            ledger.after |= {str(rung): loss for rung, loss in losses.items()}
+        ledger.judged_at = update
+        return losses
+
+    @property
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        return parameters_at_rest(self._student)
+
+    def _trained_in(self, stage: Stage) -> Sequence[str]:
+        if stage.kind == "shared":
+            return [name for name in self._trained if name not in self._own_vectors]
+        return self._vectors if stage.kind == "vectors" else self._trained
+
+    def _write(self, tensors: Mapping[str, Tensor]) -> None:
+        parameters = self._parameters
+        for name, tensor in tensors.items():
+            assign(parameters[name], tensor)
+
+    def _rounded(self, name: str, tensor: Tensor, update: int) -> Tensor:
+        dtype = self.results.dtypes[name]
+        if dtype == tensor.dtype:
+            return tensor
+        drawn = round_at_random(tensor, dtype, keyed_generator(self._args.seed, "rounding", update, name))
+        return torch.where(tensor.to(dtype) == tensor, tensor.to(dtype), drawn)
+
+    def _teach(self, ids: Tensor) -> Reference:
+        with torch.no_grad():
+            hidden = run_to_head(self._teacher, ids.to(self._teacher.device))[0]
+        return Reference(self._teacher_head, hidden.to(ids.device))
+
+    def _predict(self, wrapped: nn.Module, ids: Tensor, head: LinearHead | None) -> tuple[Predictions, Tensor | float]:
+        """Also a zero to add to the loss: DDP and FSDP expect a gradient at the model's own output."""
+        if head is None:
+            return Predictions(None, wrapped(input_ids=ids, use_cache=False)[0]), 0.0
+        hidden, logits = run_to_head(self._student, ids, wrapped)
+        return Predictions(head, hidden), 0 * logits.flatten()[0]
+
+    def _batches(self) -> Iterator[tuple[Tensor, bool]]:
+        """This process's rows, and whether they count: under FSDP, all must make the same number of passes."""
+        batches = torch.arange(len(self._rows)).split(self._args.per_device_eval_batch_size)
+        for first in range(0, len(batches), self._ranks.count):
+            index = first + self._ranks.index
+            yield batches[index % len(batches)], index < len(batches)
+
+    @torch.no_grad()
+    def _measure(self, rung: float, teacher_hidden: Mapping[int, Tensor] | None = None) -> tuple[float, float]:
+        """The loss and, given the teacher's predictions, the KL."""
+        sums = torch.zeros(2, dtype=torch.float64, device=self._rows.device)
+        with self._masker.masking(self.results.bits(rung)), without_autocast(self._student.eval()):
+            for index, (batch, counts) in enumerate(self._batches()):
+                lesson = Reference(self._teacher_head, teacher_hidden[index]) if teacher_hidden else None
+                predicted = self._predict(self._student, self._rows[batch], self._head)[0]
+                sums += counts * held_out_sums(predicted, self._rows[batch], lesson)
+        loss, divergence = self._ranks.sum(sums).tolist()
+        return _finite(loss / self._rows[:, 1:].numel(), f"rung {rung}"), divergence / self._rows.numel()
+
+
+def _finite(loss: float, whose: str) -> float:
+    if not math.isfinite(loss):
+        raise LadderError(f"The held-out loss of {whose} is not finite. The family is as it was.")
+    return loss

@@ -1,0 +1,49 @@
+"""Finding the teacher, and its predictions."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..access.borrowing import swapped_data, working_dtype
+from ..access.calibration import find_tokenizer
+from ..access.checks import check_model
+from ..errors import LadderError
+from ..loading import find_base_model, load_dense
+
+
+def find_teacher(teacher: Any, student: PreTrainedModel) -> PreTrainedModel:
+    if teacher is None:
+        teacher = find_base_model(student, "Name the dense model with teacher= (--teacher).")
+    elif isinstance(teacher, str | Path):
+        teacher = load_dense(str(teacher), device="cpu")
+    check_model(teacher)
+    if teacher is student:
+        raise LadderError("The teacher is the student itself: load the dense model a second time.")
+    theirs, ours = (each.get_output_embeddings().weight.shape[0] for each in (teacher, student))
+    if theirs != ours:
+        raise LadderError(f"The teacher has a vocabulary of {theirs} tokens, but the family has {ours}.")
+    own = student.ladder.tokenizer
+    if own is not None and (other := find_tokenizer(teacher.name_or_path)) is not None:
+        ids = own.get_vocab()
+        if clash := next((token for token, number in other.get_vocab().items() if ids.get(token) != number), None):
+            raise LadderError(f"The teacher has another vocabulary than the family: they differ on {clash!r}.")
+    return teacher
+
+
+@contextmanager
+def teaching(teacher: PreTrainedModel, device: torch.device) -> Iterator[None]:
+    """Have the teacher on `device`, unless accelerate has placed it, in a dtype that is safe and quick there."""
+    swaps = []
+    if not hasattr(teacher, "hf_device_map"):
+        tensors = chain(teacher.parameters(), teacher.buffers())
+        swaps = [(tensor, device, working_dtype(tensor.dtype, device)) for tensor in tensors]
+    with swapped_data(swaps), ExitStack() as undo:
+        for module in teacher.modules():
+            undo.callback(setattr, module, "training", module.training)
+        teacher.eval()
+        yield

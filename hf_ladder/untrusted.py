@@ -1,0 +1,57 @@
+"""The JSON files of a family that transformers reads. They must not make it run code, or build a huge model."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import LadderError
+
+_MAX_BYTES = 16 << 20
+#: Settings that have transformers fetch a kernel or a quantizer, or read other files. Saving writes none of them.
+_FORBIDDEN = (
+    "attn_implementation",
+    "experts_implementation",
+    "quantization_config",
+    "transformers_weights",
+    "configuration_files",
+    "custom_generate",
+    "fast_tokenizer_files",
+)
+_MAX_REPEATS = 4096
+_MAX_SIZE = 1 << 31
+
+
+def check_settings(path: Path) -> None:
+    """`path` is config.json, generation_config.json or tokenizer_config.json."""
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
+        entries = list(_entries(dict(json.loads(path.read_bytes()))))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise LadderError(f"The family's {path.name} is damaged: {error}") from None
+    for key, value in entries:
+        if value and any(word in key for word in _FORBIDDEN):
+            raise LadderError(f"The family's {path.name} sets {key}, which a family may not: it could run code.")
+        if key.endswith("_file") and isinstance(value, str) and Path(value).name != value:
+            raise LadderError(f"The family's {path.name} names a file outside the family: {value!r}.")
+        if path.name == "config.json" and type(value) is int and value > _limit(key):
+            raise LadderError(f"The family's config.json has an absurd {key} of {value:,}.")
+
+
+def _limit(key: str) -> float:
+    """Even on the meta device, a model builds each of its layers, and some build a table for each position."""
+    words = set(key.split("_"))
+    if words & {"layers", "layer", "blocks", "depth"} and not words & {"size", "dim", "vocab"}:
+        return _MAX_REPEATS
+    return _MAX_SIZE if words & {"positions", "position", "size", "dim"} else float("inf")
+
+
+def _entries(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield key, inner
+            yield from _entries(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _entries(inner)
