@@ -16,6 +16,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_ladder import (
+    LadderDistillationArguments,
+    LadderDistiller,
     LadderError,
     LadderPruner,
     LadderPruningConfig,
@@ -53,10 +55,15 @@ def exercise(model: Any, dense: Any, folder: Path) -> str:
     assert torch.equal(logits(loaded), expected), "the loaded family gives other logits"
     loaded.ladder.export(folder / "plain")
     plain = transformers.AutoModelForCausalLM.from_pretrained(folder / "plain")
-    assert torch.equal(logits(plain), expected), "the export gives other logits"
+    # A product can round differently on weights that lie at another address.
+    torch.testing.assert_close(logits(plain), expected, rtol=1e-6, atol=1e-7, msg="the export gives other logits")
+    sparse = load_ladder(folder / "family", runtime="sparse")
+    torch.testing.assert_close(
+        logits(sparse), expected, rtol=1e-3, atol=1e-4, msg="the sparse runtime gives other logits"
+    )
     share = model.ladder.report["model"]["target_weights"] / model.num_parameters()
     settings = LadderDistillationArguments(
-        folder / "run", max_steps=1, save_strategy="no", disable_tqdm=True, keep_best=False
+        folder / "run", max_steps=1, learning_rate=1e-2, save_strategy="no", disable_tqdm=True, keep_best=False
     )
     distiller = LadderDistiller(loaded, dense, settings, ROWS)
     distiller.remove_callback(transformers.PrinterCallback)

@@ -16,7 +16,7 @@ from . import protocol
 from .jobs import NINE, PYTHIA
 from .results import markdown_table
 
-UPDATES = (64, 640)
+JOBS = ("input", "default-64", "default-640", "paper-640")
 
 
 class CpuLimit(TrainerCallback):
@@ -90,16 +90,15 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
 
 def main() -> None:
-    jobs = ["input", *(f"{recipe}-{updates}" for updates in UPDATES for recipe in ("default", "paper"))]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.distillation", description=__doc__)
     parser.add_argument("--data", required=True, type=Path)
     parser.add_argument("--output", required=True, type=Path, help="finished jobs found here are not run again")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
-    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     args.output.mkdir(parents=True, exist_ok=True)
-    paths = {job: args.output / f"{job}.json" for job in jobs}
+    paths = {job: args.output / f"{job}.json" for job in JOBS}
     for job in args.jobs:
         if not paths[job].exists():
             paths[job].write_text(json.dumps(run(job, args), indent=1) + "\n")

@@ -14,7 +14,8 @@ _NAMES_BY_SIZE = {
     64: """max_position_embeddings n_positions max_seq_len max_target_positions context_length seq_length
         original_max_position_embeddings""",
     48: """intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff
-        intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size feed_forward_size""",
+        intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size feed_forward_size
+        first_dense_intermediate_size mlp_only_intermediate_size""",
     32: """hidden_size d_model n_embd emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width
         attention_hidden_size input_embedding_size output_embedding_size vision_output_dim out_hidden_size""",
     24: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
@@ -47,13 +48,14 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 8},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
@@ -84,4 +86,8 @@ def tiny_model(model_type: str) -> PreTrainedModel:
     if size > _MAX_PARAMETERS:
         raise ValueError(f"its config does not shrink below {size:,} parameters")
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and not module.weight.any():  # it would count as pruned already
+            torch.nn.init.normal_(module.weight, std=0.02)
+    return model

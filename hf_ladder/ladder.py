@@ -27,6 +27,9 @@ from .store import Workspace
 class Ladder:
     """A model's family. It is a plain attribute: the model's modules and state dict know nothing of it."""
 
+    #: How the model holds its targets.
+    runtime = "dense"
+
     def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
         self._model = model
         self._sparsity = sparsity
@@ -177,7 +180,7 @@ class Ladder:
 
     def _tensors_of(self, model: nn.Module) -> dict[str, Tensor]:
         tensors = real_tensors(model)
-        for name in self.family.names:
+        for name in self._names_in(model):
             shape = self.family.shapes.get(name)
             if name not in tensors or shape not in (None, tensors[name].shape):
                 hint = " Merge its adapter first." if hasattr(model, "peft_config") else ""
@@ -189,4 +192,7 @@ class Ladder:
                     f"{name} is sharded. Save it with trainer.save_model(), and make a family of that checkpoint "
                     "with apply_ladder at the same sparsity."
                 )
-        return {name: tensors[name] for name in self.family.names}
+        return {name: tensors[name] for name in self._names_in(model)}
+
+    def _names_in(self, model: nn.Module) -> tuple[str, ...]:
+        return self.family.names

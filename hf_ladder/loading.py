@@ -21,6 +21,7 @@ from .family.manifest import MANIFEST_FILE
 from .family.verify import verify_shapes
 from .ladder import Ladder
 from .source import Source
+from .sparse_ladder import SparseLadder, sparse_device
 from .store import Tensors
 from .stored import StoredFamily
 
@@ -55,10 +56,10 @@ def load_ladder(
     tensors = read_shards(stored.fetch, stored.manifest.base)
     _verify(skeleton, rungs, rung, tensors)
 
-    def build(targets: Tensors, **options: Any) -> PreTrainedModel:
+    def build(targets: Tensors) -> PreTrainedModel:
         weights = tensors | {name: rungs.tensor(rung, name) for name in rungs.overrides} | targets
         model, loading = type(skeleton).from_pretrained(
-            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, **kwargs | options
+            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, **kwargs
         )
         if loading["missing_keys"]:
             raise LadderError(f"The family is damaged: it lacks {min(loading['missing_keys'])}.")
@@ -66,9 +67,13 @@ def load_ladder(
         return model
 
     if runtime == "sparse":
-        from .sparse_ladder import load_sparse
-
-        return load_sparse(build, rungs, rung, stored.report, tokenizer, kwargs.pop("device_map", None))
+        # Stand-ins that take no memory, already in the dtype that from_pretrained would convert them to.
+        wanted = (config.dtype or torch.float32) if dtype in ("auto", None) else dtype
+        zero = torch.zeros((), dtype=getattr(torch, wanted) if isinstance(wanted, str) else wanted)
+        device = sparse_device(kwargs.pop("device_map", None))
+        model = build({name: zero.expand(shape) for name, shape in rungs.shapes.items()})
+        model.ladder = SparseLadder(model, rungs, rung, stored.report, tokenizer)
+        return model.to(device)
     model = build({name: rungs.tensor(rung, name) for name in rungs.shapes})
     model.ladder = Ladder(model, rungs, rung, stored.report, tokenizer)
     return model
@@ -150,7 +155,7 @@ def is_family(name: str, **kwargs: Any) -> bool:
 def find_base_model(model: PreTrainedModel, advice: str, **options: Any) -> PreTrainedModel:
     """Load the model that a family was pruned from, on the CPU. A namesake with other weights will not do."""
     origin, own = model.ladder.report["model"]["origin"], Path(model.name_or_path)
-    if 0 in model.ladder.sparsities and not model.ladder.changed_tensor():
+    if 0 in model.ladder.sparsities and model.ladder.runtime == "dense" and not model.ladder.changed_tensor():
         dense = copy.deepcopy(model)
         dense.ladder.select(0)
         if is_origin(dense, origin, model):

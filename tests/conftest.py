@@ -1,8 +1,17 @@
+import time
+from types import SimpleNamespace
+
+import huggingface_hub
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
-from .tiny import make_tokenizer
+from hf_ladder.outputs import card
+
+from .stand_in_hub import TOKEN, Hub
+from .tiny import make_model, make_texts, make_tokenizer
 
 transformers.logging.disable_progress_bar()
 # Tiny tensors gain nothing from threads, and lose much when the cores are shared.
@@ -12,3 +21,41 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def tokenizer():
     return make_tokenizer()
+
+
+@pytest.fixture(autouse=True)
+def cards_without_plots(request, monkeypatch):
+    """Drawing takes far longer than all the rest of a tiny family's save."""
+    if "plots" not in request.keywords:
+        monkeypatch.setattr(card, "write_plots", lambda *args: [])
+
+
+@pytest.fixture
+def workspace(tokenizer, tmp_path, monkeypatch):
+    """A working folder with a checkpoint, `base`, and `text.txt`."""
+    monkeypatch.chdir(tmp_path)
+    make_model("qwen3", torch.bfloat16).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    (tmp_path / "text.txt").write_text("\n".join(make_texts()))
+    return tmp_path
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points the real client at a stand-in, with an empty cache."""
+    server = Hub()
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", server.url)
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield server
+    server.shutdown()
+    server.server_close()

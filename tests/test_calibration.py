@@ -19,7 +19,7 @@ def calibrate(data, tokenizer=None, model=None, **settings):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub_data(monkeypatch):
     """Stands in for the Hub's data sets, and records what was asked for."""
     calls = []
 
@@ -106,9 +106,9 @@ def test_default_sizes_do_not_follow_a_long_context(context, length):
     assert calibrate(None, model=model, num_samples=None, seq_len=None).rows.shape == (32, length)
 
 
-def test_c4_windows_lie_within_the_recorded_documents(tokenizer, hub):
+def test_c4_windows_lie_within_the_recorded_documents(tokenizer, hub_data):
     calibration = calibrate(None, tokenizer, calibration="c4", num_samples=30)
-    assert hub[0][0][0] == "allenai/c4" and hub[0][1]["streaming"]
+    assert hub_data[0][0][0] == "allenai/c4" and hub_data[0][1]["streaming"]
     documents = tokenizer(["w5 w6", *TEXTS], add_special_tokens=False)["input_ids"]
     places = zip(calibration.provenance["documents"], calibration.provenance["offsets"], strict=True)
     assert calibration.rows.tolist() == [documents[index][offset : offset + 10] for index, offset in places]
@@ -117,15 +117,15 @@ def test_c4_windows_lie_within_the_recorded_documents(tokenizer, hub):
 
 
 @pytest.mark.parametrize(("source", "repo"), [("wikitext2", "Salesforce/wikitext"), ("me/corpus", "me/corpus")])
-def test_hub_sources_are_streamed(source, repo, tokenizer, hub):
+def test_hub_sources_are_streamed(source, repo, tokenizer, hub_data):
     assert calibrate(None, tokenizer, calibration=source).rows.shape == (4, 10)
-    assert hub[0][0][0] == repo and hub[0][1]["streaming"]
+    assert hub_data[0][0][0] == repo and hub_data[0][1]["streaming"]
 
 
 def test_scarce_text_shrinks_only_a_default_size(tokenizer, caplog):
     assert len(calibrate(TEXTS[:2], tokenizer, num_samples=None).rows) == 3
     assert "only 3 of" in caplog.text
-    with pytest.raises(LadderError, match="Too little calibration text: 30 tokens"):
+    with pytest.raises(LadderError, match="Too little text: 30 tokens"):
         calibrate(TEXTS[:2], tokenizer)
 
 
@@ -140,7 +140,7 @@ def test_scarce_text_shrinks_only_a_default_size(tokenizer, caplog):
         (torch.ones(2, 5), "integers"),
         (torch.tensor([[1]]), "two tokens"),
         (make_rows(1, 33), "context"),
-        ([{"body": "w5"}], "text_column"),
+        ([{"story": "w5"}], "text_column"),
         ([{"input_ids": "[4, 5]"}], "holds text"),
         ([1.5], "not text"),
         (7, "cannot be a int"),

@@ -12,15 +12,9 @@ from safetensors.torch import load_file
 from hf_ladder import LadderPruner, load_ladder
 from hf_ladder.cli import main
 
-from .tiny import make_model, make_texts
+from .tiny import make_model
 
-
-@pytest.fixture(autouse=True)
-def workspace(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    make_model("qwen3", torch.bfloat16).save_pretrained("base")
-    tokenizer.save_pretrained("base")
-    (tmp_path / "text.txt").write_text("\n".join(make_texts()))
+pytestmark = pytest.mark.usefixtures("workspace")
 
 
 def run(command):
@@ -75,7 +69,8 @@ def test_flags_override_a_preset_and_a_family_goes_on(capsys):
         ("prune . --output out", "has no config.json"),
         ("prune t5 --output out", "not a causal"),
         ("prune classifier --output out", "lacks lm_head"),
-        ("inspect base", "has no ladder.json"),
+        ("inspect .", "has no config.json"),
+        ("prune base", "--output DIR"),
         ("export base --sparsity 0.5 --output base", "not an empty folder"),
     ],
 )

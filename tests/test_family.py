@@ -134,7 +134,7 @@ def test_no_path_or_text_is_saved(tokenizer, tmp_path):
     apply_ladder(model, LadderPruningConfig(sparsities=0.2, calibration=private / "notes.txt"))
     model.ladder.save_pretrained(tmp_path / "family")
     for path, content in contents(tmp_path / "family").items():
-        assert path.suffix in (".json", ".safetensors", ".jinja")
+        assert path.suffix in (".json", ".safetensors", ".jinja", ".md")
         assert b"private-folder" not in content and make_texts()[0].encode() not in content
     assert load_ladder(tmp_path / "family").ladder.tokenizer.chat_template == tokenizer.chat_template
 

@@ -41,8 +41,9 @@ def changed(change):
     return model
 
 
-def share_a_matrix(model):
-    model.model.layers[1].mlp.up_proj.weight = model.model.layers[0].mlp.up_proj.weight
+def multiply_in_another_way(model):
+    layer = model.model.layers[1].mlp.up_proj
+    layer.forward = lambda inputs: torch.einsum("bti,oi->bto", inputs, layer.weight)
 
 
 @pytest.mark.parametrize(
@@ -53,14 +54,13 @@ def share_a_matrix(model):
         (lambda: transformers.LlamaForSequenceClassification(make_model().config), "not a causal"),
         (lambda: make_model("bert", intermediate_size=24), "sees later tokens"),
         (lambda: changed(lambda m: setattr(m.config, "quantization_config", {"bits": 4})), "quantized"),
-        (lambda: make_model().to("meta"), "whole on one"),
+        (lambda: make_model().to("meta"), "is on meta"),
         (lambda: changed(lambda m: m.model.norm.weight.data.fill_(torch.nan)), "model.norm.weight holds NaN"),
-        (lambda: changed(share_a_matrix), "shared between modules"),
-        (lambda: changed(lambda m: m.model.layers[0].add_module("idle", torch.nn.Linear(2, 2).to(m.device))), "idle"),
+        (lambda: changed(multiply_in_another_way), "not used in a plain matrix product"),
+        (lambda: changed(lambda m: m.model.layers[0].add_module("experts", torch.nn.ModuleList())), "each expert in"),
+        (lambda: make_model("mpt", max_seq_len=8), "exceed the model's context"),
         (lambda: make_model("rwkv", intermediate_size=24, attention_hidden_size=16), "rescales"),
-        (lambda: make_model("xlm", causal=True), "several lists"),
         (lambda: torch.inference_mode()(make_model)(), "inference mode"),
-        (lambda: make_model("mixtral", intermediate_size=24, num_key_value_heads=1), "mixture of experts"),
     ],
 )
 def test_refused_models(build, message):

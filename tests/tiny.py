@@ -33,6 +33,9 @@ ARCHITECTURES = {
     "opt-350m": ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 8, "do_layer_norm_before": False, "init_std": 0.25}),
     "gpt_neox": ("gpt_neox", {"intermediate_size": 24}),
     "gpt2": ("gpt2", {"n_inner": 24}),
+    "mixtral": ("mixtral", _GATED | {"num_local_experts": 4}),
+    # Experts that are stored as (inputs, outputs).
+    "gpt_oss": ("gpt_oss", _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     # Capped logits, and blocks that get different attention masks.
     "gemma2": ("gemma2", _GATED | {"final_logit_softcapping": 2.0, "sliding_window": 4}),
 }
@@ -104,3 +107,23 @@ def log_loss(model, rows):
 def divergence(dense, model, rows):
     wanted, got = log_probabilities(dense, rows), log_probabilities(model, rows)
     return (wanted.exp() * (wanted - got)).sum(-1).mean().item()
+
+
+def rung_snapshots(model):
+    found = {}
+    for rung in model.ladder.sparsities:
+        with model.ladder.visiting(rung):
+            found[rung] = snapshot(model)
+    return found
+
+
+def same_rungs(first, second):
+    ours, theirs = rung_snapshots(first), rung_snapshots(second)
+    return ours.keys() == theirs.keys() and all(same_bits(ours[rung], theirs[rung]) for rung in ours)
+
+
+def run_snippet(card):
+    """The model that a card's Python loads."""
+    names = {}
+    exec(card.split("```python\n")[1].split("\n```")[0], names)
+    return names["model"]

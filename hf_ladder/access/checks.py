@@ -12,6 +12,7 @@ from .placement import head_device
 from .targets import Target, find_targets
 
 _NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
+INFERENCE_ONLY = 'A model with runtime="sparse" is for inference. Load it with runtime="dense" for this.'
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -19,7 +20,10 @@ def check_checkpoint(config: PreTrainedConfig) -> None:
     """What can be told before any weights are loaded."""
     _check_settings(config)
     if type(config).__module__.startswith("transformers.") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model.")
+        raise LadderError(
+            f"To AutoModelForCausalLM, the type {config.model_type!r} is not a causal language model, so a family of "
+            "it could not be loaded."
+        )
 
 
 def _check_settings(config: PreTrainedConfig) -> None:
@@ -40,7 +44,13 @@ def check_model(model: object) -> None:
     check_checkpoint(model.config)
 
 
+def check_dense_runtime(model: PreTrainedModel) -> None:
+    if hasattr(model, "ladder") and model.ladder.runtime != "dense":
+        raise LadderError(INFERENCE_ONLY)
+
+
 def check_weights(model: PreTrainedModel) -> None:
+    check_dense_runtime(model)
     for name, parameter in model.named_parameters():
         if parameter.device.type not in ("cpu", "cuda"):
             raise LadderError(f"Weights must be on CPU or CUDA devices, but {name} is on {parameter.device}.")

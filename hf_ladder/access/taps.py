@@ -21,7 +21,7 @@ InputObserver = Callable[[Target, Part, Tensor], None]
 #: been used by then, so the observer may change them.
 GradientObserver = Callable[[Target, Part, Tensor, Tensor], None]
 
-_MATMULS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
+MATMULS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Taps(TorchFunctionMode):
             product = self._product(args[0], args[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))
         elif func is torch.addmm and not kwargs:
             product = self._product(args[1], args[2].mT, args[0])
-        elif func in _MATMULS and not kwargs and min(args[0].ndim, args[1].ndim) > 1:
+        elif func in MATMULS and not kwargs and min(args[0].ndim, args[1].ndim) > 1:
             product = self._product(args[0], args[1].mT)
             if product is None and (flipped := self._product(args[1].mT, args[0])) is not None:
                 product = flipped.mT

@@ -81,7 +81,7 @@ def working_targets(model: PreTrainedModel, targets: Sequence[Target]) -> list[T
             "calibrated. Leave them out with exclude_modules."
         )
     if not reached:
-        raise LadderError(f"None of the matrices to prune, such as {targets[0].name}, runs on text.")
+        raise LadderError(f"No gradient of the predictions on text reaches the matrices, such as {targets[0].name}.")
     if idle := [target.name for target in targets if target not in reached]:
         logger.warning("%d matrices, such as %s, do not shape predictions on text, and stay dense.", len(idle), idle[0])
     return [target for target in targets if target in reached]

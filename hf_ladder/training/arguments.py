@@ -75,10 +75,10 @@ class LadderDistillationArguments(TrainingArguments):
         None, "rows in a training pass, on each device (2,048 tokens' worth)"
     )
     per_device_eval_batch_size: int = _option(4, "rows in a held-out pass, on each device")
-    learning_rate: float = _option(3e-4, "the peak learning rate of the matrices")
+    learning_rate: float | None = _option(None, "the matrices' peak rate (up to 3e-4, by a stage's KL and length)")
     adam_beta1: float = _option(0.8, "Adam's β₁")
     adam_beta2: float = _option(0.99, "Adam's β₂")
-    warmup_steps: float = _option(0.05, "warm-up at the start of each stage: steps, or below 1 a share")
+    warmup_steps: float = _option(0.1, "warm-up at the start of each stage: steps, or below 1 a share")
     logging_steps: float = _option(10, "updates between logs")
     save_steps: float = _option(200, "updates between checkpoints")
     save_total_limit: int | None = _option(2, "the most checkpoints to keep")
@@ -106,7 +106,7 @@ class LadderDistillationArguments(TrainingArguments):
         for name in ("temperature", "vector_rate_factor", "num_train_epochs", "per_device_train_batch_size"):
             if (value := getattr(self, name)) is not None and not 0 < value < float("inf"):
                 raise LadderError(f"{name} must be above 0, got {value}.")
-        if self.rungs_per_step < 0 or self.learning_rate < 0 or self.max_steps == 0:
+        if self.rungs_per_step < 0 or (self.learning_rate or 0) < 0 or self.max_steps == 0:
             raise LadderError("rungs_per_step and learning_rate cannot be negative, nor max_steps 0.")
         if self.sparsities is not None:
             given = self.sparsities if isinstance(self.sparsities, list | tuple) else [self.sparsities]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from ..access.borrowing import without_autocast
+from ..access.checks import check_dense_runtime
 from ..access.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from ..bits import pack, unpack
 from ..config import LadderPruningConfig
@@ -59,6 +60,7 @@ class LadderCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         check_strategy(AcceleratorState())
+        check_dense_runtime(model)
         self._schedule = self._checked_schedule(args, state, model)
         self._masks = {}
         passed = [sparsity for step, sparsity in self._schedule.items() if step <= state.global_step]

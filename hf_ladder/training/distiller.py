@@ -30,7 +30,7 @@ from ..outputs.summary import distillation_table
 from ..sparsity import percent
 from .arguments import PAPER, LadderDistillationArguments
 from .data import DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS, batch_size, prepare_data, rows_per_update
-from .plan import Plan
+from .plan import DEFAULT_RATE, Plan
 from .results import Results, check_students
 from .session import Ledger, Session
 from .student import detached_copy, lent
@@ -84,6 +84,8 @@ class LadderDistiller(Trainer):
         with teaching(self.teacher, args.device), torch.no_grad():
             self._data = prepare_data(self.teacher, tokenizer, args, train_dataset, eval_dataset, self._ranks)
         _settle_length(args, *self._data.training.ids.shape)
+        self._scales_rate = args.learning_rate is None
+        args.learning_rate = DEFAULT_RATE if self._scales_rate else args.learning_rate
         if args.n_gpu > 1:
             logger.warning("Only one GPU is used. To use them all, start with accelerate launch or torchrun.")
             args._n_gpu = 1
@@ -179,7 +181,7 @@ class LadderDistiller(Trainer):
         if not self._active.ledger.before:
             self._active.measure_input()
         divergences = {rung: self._active.ledger.divergences[str(rung)] for rung in self._rungs}
-        plan = self._plan = Plan(self.args, self._shared, divergences, num_training_steps)
+        plan = self._plan = Plan(self.args, self._shared, divergences, num_training_steps, self._scales_rate)
         if self.lr_scheduler is None:
             self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda update: plan.rate(update))
         return self.lr_scheduler
@@ -243,6 +245,7 @@ class LadderDistiller(Trainer):
 
     def _identity(self) -> dict[str, Any]:
         settings = {name: getattr(self.args, name) for name in _RECORDED}
+        settings["learning_rate"] = None if self._scales_rate else self.args.learning_rate
         made = [[model.ladder.report[key] for key in ("rungs", "distillations")] for model in self.models]
         return {name: getattr(value, "value", value) for name, value in settings.items()} | {
             "data": self._data.provenance["sha256"],

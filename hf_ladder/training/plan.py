@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import harmonic_mean
 from typing import Literal
 
 import torch
@@ -20,6 +21,10 @@ _MAX_CHECKS = 4
 _MIN_STEPS_BETWEEN_CHECKS = 50
 #: Keeps a rung that is almost the teacher from taking all the weight.
 _KL_FLOOR = 0.02
+DEFAULT_RATE = 3e-4
+_KL_FOR_FULL_RATE = 1.5
+_STEPS_FOR_FULL_RATE = 150
+_MIN_STAGE_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,21 @@ class Plan:
     """Rungs with their own values are trained one after another, so the memory is that of one fine-tuning."""
 
     def __init__(
-        self, args: LadderDistillationArguments, shared: bool, divergences: Mapping[float, float], updates: int
+        self,
+        args: LadderDistillationArguments,
+        shared: bool,
+        divergences: Mapping[float, float],
+        updates: int,
+        scales_rate: bool,
     ) -> None:
         """`divergences` has the KL from the teacher of each rung to train. A rung's share of the updates follows it."""
-        self._args, self._divergences = args, divergences
+        self._args, self._divergences, self._scales_rate = args, divergences, scales_rate
         self.stages: list[Stage] = []
         done = 0
         if shared:
             done = updates - int(updates * _VECTOR_SHARE) if args.per_rung_vectors else updates
             self.stages.append(Stage("shared", tuple(divergences), 0, done))
-        needs = torch.tensor([1 + int(1e6 * max(divergence, 0)) for divergence in divergences.values()])
-        for rung, count in zip(divergences, apportion(updates - done, needs).tolist(), strict=True):
+        for rung, count in _shares(divergences, updates - done).items():
             if count:
                 self.stages.append(Stage("vectors" if shared else "rung", (rung,), done, done + count))
                 done += count
@@ -75,7 +84,14 @@ class Plan:
         stage = self.stage(update)
         warm_up, schedule = self._schedules[stage]
         # transformers' warm-up begins at zero, which would waste an update in every stage.
-        return schedule.lr_lambdas[0](update - stage.start + (warm_up > 0))
+        return schedule.lr_lambdas[0](update - stage.start + (warm_up > 0)) * self._peak(stage)
+
+    def _peak(self, stage: Stage) -> float:
+        """Adam's steps have one size whatever is left to gain: at full rate, a near or short stage does harm."""
+        if not self._scales_rate:
+            return 1.0
+        divergence = harmonic_mean([max(self._divergences[rung], 0) + _KL_FLOOR for rung in stage.rungs])
+        return min(1, divergence / _KL_FOR_FULL_RATE) * min(1, (stage.end - stage.start) / _STEPS_FOR_FULL_RATE) ** 0.5
 
     @cached_property
     def _schedules(self) -> dict[Stage, tuple[int, torch.optim.lr_scheduler.LambdaLR]]:
@@ -92,3 +108,12 @@ class Plan:
     def _sample(self, rungs: Sequence[float], first: int, count: int) -> list[float]:
         order = torch.randperm(len(rungs), generator=keyed_generator(self._args.seed, "rungs")).tolist()
         return [rungs[order[(first + index) % len(rungs)]] for index in range(count)]
+
+
+def _shares(divergences: Mapping[float, float], updates: int) -> dict[float, int]:
+    """In proportion to the KL. A rung that would get too few updates to gain from leaves them to the others."""
+    least = min(_MIN_STAGE_STEPS, updates // (2 * len(divergences)))
+    needs = {rung: 1 + int(1e6 * max(divergence, 0)) for rung, divergence in divergences.items()}
+    while min(needs.values()) * updates < least * sum(needs.values()):
+        del needs[min(needs, key=needs.__getitem__)]
+    return dict(zip(needs, apportion(updates, torch.tensor(list(needs.values()))).tolist(), strict=True))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..access.checks import check_dense_runtime
 from ..bits import pack, unpack
 from ..errors import LadderError
 from ..family.builder import FamilyBuilder
@@ -26,6 +27,7 @@ def check_students(models: Sequence[Any]) -> None:
     if not models or not all(isinstance(model, PreTrainedModel) and hasattr(model, "ladder") for model in models):
         raise LadderError("The model has no family to distil: prune it with apply_ladder, or use load_ladder.")
     for model in models:
+        check_dense_runtime(model)
         model.ladder.require_unchanged()
         if hasattr(model, "hf_device_map") and len(set(model.hf_device_map.values())) > 1:
             raise LadderError("Load the family on one device. To spread its training over several, use FSDP2.")

@@ -1,0 +1,1 @@
+"""The sparse runtime: target matrices held compressed, and multiplied as they are."""

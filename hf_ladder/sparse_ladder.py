@@ -1,0 +1,70 @@
+"""`load_ladder(..., runtime="sparse")`, and the `ladder` of the model that it gives."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .access.checks import INFERENCE_ONLY
+from .access.targets import find_targets
+from .errors import LadderError
+from .extras import require
+from .family.family import Family
+from .family.report import Report
+from .ladder import Ladder
+from .sparse.weights import Compressed
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise LadderError(INFERENCE_ONLY)
+
+
+class SparseLadder(Ladder):
+    """Making one puts compressed matrices in the place of the model's targets. `select` fills them anew."""
+
+    runtime = "sparse"
+    save_pretrained = export = push_to_hub = adopt_weights = _refuse
+
+    def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
+        super().__init__(model, family, sparsity, report, tokenizer)
+        self._compressed: dict[str, Compressed] = {}
+        for target in (target for target in find_targets(model) if target.name in family.shapes):
+            compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
+            compressed.fill(family.tensor(sparsity, target.name).to(target.dtype))
+            _swap_in(model, target.parameter, compressed)
+            self._compressed[target.name] = compressed
+        if missing := family.shapes.keys() - self._compressed.keys():
+            raise LadderError(f"The family prunes {min(missing)}, which is not a matrix of the model's blocks.")
+        if any(compressed.experts for compressed in self._compressed.values()):
+            model.set_experts_implementation("eager")  # the others take all the experts as one dense tensor
+        model.save_pretrained = _refuse
+
+    def _write(self, rung: float) -> None:
+        super()._write(rung)
+        for name, compressed in self._compressed.items():
+            like = compressed.parts["values"]
+            compressed.fill(self.family.tensor(rung, name, like.device).to(like.dtype))
+
+    def _names_in(self, model: nn.Module) -> tuple[str, ...]:
+        return self.family.overrides if model is self._model else self.family.names
+
+
+def sparse_device(device_map: Any) -> torch.device:
+    place = device_map.get("", device_map) if isinstance(device_map, dict) and len(device_map) == 1 else device_map
+    if place == "auto":
+        place = "cuda" if torch.cuda.is_available() else "cpu"
+    if isinstance(place, dict) or place in ("balanced", "balanced_low_0", "sequential"):
+        raise LadderError('runtime="sparse" runs on one device: give device_map one, such as "cpu" or "cuda".')
+    device = torch.device("cpu" if place is None else place)
+    if device.type == "cpu":
+        require("numba")
+    return device
+
+
+def _swap_in(model: nn.Module, parameter: Tensor, compressed: Compressed) -> None:
+    for module in list(model.modules()):
+        for name in [name for name, own in module.named_parameters(recurse=False) if own is parameter]:
+            delattr(module, name)
+            module.add_module(f"{name}_compressed", compressed)
+            setattr(module, name, compressed.whole())

@@ -1,0 +1,186 @@
+"""Run by test_processes.py under torchrun. Each check fails by raising; those that pass are printed."""
+
+import contextlib
+import copy
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
+from torch import distributed
+
+from hf_ladder import LadderCallback, LadderDistiller, LadderError, LadderPruner, LadderPruningConfig, load_ladder
+from hf_ladder.access.ranks import Ranks
+from hf_ladder.backends import SparseGpt
+
+from .distilling import (
+    PLAIN,
+    FirstGradient,
+    arguments,
+    assert_gradients_match,
+    expected_gradient,
+    own_text,
+    sharp_model,
+)
+from .tiny import divergence, make_model, make_rows, prune, rung_snapshots, same_bits, same_rungs
+
+FOLDER, RANKS = Path(sys.argv[1]), Ranks.launched(on_cpu=True)
+
+
+def alone(model, rows, **settings):
+    return LadderPruner(LadderPruningConfig(**{"sparsities": (0.3, 0.6)} | settings), distributed=False).prune(
+        model, rows
+    )
+
+
+def assert_agreed(model):
+    ours, theirs = RANKS.gather(rung_snapshots(model))
+    assert all(same_bits(ours[rung], theirs[rung]) for rung in ours)
+
+
+def pruning_gives_one_family_that_is_as_good():
+    for architecture, rows, settings in [
+        ("llama", make_rows(7), {}),
+        ("mixtral", make_rows(7), {}),
+        ("gpt2", make_rows(1), {}),
+        ("llama", make_rows(7), {"allocation": "owl", "backend": "wanda"}),
+    ]:
+        shared, single = (
+            prune(make_model(architecture), rows, **settings),
+            alone(make_model(architecture), rows, **settings),
+        )
+        assert_agreed(shared)
+        assert shared.ladder.report["runs"][0]["processes"] == 2 and single.ladder.report["runs"][0]["processes"] == 1
+        assert divergence(make_model(architecture), shared, rows) < 1.4 * divergence(
+            make_model(architecture), single, rows
+        )
+
+
+def without_repair_the_masks_are_those_of_one_process():
+    for settings in ({"repair_passes": 0, "precision": "full"}, {"allocation": "uniform", "backend": "sparsegpt"}):
+        assert same_bits(prune(**settings).ladder.masks(), alone(make_model(), make_rows(), **settings).ladder.masks())
+
+
+def exact_search_shares_its_solves():
+    solves, original = [], SparseGpt.prune
+    SparseGpt.prune = lambda *args: solves.append(1) or original(*args)
+    settings = {"search": "exact", "backend": "sparsegpt", "sparsities": (0.1, 0.2), "step_fraction": 0.5}
+    single = alone(make_model(), make_rows(), **settings)
+    all_of_them = len(solves)
+    assert same_rungs(prune(**settings), single) and len(solves) - all_of_them < 0.7 * all_of_them
+
+
+def pruning_resumes_and_one_process_writes():
+    def stop(progress):
+        if progress.event == "rung":
+            raise KeyboardInterrupt
+
+    config = LadderPruningConfig(sparsities=(0.3, 0.6), num_samples=5, seq_len=12)
+    with contextlib.suppress(KeyboardInterrupt):
+        LadderPruner(config, callbacks=[stop], checkpoint_dir=FOLDER / "work").prune(make_model())
+    seen = []
+    resumed = LadderPruner(config, callbacks=[seen.append], checkpoint_dir=FOLDER / "work").prune(make_model())
+    assert seen[0].sparsity > 0.29 and same_rungs(resumed, LadderPruner(config).prune(make_model()))
+    resumed.ladder.save_pretrained(FOLDER / "family")
+    assert same_rungs(load_ladder(FOLDER / "family"), resumed) and len(list(FOLDER.glob("family/weights-*"))) == 1
+
+
+def different_inputs_are_refused():
+    for build in (lambda: prune(rows=make_rows(seed=RANKS.index)), lambda: prune(make_model(seed=RANKS.index))):
+        try:
+            build()
+        except LadderError as error:
+            assert "differ in their" in str(error)
+        else:
+            raise AssertionError("no error")
+
+
+def shard(trainer, **options):
+    """accelerate turns FSDP on only for accelerators. Past that switch, it and Trainer run their usual code."""
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False, **options
+    )
+    state = AcceleratorState()
+    state.distributed_type, state.fsdp_plugin, trainer.is_fsdp_enabled = DistributedType.FSDP, plugin, True
+    return trainer
+
+
+def the_gradient_is_the_papers():
+    for architecture, is_sharded, everything in [
+        ("llama", False, True),
+        ("mixtral", False, False),
+        ("llama", True, False),
+        ("qwen3", True, True),
+        ("gemma2", True, False),
+    ]:
+        teacher, rows, spy = make_model(architecture), make_rows(8), FirstGradient()
+        model = prune(make_model(architecture), allocation="uniform", backend="wanda")
+        masks = [model.ladder.masks(rung) for rung in (0.3, 0.6)]
+        settings = {
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "max_steps": 1,
+            "temperature": 2,
+        }
+        settings |= {
+            "start": "dense",
+            "activation_checkpointing": architecture != "qwen3",
+            "train_embeddings": everything,
+        }
+        distiller = LadderDistiller(model, teacher, arguments(FOLDER, **PLAIN | settings), rows, callbacks=[spy])
+        (shard(distiller, activation_checkpointing=architecture == "qwen3") if is_sharded else distiller).train()
+        assert distiller.args.world_size == 2
+        assert_gradients_match(spy.gradients, expected_gradient(teacher, teacher, masks, rows, 2), masks[0])
+
+
+def fsdp_gives_the_family_that_ddp_gives_and_resumes():
+    teacher = sharp_model()
+    rows = own_text(teacher, 72)
+    for backend in ("sparsegpt", "magnitude"):
+        start, folder = prune(sharp_model(), allocation="uniform", backend=backend), FOLDER / backend
+        results = [copy.deepcopy(start) for _ in range(3)]
+        LadderDistiller(results[0], teacher, arguments(folder), rows).train()
+        shard(
+            LadderDistiller(results[1], teacher, arguments(folder, save_strategy="steps", save_steps=9), rows)
+        ).train()
+        distributed.barrier()
+        shard(LadderDistiller(results[2], teacher, arguments(folder), rows)).train(str(folder / "checkpoint-9"))
+        assert not same_rungs(results[0], start) and same_rungs(results[1], results[2])
+        torch.testing.assert_close(rung_snapshots(results[0]), rung_snapshots(results[1]), rtol=0, atol=1e-4)
+        for result in results:
+            assert_agreed(result)
+
+
+def the_callback_climbs_under_fsdp():
+    model = prune(allocation="uniform")
+    settings = transformers.TrainingArguments(
+        str(FOLDER), max_steps=4, use_cpu=True, save_strategy="no", disable_tqdm=True
+    )
+    data = [{"input_ids": row, "labels": row} for row in make_rows(16)]
+    shard(
+        transformers.Trainer(model, settings, train_dataset=data, callbacks=[LadderCallback({0: 0.3, 2: 0.6})])
+    ).train()
+    for name, mask in model.ladder.masks(0.6).items():
+        assert torch.equal(model.get_parameter(name).full_tensor() != 0, mask)
+
+
+CHECKS = [
+    pruning_gives_one_family_that_is_as_good,
+    without_repair_the_masks_are_those_of_one_process,
+    exact_search_shares_its_solves,
+    pruning_resumes_and_one_process_writes,
+    different_inputs_are_refused,
+    the_gradient_is_the_papers,
+    fsdp_gives_the_family_that_ddp_gives_and_resumes,
+    the_callback_climbs_under_fsdp,
+]
+
+if __name__ == "__main__":
+    assert distributed.get_world_size() == 2
+    transformers.logging.disable_progress_bar()
+    for check in CHECKS:
+        check()
+        print(f"passed {check.__name__} in {RANKS.index}", flush=True)
+    distributed.destroy_process_group()
