@@ -29,10 +29,10 @@ _NAMES_BY_SIZE = {
         n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads num_key_value_heads
         num_decoder_attention_heads num_encoder_attention_heads kv_n_heads num_experts num_local_experts
         n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads
-        rotary_dim swa_num_attention_heads swa_num_key_value_heads""",
+        encoder_layers num_encoder_layers rotary_dim swa_num_attention_heads swa_num_key_value_heads""",
     2: "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts zero_expert_num o_groups eos_token_id",
-    1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers bos_token_id encoder_layers
-        num_encoder_layers depth decoder_start_token_id""",
+    1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers bos_token_id depth
+        decoder_start_token_id""",
     0: "pad_token_id num_kv_shared_layers",
 }
 _SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}

@@ -9,7 +9,7 @@ from .evaluation import METRIC_PATH
 
 if TYPE_CHECKING:
     from .benchmarking import bench_ladder
-    from .evaluating import evaluate_ladder
+    from .evaluating import Evaluation, evaluate_ladder
     from .evaluation.criteria import MetricCriterion, TaskCriterion
     from .evaluation.scoring import label_log_probabilities
     from .ladder import Ladder
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "METRIC_PATH",
+    "Evaluation",
     "Ladder",
     "LadderCallback",
     "LadderDistillationArguments",
@@ -42,6 +43,7 @@ __all__ = [
 
 # Imported on first use, so that `hf-ladder --help` does not wait for torch.
 _LAZY = {
+    "Evaluation": "evaluating",
     "Ladder": "ladder",
     "LadderCallback": "training.callback",
     "LadderDistillationArguments": "training.arguments",

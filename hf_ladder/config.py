@@ -80,7 +80,7 @@ class LadderPruningConfig:
         "with fast search, fisher and kl, extra rows spliced from the calibration rows (some, for a small set)",
         type=int,
     )
-    batch_size: int | None = _option(None, "rows in one forward pass (1024 tokens' worth)", type=int)
+    batch_size: int | None = _option(None, "rows in one forward pass (about 1024 tokens' worth)", type=int)
     seed: int = _option(0, "seeds every random choice", type=int)
     precision: str = _option(
         "auto", "auto takes some products in bfloat16 where the hardware has it", choices=("auto", "full")

@@ -17,6 +17,7 @@ from .family.builder import FamilyBuilder
 from .family.family import Family
 from .family.report import Report, restricted, without_scores
 from .family.verify import verify_shapes
+from .outputs.card import CARD_FILES
 from .outputs.hub import Repo, plain_branch
 from .outputs.plain import save_plain
 from .outputs.saving import save_family
@@ -119,15 +120,18 @@ class Ladder:
         revision: str | None = None,
         commit_message: str | None = None,
         plain_rungs: Sequence[float] = (),
+        card: str | os.PathLike[str] | None = None,
     ) -> Any:
         """Publish the family in one commit, and return the Hub's `CommitInfo`.
 
         Args:
             revision: the branch to push to, which is made if need be.
             plain_rungs: rungs to publish as plain checkpoints too, each on a branch such as `sparsity-0.7`.
+            card: a Markdown file to publish in place of the generated card.
         """
         self.require_unchanged()
         branches = {rung: plain_branch(rung, revision) for rung in map(self.family.find, plain_rungs)}
+        own_card = None if card is None else Path(card).expanduser().read_bytes()
         repo = Repo(repo_id, private, token, revision)
         # The branches go first, so that the card never names one that is not there.
         for rung, branch in branches.items():
@@ -137,6 +141,8 @@ class Ladder:
         with tempfile.TemporaryDirectory() as folder:
             address = repo.address(revision, branches)
             save_family(Path(folder), self.family, self._model, self.tokenizer, self.report, False, address)
+            if own_card is not None:
+                Path(folder, CARD_FILES[0]).write_bytes(own_card)
             return repo.replace_family(Path(folder), commit_message or "Upload a family of pruned models")
 
     def changed_tensor(self) -> str | None:

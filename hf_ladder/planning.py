@@ -75,7 +75,7 @@ class Estimate:
         yield "offload set to a folder (--offload DIR)", on_disk
         count, length = job.config.num_samples or 1, job.config.seq_len or 2
         while (length := length // 2) >= 64:
-            config = resolve_defaults(replace(self._requested, batch_size=1), count, length)
+            config = resolve_defaults(replace(self._requested, batch_size=1), job.targets, count, length)
             advice = f"offload set to a folder, batch_size=1 and seq_len={length}"
             yield f"{advice} (--offload DIR --batch-size 1 --seq-len {length})", replace(on_disk, config=config)
 
@@ -100,7 +100,7 @@ def estimate_pruning(
     if used_on.type not in ("cpu", "cuda"):
         raise LadderError(f"The model is on {used_on}: say with device= whether it would run on 'cpu' or 'cuda'.")
     targets = [replace(target, device=place or target.device) for target in targets]
-    resolved = resolve_defaults(config, *calibration_size(model.config, used_on, config, calibration_data))
+    resolved = resolve_defaults(config, targets, *calibration_size(model.config, used_on, config, calibration_data))
     return Estimate(Job(model, targets, resolved, Workspace(offload), place, dense_model), config)
 
 

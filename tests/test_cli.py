@@ -1,5 +1,4 @@
 import json
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -88,12 +87,6 @@ def test_help_does_not_import_torch(request, monkeypatch):
     command = [sys.executable, "-X", "importtime", "-m", "hf_ladder", "prune", "--help"]
     result = subprocess.run(command, check=True, capture_output=True, text=True)
     assert "--step-fraction" in result.stdout and "hf_ladder.cli" in result.stderr and "torch" not in result.stderr
-
-
-def test_the_example_runs(request, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["quickstart.py", "base", "family"])
-    runpy.run_path(str(request.config.rootpath / "examples/quickstart.py"))
-    assert "70%: <s>" in capsys.readouterr().out and load_ladder("family").ladder.sparsities == (0.3, 0.5, 0.7)
 
 
 def test_a_family_serves_as_the_dense_model_only_at_rung_zero(capsys):

@@ -101,7 +101,9 @@ def test_the_default_improves_a_family_of_the_same_kind(kind, dtype, tmp_path):
     masks, before = {rung: model.ladder.masks(rung) for rung in (0.3, 0.6)}, log_loss(model, unseen)
     distiller = distil(model, teacher, rows, tmp_path, max_steps=40, weight_decay=0.1, logging_steps=5)
     assert log_loss(model, unseen) < before - 0.05
-    assert {"loss_0.3", "loss_0.6", "eval_loss_0.6"} <= {key for entry in distiller.state.log_history for key in entry}
+    assert {"loss_0.6", "eval_loss_0.6", *["loss_0.3"] * (kind == "shared")} <= {
+        key for entry in distiller.state.log_history for key in entry
+    }
     distiller.save_model()
     loaded = load_ladder(tmp_path)
     assert (

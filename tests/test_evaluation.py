@@ -47,7 +47,7 @@ def test_loss_equals_a_plain_loop(family, tokenizer, capsys):
     ]
     assert main("export family --sparsity 0.6 --output plain".split()) == 0
     (row,) = evaluate_ladder("plain", "text.txt", seq_len=13).losses
-    assert row == pytest.approx(rows[2], rel=1e-5)
+    assert (row["sparsity"], row["loss"]) == pytest.approx((0.6, rows[2]["loss"]), rel=1e-5)
 
 
 def test_the_papers_corpora(tokenizer, monkeypatch):

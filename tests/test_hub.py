@@ -101,6 +101,8 @@ def test_the_command_pushes_only_the_family(hub, model, tmp_path):
     (tmp_path / "family/secrets.txt").write_text("mine")
     assert main(["push", str(tmp_path / "family"), "me/family", "--private"]) == 0
     assert "secrets.txt" not in hub.files("me/family") and hub.repos["me/family"]["private"]
+    assert main(["push", str(tmp_path / "family"), "me/family", "--card", str(tmp_path / "family/secrets.txt")]) == 0
+    assert hub.files("me/family")["README.md"] == b"mine"
 
 
 def test_a_hub_model_is_the_base_the_teacher_and_the_licence(hub, tmp_path):

@@ -78,7 +78,7 @@ def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monkeypatch, capsys):
     SHAPES["1.1B"].save_pretrained("large")
-    monkeypatch.setattr(planning, "_capacity", lambda device: 12 * 10**9)
+    monkeypatch.setattr(planning, "_capacity", lambda device: 11 * 10**9)
     assert main("prune large --output out --device cpu".split()) == 1
     assert "It would fit with offload set to a folder" in capsys.readouterr().err
     assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0

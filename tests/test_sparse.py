@@ -139,7 +139,7 @@ def test_pipeline_lm_eval_and_overrides(tokenizer, tmp_path):
     options = {"tasks": str(write_task(tmp_path)), "dense_model": False, "batch_size": 32}
     ours, theirs = (evaluate_ladder(model, make_rows(), **options) for model in models)
     assert ours.tasks == theirs.tasks and all(
-        a == pytest.approx(b, rel=1e-5) for a, b in zip(ours.losses, theirs.losses, strict=True)
+        a["loss"] == pytest.approx(b["loss"], rel=1e-5) for a, b in zip(ours.losses, theirs.losses, strict=True)
     )
 
 

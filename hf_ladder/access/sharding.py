@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -31,12 +32,13 @@ def parameters_at_rest(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def whole(tensor: Tensor) -> Tensor:
     """All the processes must ask together."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
+@torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
     """This process's part, to change in place."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def local_part(value: Tensor, like: Tensor) -> Tensor:

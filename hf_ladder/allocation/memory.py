@@ -1,4 +1,4 @@
-"""The memory that a run will need, worked out from shapes alone. The constants are fitted to runs on a CPU."""
+"""The memory that a run will need, worked out from shapes alone."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -96,13 +96,15 @@ def _add_stores(job: Job, parts: dict[torch.device, Counter[str]]) -> None:
     config, workspace = job.config, job.workspace
     if workspace.is_on_disk:
         return
-    # Fast search drops its candidates before the last rung's repair, which then takes their place.
-    undo = bool(config.repair_passes) and (len(config.sparsities) > 1 or job.targets[0].device != HOST)
+    # Fast search drops its candidates at the last rung. That rung and its repair's backup then take their place.
+    makes_room = config.uses_fast_search and (workspace.offloads or job.targets[0].device == HOST)
+    rungs = config.sparsities[:-1] if makes_room else config.sparsities
+    undo = bool(config.repair_passes and rungs)
     for target in job.targets:
         home, product = parts[HOST if workspace.offloads else target.device], job.product_bytes(target.device)
         own_bytes = target.size * target.dtype.itemsize
         parts[HOST]["backups"] += own_bytes * (undo + (not is_worked_on_a_copy(target)))
-        parts[HOST]["rungs"] += int(sum((1 - share) * own_bytes + target.size / 8 for share in config.sparsities))
+        parts[HOST]["rungs"] += int(sum((1 - share) * own_bytes + target.size / 8 for share in rungs))
         home["masks"] += target.size // 8
         if config.allocation == "ladder":
             home["candidates"] += target.size // 8 + (own_bytes if job.is_exact else target.size * product)

@@ -21,24 +21,29 @@ from ..store import Workspace
 from .state import SearchState
 
 _BATCH_TOKENS = 1024
+#: A CPU keeps activations in float32, which for so many target weights would rival the model itself.
+_LARGE_FOR_A_CPU, _SMALL_BATCH_TOKENS = 300_000_000, 256
 _HELD_OUT_SHARE = 1 / 8
 _STORES = ("masks", "inputs", "outputs", "fisher", "candidates", "meeting", "scores")
 #: Remixed rows bring the calibration set towards this many tokens, but add at most 1.5 for each real row.
 _REMIX_UP_TO_TOKENS = 20480
 
 
-def resolve_defaults(config: LadderPruningConfig, count: int, length: int) -> LadderPruningConfig:
+def resolve_defaults(
+    config: LadderPruningConfig, targets: Sequence[Target], count: int, length: int
+) -> LadderPruningConfig:
     """Fill in what the user left open, so that the report tells what was done."""
     # Both need one row to work from and one to hold out.
     is_default_method = config.uses_fast_search and config.backend == "fisher" and count > 1
     remixed = config.remixed_rows
     if remixed is None and config.criterion == "kl":
         remixed = min(3 * count // 2, max(0, _REMIX_UP_TO_TOKENS // length - count))
+    is_large = targets[0].device.type == "cpu" and sum(target.size for target in targets) > _LARGE_FOR_A_CPU
     return replace(
         config,
         num_samples=count,
         seq_len=length,
-        batch_size=config.batch_size or max(1, _BATCH_TOKENS // length),
+        batch_size=config.batch_size or max(1, (_SMALL_BATCH_TOKENS if is_large else _BATCH_TOKENS) // length),
         step_fraction=config.step_fraction or (0.3 if config.search == "fast" else 0.2),
         repair_passes=config.repair_passes if is_default_method else 0,
         remixed_rows=(remixed or 0) if is_default_method else 0,
@@ -54,7 +59,7 @@ def prepare_search(
     workspace: Workspace,
     ranks: Ranks = ALONE,
 ) -> SearchState:
-    config = resolve_defaults(config, *rows.shape)
+    config = resolve_defaults(config, targets, *rows.shape)
     assert config.batch_size is not None
     given = len(rows)
     order = torch.randperm(given, generator=keyed_generator(config.seed, "held out"))

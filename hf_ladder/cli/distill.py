@@ -72,7 +72,8 @@ def _distill(args: argparse.Namespace) -> None:
     from ..loading import find_base_model, load_dense, load_ladder
     from ..outputs.saving import check_destination
     from ..outputs.summary import distillation_table
-    from ..training.distiller import LadderDistiller, family_folders, last_checkpoint
+    from ..training.distiller import LadderDistiller, family_folders
+    from ..training.resuming import last_checkpoint
 
     settings = _arguments(args)
     models = [load_ladder(family, **source_options(args)) for family in args.families]

@@ -1,9 +1,12 @@
 """`hf-ladder export` and `hf-ladder push`."""
 
 import argparse
+import logging
 from typing import Any
 
 from .common import FAMILY_HELP, add_source_flags, command, path, require_one_process, source_options
+
+logger = logging.getLogger(__name__)
 
 
 def register(commands: Any) -> None:
@@ -20,6 +23,7 @@ def register(commands: Any) -> None:
     push.add_argument("--token", help="default: HF_TOKEN, or the one from `hf auth login`")
     push.add_argument("--revision", help="the branch to push to")
     push.add_argument("--commit-message")
+    push.add_argument("--card", type=path, metavar="FILE", help="a card to publish in place of the generated one")
     push.add_argument(
         "--plain-rungs", nargs="+", default=[], metavar="S", help="also publish these as plain checkpoints"
     )
@@ -40,8 +44,13 @@ def _push(args: argparse.Namespace) -> None:
     require_one_process("push")
 
     from ..loading import load_ladder
+    from ..outputs.card import replaceable_entries
 
+    if args.card is None and replaceable_entries(path(args.family)) is None:
+        logger.warning("The family's README.md is your own, and is not pushed. To publish it, give it as --card.")
     model = load_ladder(args.family, trust_remote_code=args.trust_remote_code)
-    options = {name: getattr(args, name) for name in ("private", "token", "revision", "commit_message", "plain_rungs")}
+    options = {
+        name: getattr(args, name) for name in ("private", "token", "revision", "commit_message", "plain_rungs", "card")
+    }
     commit = model.ladder.push_to_hub(args.repo_id, **options)
     print(f"Pushed the family: {commit.commit_url}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData, constants
 
-from ..access.origin import LICENCE_KEYS
+from ..access.origin import LICENCE_KEYS, read_licence
 from ..family.report import Report
 from ..sparsity import percent
 from . import tables
@@ -56,7 +56,7 @@ def write_card(
     """With no `storage`, the card is for a plain checkpoint of the report's one rung."""
     origin, evaluation = report["model"]["origin"], report["evaluation"]
     base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
-    licence = _licence(origin["licence"], base_model)
+    licence = _licence(origin["licence"] or read_licence(base_model or "", on_hub=True), base_model)
     title = address.name.rpartition("/")[2]
     data = ModelCardData(
         base_model=base_model,
@@ -139,9 +139,9 @@ def _text(value: Any) -> str:
 
 def _literal(value: str | bool) -> str:
     """As Python source that cannot end the code block."""
-    return (
-        json.dumps(tables.printable(value), ensure_ascii=False).replace("`", r"\x60") if value is not True else "True"
-    )
+    if isinstance(value, bool):
+        return str(value)
+    return json.dumps(tables.printable(value), ensure_ascii=False).replace("`", r"\x60")
 
 
 def _markdown(table: tables.Table) -> str:

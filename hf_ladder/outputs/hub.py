@@ -15,6 +15,8 @@ from ..family.staging import WORKING_PREFIX
 from ..source import HUB_ERRORS
 from .card import CARD_FILES, Address
 
+#: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
+_FAILURES = (*HUB_ERRORS, RuntimeError, ValueError)
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
@@ -69,7 +71,7 @@ class Repo:
     def _commit(self, folder: Path, old: set[str], branch: str | None, head: str | None, message: str) -> Any:
         new = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         new = {name: path for name, path in new.items() if not name.startswith(WORKING_PREFIX)}
-        operations = [
+        operations: list[Any] = [
             *(CommitOperationDelete(name) for name in sorted(old - new.keys())),
             *(CommitOperationAdd(name, path) for name, path in new.items()),
         ]
@@ -84,7 +86,7 @@ class Repo:
             yield
         except LadderError:
             raise
-        except (*HUB_ERRORS, RuntimeError, ValueError) as error:  # a failed upload is a RuntimeError
+        except _FAILURES as error:
             cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
             status = getattr(getattr(cause, "response", None), "status_code", None)
             hint = " Give a token that may write there, or run `hf auth login`." if status in (401, 403) else ""

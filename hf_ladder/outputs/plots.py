@@ -42,7 +42,10 @@ def loss_plot(reports: Reports) -> Any:
                 series[corpus_name(row, rows)][label].append((row["sparsity"], row["loss"], 0))
         elif report["distillations"] and not report["fine_tuned"]:
             run = report["distillations"][-1]
-            points = [(0, run["teacher_loss"], 0), *((rung["sparsity"], rung["after"], 0) for rung in run["rungs"])]
+            points: list[Any] = [
+                (0, run["teacher_loss"], 0),
+                *((rung["sparsity"], rung["after"], 0) for rung in run["rungs"]),
+            ]
             series["rows that judged the distillation"][label] = points
         elif known := [rung for rung in report["rungs"] if rung["calibration_loss"] is not None]:
             start = report["runs"][0]["start"]

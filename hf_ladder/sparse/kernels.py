@@ -60,7 +60,7 @@ def _start(starts: int, row: int) -> int:
 
 
 @numba.njit(inline="always")
-def _row_mask(mask: int, mask_starts: int, outer: int, words: int, row: int, scratch: Any) -> int:
+def _row_mask(mask: int, mask_starts: int, outer: int, words: int, row: int, scratch: Any) -> Any:
     """The address of a row's mask, which is expanded into `scratch` if it is compressed."""
     if outer == 0:
         return mask + 8 * words * row

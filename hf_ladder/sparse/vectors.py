@@ -7,7 +7,7 @@ instruction for that. Elsewhere it is a byte shuffle, whose pattern is looked up
 from collections.abc import Iterator
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -64,6 +64,13 @@ class _Expander:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
+    def _zeros(self) -> Any:
+        """In a register cleared afresh. Asked to zero lanes itself, an AMD core waits for the register's last value."""
+        if self.lanes * self.size < 64:
+            return self.vector(None)
+        binding.initialize_native_asmparser()
+        return self.builder.asm(ir.FunctionType(self.vector, []), "vpxord $0, $0, $0", "=v", [], side_effect=True)
+
     def _prefetch(self, address: Any) -> None:
         pointer = self.builder.inttoptr(address, _I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
@@ -75,7 +82,7 @@ class _Expander:
             flags = builder.bitcast(flags, ir.VectorType(ir.IntType(1), self.lanes))
             pointer = builder.inttoptr(address, vector.element.as_pointer())
             return self.call(
-                f"llvm.masked.expandload.v{self.lanes}i{8 * self.size}", vector, pointer, flags, vector(None)
+                f"llvm.masked.expandload.v{self.lanes}i{8 * self.size}", vector, pointer, flags, self._zeros()
             )
         if "permd" in self._shuffle:
             pattern = self._pattern(bits, vector, 1)

@@ -98,7 +98,8 @@ class Weight:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = weight = bias = None
+        inputs: Any = None
+        weight = bias = None
         if func is nn.functional.linear and len(args) > 1:
             inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
         elif func is torch.addmm and not kwargs:

@@ -67,7 +67,7 @@ def prepare_data(
         return found.rows, found.provenance
 
     train = args.data if train is None else train
-    length = calibration_size(teacher.config, args.device, LadderPruningConfig(seq_len=args.seq_len), None)[1]
+    length = args.seq_len or calibration_size(teacher.config, args.device, LadderPruningConfig(), None)[1]
     splits = judged is None and args.keep_best
     rows, provenance = read(train, _wanted_rows(args, train, length) + splits * _HELD_OUT_ROWS, args.seed)
     if judged is not None:

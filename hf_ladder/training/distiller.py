@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import logging
-import math
 import os
 import time
 from collections import defaultdict
@@ -19,7 +18,6 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedModel, Trainer, TrainerCallback, default_data_collator
 
-from ..access.layout import is_for_text, is_of_router
 from ..access.origin import weights_digest
 from ..access.ranks import Ranks
 from ..access.sharding import check_strategy
@@ -27,12 +25,13 @@ from ..errors import LadderError
 from ..family.report import without_scores
 from ..linalg import quick_products
 from ..outputs.summary import distillation_table
-from ..sparsity import percent
 from .arguments import PAPER, LadderDistillationArguments
-from .data import DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS, batch_size, prepare_data, rows_per_update
+from .choices import chosen_rungs, settle_length, trained_names, trains_shared_values
+from .data import prepare_data
 from .plan import DEFAULT_RATE, Plan
 from .results import Results, check_students
-from .session import Ledger, Session
+from .resuming import find_checkpoint, resumed_ledger
+from .session import Session
 from .student import detached_copy, lent
 from .teacher import find_teacher, teaching
 
@@ -57,6 +56,11 @@ class LadderDistiller(Trainer):
         eval_dataset: the text that judges each rung. By default, rows held out from `train_dataset`.
     """
 
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    control: Any
+
     def __init__(
         self,
         model: PreTrainedModel | Sequence[PreTrainedModel],
@@ -67,7 +71,7 @@ class LadderDistiller(Trainer):
         processing_class: Any = None,
         **kwargs: Any,
     ) -> None:
-        self.models = list(model) if isinstance(model, list | tuple) else [model]
+        self.models: list[PreTrainedModel] = list(model) if isinstance(model, list | tuple) else [model]
         check_students(self.models)
         if args is not None and not isinstance(args, LadderDistillationArguments):
             raise LadderError(f"args must be LadderDistillationArguments, got {type(args).__name__}.")
@@ -76,14 +80,14 @@ class LadderDistiller(Trainer):
         args = copy.copy(args) if args else LadderDistillationArguments()
         first = self.models[0]
         self._ranks = Ranks.launched(on_cpu=args.device.type == "cpu")
-        self._rungs = _chosen_rungs(self.models, args)
-        self._shared = _trains_shared_values(self.models, args)
+        self._rungs = chosen_rungs(self.models, args)
+        self._shared = trains_shared_values(self.models, args)
         self.teacher = find_teacher(teacher, first)
-        self._trained = _trained_names(first, self.teacher, args)
+        self._trained = trained_names(first, self.teacher, args)
         tokenizer = first.ladder.tokenizer if processing_class is None else processing_class
         with teaching(self.teacher, args.device), torch.no_grad():
             self._data = prepare_data(self.teacher, tokenizer, args, train_dataset, eval_dataset, self._ranks)
-        _settle_length(args, *self._data.training.ids.shape)
+        settle_length(args, *self._data.training.ids.shape)
         self._scales_rate = args.learning_rate is None
         args.learning_rate = DEFAULT_RATE if self._scales_rate else args.learning_rate
         if args.n_gpu > 1:
@@ -99,10 +103,10 @@ class LadderDistiller(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         began, first = time.monotonic(), self.models[0]
-        checkpoint = self._find_checkpoint(resume_from_checkpoint or self.args.resume_from_checkpoint)
+        checkpoint = find_checkpoint(resume_from_checkpoint or self.args.resume_from_checkpoint, self.args.output_dir)
         with self._in_session(sharded=self.is_fsdp_enabled) as session:
             if checkpoint:
-                session.ledger = _resumed_ledger(session, checkpoint)
+                session.ledger = resumed_ledger(session, checkpoint)
             if self.args.precision == "auto":
                 session.take_shortcuts(
                     self._data.training.ids[: max(1, _TRIAL_TOKENS // self._data.training.ids.shape[1])]
@@ -254,13 +258,6 @@ class LadderDistiller(Trainer):
             "number of processes": self._ranks.count,
         }
 
-    def _find_checkpoint(self, wanted: str | bool | None) -> str | None:
-        if wanted is not True:
-            return os.fspath(wanted) if wanted else None
-        if (checkpoint := last_checkpoint(Path(self.args.output_dir))) is None:
-            raise LadderError(f"There is no checkpoint to resume from in {self.args.output_dir}.")
-        return checkpoint
-
     def _finish(self, session: Session, seconds: float) -> None:
         ledger, results = session.ledger, session.results
         if self._shared and not results.has_shared_values:
@@ -304,58 +301,3 @@ class _Stages(TrainerCallback):
 
 def family_folders(models: Sequence[PreTrainedModel], folder: Path) -> list[Path]:
     return [folder] if len(models) == 1 else [folder / f"sparsity-{model.ladder.sparsity}" for model in models]
-
-
-def last_checkpoint(folder: Path) -> str | None:
-    """Trainer writes its state last, so a checkpoint that was cut short has none."""
-    whole = [path.parent for path in folder.glob("checkpoint-[0-9]*/trainer_state.json")]
-    return str(max(whole, key=lambda path: int(path.name.partition("-")[2]))) if whole else None
-
-
-def _resumed_ledger(session: Session, checkpoint: str) -> Ledger:
-    ledger = Ledger(**session.results.restore(checkpoint))
-    for name, value in session.ledger.identity.items():
-        if ledger.identity.get(name) != value:
-            raise LadderError(
-                f"{checkpoint} is from a run with a different {name}. Repeat that run to finish it, or delete its "
-                "checkpoints to start afresh."
-            )
-    return ledger
-
-
-def _chosen_rungs(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> list[float]:
-    rungs = sorted(rung for model in models for rung in model.ladder.sparsities)
-    if missing := [rung for rung in args.sparsities or () if rung not in rungs]:
-        raise LadderError(f"{percent(missing[0])} is not a rung of this family. Its rungs are {rungs}.")
-    return [rung for rung in rungs if rung in (args.sparsities or rungs)]
-
-
-def _trains_shared_values(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> bool:
-    ladder = models[0].ladder
-    is_shared = len(models) > 1 or (ladder.family.shared_values and len(ladder.sparsities) > 1)
-    shared = is_shared if args.values == "auto" else args.values == "shared"
-    if args.train_embeddings and not shared:
-        raise LadderError("train_embeddings needs values='shared': each rung would need embeddings of its own.")
-    return shared
-
-
-def _trained_names(model: PreTrainedModel, teacher: PreTrainedModel, args: LadderDistillationArguments) -> set[str]:
-    """The targets, and the norms and biases of the text decoder."""
-    names, head = set(model.ladder.family.names), set(map(id, model.get_output_embeddings().parameters()))
-    for name, parameter in model.named_parameters():
-        is_vector = parameter.ndim < 2 and id(parameter) not in head and not is_of_router(name)
-        if parameter.is_floating_point() and is_for_text(name) and (is_vector or args.train_embeddings):
-            names.add(name)
-    dense = dict(teacher.named_parameters())
-    for name in names if args.start == "dense" else ():
-        if name not in dense or dense[name].shape != model.get_parameter(name).shape or dense[name].is_meta:
-            raise LadderError(f"start='dense' needs the base model as the teacher, but this one has no such {name}.")
-    return names
-
-
-def _settle_length(args: LadderDistillationArguments, rows: int, length: int) -> None:
-    args.per_device_train_batch_size = batch_size(args, length)
-    if args.num_train_epochs is None:
-        args.num_train_epochs = MAX_DEFAULT_EPOCHS
-        if args.max_steps < 0:
-            args.max_steps = min(DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS * math.ceil(rows / rows_per_update(args, length)))

@@ -28,6 +28,12 @@ class Predictions:
 
 def distillation_loss(student: Predictions, teacher: Reference, temperature: float) -> Tensor:
     """The mean over all positions. Its gradient is taken here, so that no chunk's logits need to be kept."""
+    loss, gradient = _loss_and_gradient(student, teacher, temperature)
+    return _Known.apply(student.outputs, loss, gradient, temperature / len(gradient))
+
+
+@torch.no_grad()
+def _loss_and_gradient(student: Predictions, teacher: Reference, temperature: float) -> tuple[Tensor, Tensor]:
     hidden = teacher.hidden.flatten(0, 1)
     gradient = student.outputs.new_empty(len(hidden), student.outputs.shape[-1])
     total = torch.zeros((), dtype=torch.float64, device=hidden.device)
@@ -39,8 +45,7 @@ def distillation_loss(student: Predictions, teacher: Reference, temperature: flo
         total += _divergence(ours.log_softmax(-1), theirs, goal)
         residual = ours.softmax(-1).sub_(goal)
         gradient[chunk] = residual if student.head is None else student.head.pull_back(residual)
-    loss = (total * temperature**2 / len(hidden)).float()
-    return _Known.apply(student.outputs, loss, gradient, temperature / len(hidden))
+    return (total * temperature**2 / len(hidden)).float(), gradient
 
 
 def held_out_sums(student: Predictions, ids: Tensor, teacher: Reference | None = None) -> Tensor:

@@ -99,7 +99,7 @@ class Plan:
         for stage in self.stages:
             length = stage.end - stage.start
             warm_up = min(length, args.get_warmup_steps(length))
-            stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+            stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or DEFAULT_RATE)
             total = length + (warm_up > 0)
             schedule = get_scheduler(args.lr_scheduler_type, stand_in, warm_up, total, args.lr_scheduler_kwargs)
             schedules[stage] = warm_up, schedule

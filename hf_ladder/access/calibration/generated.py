@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
+from ...errors import LadderError
 from ...seeds import keyed_uniforms
 from ..borrowing import swapped_generation_config
 from ..heads import draw
@@ -19,19 +20,27 @@ def generate_rows(model: PreTrainedModel, tokenizer: Any, count: int, length: in
     """Plain samples from the start token. Rows run on past an end token, so none needs padding."""
     start = _start_token(model, tokenizer)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
-    with swapped_generation_config(model, GenerationConfig(max_new_tokens=length - 1, use_cache=True)):
-        rows, own = torch.zeros(count, length, dtype=torch.long), ranks.share(torch.arange(count))
-        for numbers in own.split(_ROWS_AT_ONCE) if len(own) else ():
-            uniforms = keyed_uniforms(seed, "generate", rows=numbers, length=length).to(model.device)
-            prompt = (uniforms[:, :1] * vocabulary).long()
-            if start is not None:
-                prompt.fill_(start)
-            sampler = LogitsProcessorList([_KeyedSampler(uniforms)])
-            rows[numbers] = model.generate(
-                prompt, attention_mask=torch.ones_like(prompt), logits_processor=sampler
-            ).cpu()
+    rows, own = torch.zeros(count, length, dtype=torch.long), ranks.share(torch.arange(count))
+    for numbers in own.split(_ROWS_AT_ONCE) if len(own) else ():
+        uniforms = keyed_uniforms(seed, "generate", rows=numbers, length=length).to(model.device)
+        prompt = (uniforms[:, :1] * vocabulary).long()
+        if start is not None:
+            prompt.fill_(start)
+        rows[numbers] = _sample(model, prompt, uniforms).cpu()
     return ranks.sum(rows)
+
+
+def _sample(model: PreTrainedModel, prompt: Tensor, uniforms: Tensor) -> Tensor:
+    # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
+    settings = GenerationConfig(max_new_tokens=uniforms.shape[1] - 1, use_cache=True)
+    sampler = LogitsProcessorList([_KeyedSampler(uniforms)])
+    try:
+        with swapped_generation_config(model, settings):
+            return model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=sampler)
+    except (LadderError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise LadderError(f"The model fails to write its own text ({error!r}): give it data instead.") from error
 
 
 class _KeyedSampler:

@@ -16,6 +16,7 @@ Document = str | list[Any]
 
 _COLUMNS = ("input_ids", "messages", "text")
 _OTHER_NAMES = ("content", "sentence", "document", "body", "conversation")
+_MAX_CLEANED_ROWS = 100_000
 _LIST_COLUMNS = ("input_ids", "messages", "conversation")
 
 
@@ -31,6 +32,10 @@ def open_source(data: Any, column: str | None, seed: int | None) -> Iterator[Doc
     records: Iterable[Any] = (record for table in tables for record in table)
     # A streaming data set can be indexed too, but by column.
     if seed is not None and all(hasattr(table, "__len__") and hasattr(table, "__getitem__") for table in tables):
+        if isinstance(data, str | os.PathLike | list | tuple) and sum(map(len, tables)) <= _MAX_CLEANED_ROWS:
+            # Blank rows go before the shuffle, so that a file gives the same sample with or without them.
+            documents = (_document(record, column) for record in records)
+            tables = [[each for each in documents if (each.strip() if isinstance(each, str) else each)]]
         records = _shuffled(tables, seed)
     return (_document(record, column) for record in records)
 

@@ -1,0 +1,50 @@
+"""What the arguments leave open, settled from the family and the data."""
+
+import math
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel
+
+from ..access.layout import is_for_text, is_of_router
+from ..errors import LadderError
+from ..sparsity import percent
+from .arguments import LadderDistillationArguments
+from .data import DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS, batch_size, rows_per_update
+
+
+def chosen_rungs(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> list[float]:
+    rungs = sorted(rung for model in models for rung in model.ladder.sparsities)
+    if missing := [rung for rung in args.sparsities or () if rung not in rungs]:
+        raise LadderError(f"{percent(missing[0])} is not a rung of this family. Its rungs are {rungs}.")
+    return [rung for rung in rungs if rung in (args.sparsities or rungs)]
+
+
+def trains_shared_values(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> bool:
+    ladder = models[0].ladder
+    is_shared = len(models) > 1 or (ladder.family.shared_values and len(ladder.sparsities) > 1)
+    shared = is_shared if args.values == "auto" else args.values == "shared"
+    if args.train_embeddings and not shared:
+        raise LadderError("train_embeddings needs values='shared': each rung would need embeddings of its own.")
+    return shared
+
+
+def trained_names(model: PreTrainedModel, teacher: PreTrainedModel, args: LadderDistillationArguments) -> set[str]:
+    """The targets, and the norms and biases of the text decoder."""
+    names, head = set(model.ladder.family.names), set(map(id, model.get_output_embeddings().parameters()))
+    for name, parameter in model.named_parameters():
+        is_vector = parameter.ndim < 2 and id(parameter) not in head and not is_of_router(name)
+        if parameter.is_floating_point() and is_for_text(name) and (is_vector or args.train_embeddings):
+            names.add(name)
+    dense = dict(teacher.named_parameters())
+    for name in names if args.start == "dense" else ():
+        if name not in dense or dense[name].shape != model.get_parameter(name).shape or dense[name].is_meta:
+            raise LadderError(f"start='dense' needs the base model as the teacher, but this one has no such {name}.")
+    return names
+
+
+def settle_length(args: LadderDistillationArguments, rows: int, length: int) -> None:
+    args.per_device_train_batch_size = batch_size(args, length)
+    if args.num_train_epochs is None:
+        args.num_train_epochs = MAX_DEFAULT_EPOCHS
+        if args.max_steps < 0:
+            args.max_steps = min(DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS * math.ceil(rows / rows_per_update(args, length)))

@@ -1,0 +1,32 @@
+"""Finding a distillation's checkpoint, and refusing one that another run made."""
+
+import os
+from pathlib import Path
+
+from ..errors import LadderError
+from .session import Ledger, Session
+
+
+def find_checkpoint(wanted: str | bool | None, folder: str) -> str | None:
+    if wanted is not True:
+        return os.fspath(wanted) if wanted else None
+    if (checkpoint := last_checkpoint(Path(folder))) is None:
+        raise LadderError(f"There is no checkpoint to resume from in {folder}.")
+    return checkpoint
+
+
+def last_checkpoint(folder: Path) -> str | None:
+    """Trainer writes its state last, so a checkpoint that was cut short has none."""
+    whole = [path.parent for path in folder.glob("checkpoint-[0-9]*/trainer_state.json")]
+    return str(max(whole, key=lambda path: int(path.name.partition("-")[2]))) if whole else None
+
+
+def resumed_ledger(session: Session, checkpoint: str) -> Ledger:
+    ledger = Ledger(**session.results.restore(checkpoint))
+    for name, value in session.ledger.identity.items():
+        if ledger.identity.get(name) != value:
+            raise LadderError(
+                f"{checkpoint} is from a run with a different {name}. Repeat that run to finish it, or delete its "
+                "checkpoints to start afresh."
+            )
+    return ledger
