@@ -13,6 +13,8 @@ from hf_ladder import LadderCallback, load_ladder
 
 family, text_file, folder, *rest = sys.argv[1:]
 updates = int(rest[0]) if rest else 200
+if Path(folder).exists():
+    sys.exit(f"{folder} exists: choose a new folder.")
 
 # Trainer updates the weights in their own dtype, and a 16-bit one would round small updates away.
 model = load_ladder(family, dtype=torch.float32)

@@ -58,6 +58,7 @@ class Start:
     def earlier_report(self) -> dict[str, Any]:
         if self.ladder is None:
             return empty_report()
+        self.ladder.forget_stale_scores()
         return restricted(self.ladder.report, self.kept_sparsities)
 
 

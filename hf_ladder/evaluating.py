@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from .access.calibration.rows import check_vocabulary
 from .access.calibration.sources import is_local
 from .access.checks import check_model
 from .access.layout import context_length
-from .access.placement import head_device, materialised
+from .access.placement import materialised
 from .access.targets import find_targets
 from .errors import LadderError
 from .evaluation.corpora import PAPER_CORPORA, PAPER_WINDOW, Corpus, read_corpus
@@ -26,7 +27,7 @@ from .outputs.summary import evaluation_tables
 logger = logging.getLogger(__name__)
 
 #: What makes two rows of a kind the same measurement.
-_KEYS = {"losses": ("sparsity", "data", "seq_len"), "tasks": ("sparsity", "task", "metric")}
+_KEYS = {"losses": ("sparsity", "data", "seq_len", "tokens"), "tasks": ("sparsity", "task", "metric", "limit")}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def evaluate_ladder(
     task_data: Folder = None,
     batch_size: int | None = None,
     tokenizer: Any = None,
+    trust_remote_code: bool = False,
 ) -> Evaluation:
     """Score a family or a plain checkpoint. A family's report gains the results, so its next card shows them.
 
@@ -70,12 +72,13 @@ def evaluate_ladder(
         task_data: a folder with a JSON Lines file for each of the paper's tasks, to use in place of the Hub.
     """
     if isinstance(model, str | os.PathLike):
-        model, found = load_model(os.fspath(model), trust_remote_code=False)
+        model, found = load_model(os.fspath(model), trust_remote_code=trust_remote_code)
         tokenizer = found if tokenizer is None else tokenizer
     check_model(model)
     ladder = getattr(model, "ladder", None)
     if ladder is not None:
         ladder.require_unchanged()
+        ladder.forget_stale_scores()
     elif sparsities:
         raise LadderError("The model is not a family, so it has no rungs to choose from.")
     if tokenizer is None:
@@ -99,8 +102,12 @@ def evaluate_ladder(
                 {"sparsity": sparsity} | row for row in (suite.run(each, tokenizer, batch_size) if suite else ())
             )
 
-    if 0 not in rungs and (dense := _dense_model(model, dense_model)) is not None:
-        score(dense, 0.0)
+    if 0 not in rungs:
+        with _dense_model(model, dense_model, trust_remote_code) as dense:
+            if dense is not None:
+                for corpus in corpora:
+                    check_vocabulary(dense, corpus.windows)
+                score(dense, 0.0)
         del dense
     if ladder is None:
         score(model, _measured_sparsity(model))
@@ -110,7 +117,9 @@ def evaluate_ladder(
             if rung != ladder.sparsity:
                 ladder.select(rung)
             score(model, rung)
-    ladder.report = ladder.report | {"evaluation": _merged(ladder.report["evaluation"], results.to_dict())}
+    public = {corpus.name: corpus.public_name for corpus in corpora}
+    rows = {"losses": [row | {"data": public[row["data"]]} for row in results.losses], "tasks": results.tasks}
+    ladder.report = ladder.report | {"evaluation": _merged(ladder.report["evaluation"], rows)}
     return results
 
 
@@ -123,7 +132,9 @@ def _corpora(
     sources = list(data.values()) if named else [] if data is None else list(data) if _names_sources(data) else [data]
     corpora = [read_corpus(source, tokenizer, length, max_windows, column) for source in sources]
     names = list(map(str, data)) if named else [corpus.name for corpus in corpora]
-    if len(set(names)) < len(names):  # such as wikitext2/test.txt and ptb/test.txt
+    public = names
+    if len(set(names)) < len(names):  # such as wikitext2/test.txt and ptb/test.txt, whose folders a card must not name
+        public = [f"{name} ({number})" for number, name in enumerate(names, 1)]
         names = ["/".join(Path(source).absolute().parts[-2:]) for source in sources]
     if len(set(names)) < len(names):
         raise LadderError(f"Some corpora have the same name: {names}. Give each once, or name them in a dict.")
@@ -131,7 +142,7 @@ def _corpora(
         check_vocabulary(model, corpus.windows)
         if context and corpus.windows.shape[1] > context:
             raise LadderError(f"Windows of {corpus.windows.shape[1]} tokens exceed the model's context of {context}.")
-    return [Corpus(name, corpus.windows) for name, corpus in zip(names, corpora, strict=True)]
+    return [Corpus(name, each.windows, other) for name, each, other in zip(names, corpora, public, strict=True)]
 
 
 def _names_sources(data: Any) -> bool:
@@ -144,22 +155,37 @@ def _names_sources(data: Any) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(map(is_name, data))
 
 
-def _dense_model(model: PreTrainedModel, given: Any) -> PreTrainedModel | None:
+@contextmanager
+def _dense_model(model: PreTrainedModel, given: Any, trust: bool) -> Iterator[PreTrainedModel | None]:
+    """One that is loaded here takes the model's place on its device for a while, so that a GPU holds only one."""
+    if given is False or given is None or (given is True and not hasattr(model, "ladder")):
+        yield None
+        return
     if isinstance(given, PreTrainedModel):
-        return given
-    if given is True and hasattr(model, "ladder"):
+        yield given
+        return
+    dense = None
+    if given is True:
         try:
-            dense = find_base_model(
-                model, "It is left out; name it with dense_model= (--dense-model).", dtype=model.dtype
-            )
+            advice = "It is left out; name it with dense_model= (--dense-model)."
+            dense = find_base_model(model, advice, trust_remote_code=trust)
         except LadderError as error:
             logger.warning("%s", error)
-            return None
-    elif isinstance(given, str | os.PathLike):
-        dense = load_dense(os.fspath(given), "cpu", dtype=model.dtype)
-    else:
-        return None
-    return dense.to(head_device(model))
+            yield None
+            return
+        given = dense.name_or_path
+    is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+    if dense is None or (not hasattr(dense, "ladder") and (is_spread or dense.dtype != model.dtype)):
+        dense = load_dense(os.fspath(given), "auto" if is_spread else "cpu", dtype=model.dtype, trust_remote_code=trust)
+    if is_spread or (device := model.device).type != "cuda":
+        yield dense
+        return
+    try:
+        model.cpu()
+        yield dense.to(device)
+    finally:
+        dense.cpu()
+        model.to(device)
 
 
 def _measured_sparsity(model: PreTrainedModel) -> float:
@@ -170,13 +196,8 @@ def _measured_sparsity(model: PreTrainedModel) -> float:
 
 
 def _merged(old: Mapping[str, list[Any]], new: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """New rows replace those of the same measurement, and any that covered another share of the corpus or task."""
-    merged = {}
-    for kind, keys in _KEYS.items():
-        size = "tokens" if kind == "losses" else "limit"
-        sizes = {tuple(row[key] for key in keys[1:]): row[size] for row in new[kind]}
-        comparable = [
-            row for row in old[kind] if sizes.get(tuple(row[k] for k in keys[1:]), row.get(size)) == row.get(size)
-        ]
-        merged[kind] = list({tuple(row[key] for key in keys): row for row in (*comparable, *new[kind])}.values())
-    return merged
+    """A new row replaces only one of the very same measurement."""
+    return {
+        kind: list({tuple(row[key] for key in keys): row for row in (*old[kind], *new[kind])}.values())
+        for kind, keys in _KEYS.items()
+    }

@@ -15,7 +15,7 @@ from .access.placement import real_tensors
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .family.family import Family
-from .family.report import Report, restricted, without_scores
+from .family.report import Report, after_fine_tuning, restricted
 from .family.verify import verify_shapes
 from .outputs.card import CARD_FILES
 from .outputs.hub import Repo, plain_branch
@@ -23,6 +23,8 @@ from .outputs.plain import save_plain
 from .outputs.saving import save_family
 from .outputs.summary import rung_table
 from .store import Workspace
+
+_SAMPLED_VALUES = 1021
 
 
 class Ladder:
@@ -39,6 +41,7 @@ class Ladder:
         self.report = report
         #: Saved with the family. None if the model came without one.
         self.tokenizer = tokenizer
+        self._base_samples = self._sample_base()
 
     @property
     def sparsities(self) -> tuple[float, ...]:
@@ -98,16 +101,17 @@ class Ladder:
         for name in self.family.shapes:
             mask = self.family.mask(rung, name, tensors[name].device)
             builder.add(rung, name, tensors[name].masked_fill_(~mask, 0), mask)
-        report = without_scores(restricted(self.report, [rung]), [rung]) | {"fine_tuned": True}
-        self.replace_family(builder.build(torch.device("cpu")), report, {})
+        self.replace_family(builder.build(torch.device("cpu")), after_fine_tuning(restricted(self.report, [rung])), {})
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write every rung, the model's config, the tokenizer, the report and a card. `load_ladder` reads them."""
         self.require_unchanged()
+        self.forget_stale_scores()
         save_family(Path(folder).expanduser(), self.family, self._model, self.tokenizer, self.report, overwrite)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as it stands, with its tokenizer, as a checkpoint that needs no hf_ladder."""
+        self.forget_stale_scores()
         report = None if self.changed_tensor() else self.report
         save_plain(Path(folder).expanduser(), self._model, self.tokenizer, report, self._sparsity)
 
@@ -130,6 +134,7 @@ class Ladder:
             card: a Markdown file to publish in place of the generated card.
         """
         self.require_unchanged()
+        self.forget_stale_scores()
         branches = {rung: plain_branch(rung, revision) for rung in map(self.family.find, plain_rungs)}
         own_card = None if card is None else Path(card).expanduser().read_bytes()
         repo = Repo(repo_id, private, token, revision)
@@ -160,6 +165,14 @@ class Ladder:
                 "model.ladder.select(sparsity, discard_changes=True)."
             )
 
+    def forget_stale_scores(self) -> None:
+        """Training may change only what the rungs share, such as the embeddings. The report then describes none."""
+        now = self._sample_base()
+        pairs = ((earlier, now[name]) for name, earlier in self._base_samples.items() if name in now)
+        if not all(torch.equal(earlier.to(later.dtype), later) for earlier, later in pairs):
+            self.report = after_fine_tuning(self.report)
+        self._base_samples = now
+
     def replace_family(self, family: Family, report: Report, base: Mapping[str, Tensor]) -> None:
         """For trainers: take on new values, with `base` for tensors that are the same in every rung."""
         tensors = real_tensors(self._model)
@@ -167,6 +180,7 @@ class Ladder:
         for name, value in base.items():
             tensors[name].copy_(value)
         self._write(self._sparsity)
+        self._base_samples = self._sample_base()
 
     def note_rung(self, sparsity: float) -> None:
         """For trainers: the model has been given this rung's mask."""
@@ -177,6 +191,15 @@ class Ladder:
 
     def __str__(self) -> str:
         return rung_table(self.report)
+
+    def _sample_base(self) -> dict[str, Tensor]:
+        own = set(self.family.names)
+        shared = (
+            (name, p.detach().flatten())
+            for name, p in self._model.named_parameters()
+            if name not in own and not p.is_meta
+        )
+        return {name: flat[:: 1 + len(flat) // _SAMPLED_VALUES].to("cpu", copy=True) for name, flat in shared}
 
     def _write(self, rung: float) -> None:
         for name, tensor in self._tensors_of(self._model).items():

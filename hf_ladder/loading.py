@@ -44,7 +44,9 @@ def load_ladder(
     stored.fetch_metadata()
     trust = {"trust_remote_code": bool(kwargs.pop("trust_remote_code", False))}
 
-    dtype = kwargs.pop("dtype", "auto")
+    dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", "auto"))
+    if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise LadderError(f"{dtype!r} is not a dtype: write 'float32', 'bfloat16' or 'float16'.")
     with _reading("config"):
         if (config := kwargs.pop("config", None)) is None:
             config, kwargs = AutoConfig.from_pretrained(stored.folder, return_unused_kwargs=True, **trust, **kwargs)

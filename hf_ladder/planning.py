@@ -51,7 +51,9 @@ class Estimate:
         advice = (
             f"It would fit with {fixes[0]}." if fixes else "No setting would fit: spread the model over more devices."
         )
-        raise LadderError(f"{short} {advice} To try all the same, use check_memory=False (--no-memory-check).")
+        raise LadderError(
+            f"{short} {advice} To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."
+        )
 
     def __str__(self) -> str:
         config, targets = self._job.config, self._job.targets
@@ -71,12 +73,12 @@ class Estimate:
         job = self._job
         on_disk = replace(job, workspace=Workspace("folder"))
         yield "batch_size=1 (--batch-size 1)", replace(job, config=replace(job.config, batch_size=1))
-        yield "offload='cpu' (--offload cpu)", replace(job, workspace=Workspace("cpu"))
-        yield "offload set to a folder (--offload DIR)", on_disk
+        yield "LadderPruner(offload='cpu') (--offload cpu)", replace(job, workspace=Workspace("cpu"))
+        yield "LadderPruner(offload=DIR) (--offload DIR)", on_disk
         count, length = job.config.num_samples or 1, job.config.seq_len or 2
         while (length := length // 2) >= 64:
             config = resolve_defaults(replace(self._requested, batch_size=1), job.targets, count, length)
-            advice = f"offload set to a folder, batch_size=1 and seq_len={length}"
+            advice = f"LadderPruner(offload=DIR), batch_size=1 and rows of {length} tokens"
             yield f"{advice} (--offload DIR --batch-size 1 --seq-len {length})", replace(on_disk, config=config)
 
 

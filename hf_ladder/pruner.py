@@ -144,7 +144,7 @@ class LadderPruner:
         config = replace(self.config)  # validates again, in case a field was set after construction
         if hasattr(model, "ladder") and config.target_modules is None and config.exclude_modules is None:
             settings = model.ladder.report["runs"][-1]["settings"]
-            config = replace(config, **{key: settings[key] for key in ("target_modules", "exclude_modules")})
+            config = replace(config, **{key: settings.get(key) for key in ("target_modules", "exclude_modules")})
         return config
 
     def _join_ranks(self, config: LadderPruningConfig, model: PreTrainedModel, targets: Sequence[Target]) -> Ranks:

@@ -38,7 +38,9 @@ class SparseLadder(Ladder):
             raise LadderError(f"The family prunes {min(missing)}, which is not a matrix of the model's blocks.")
         if any(compressed.experts for compressed in self._compressed.values()):
             model.set_experts_implementation("eager")  # the others take all the experts as one dense tensor
-        model.save_pretrained = _refuse
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                module.save_pretrained = _refuse
 
     def _write(self, rung: float) -> None:
         super()._write(rung)
@@ -59,6 +61,8 @@ def sparse_device(device_map: Any) -> torch.device:
     device = torch.device("cpu" if place is None else place)
     if device.type == "cpu":
         require("numba")
+    elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise LadderError(f"There is no device {device} here.")
     return device
 
 

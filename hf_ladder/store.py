@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from .errors import LadderError
+
 Tensors = dict[str, Tensor]
 
 
@@ -80,6 +82,10 @@ class Workspace:
     offload: str | os.PathLike[str] | None = None
     #: Where each bundle is used.
     devices: Mapping[str, torch.device] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.offload is not None and not (self.offload and isinstance(self.offload, str | os.PathLike)):
+            raise LadderError(f"offload must be None, 'cpu' or a folder, got {self.offload!r}.")
 
     @property
     def offloads(self) -> bool:

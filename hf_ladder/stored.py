@@ -1,6 +1,8 @@
 """A saved family, read as far as is needed."""
 
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from .errors import LadderError
 from .family.files import open_family, read_shards
 from .family.manifest import MANIFEST_FILE, Manifest
 from .family.report import REPORT_FILE, read_report
+from .family.staging import displaced
 from .source import Source
 from .untrusted import check_settings
 
@@ -20,19 +23,27 @@ class StoredFamily:
 
     def __init__(self, name: str | os.PathLike[str], keywords: dict[str, Any]) -> None:
         self.source = Source(name, keywords)
-        path = self.fetch(MANIFEST_FILE)
+        path = self.source.require_inside(self.source.fetch(MANIFEST_FILE))
         self.folder, self.manifest = path.parent, Manifest.read(path)
+        self._displaced = displaced(self.folder, MANIFEST_FILE) if self.source.is_local else {}
         self.report = read_report(self.fetch(REPORT_FILE))
         if [rung["sparsity"] for rung in self.report["rungs"]] != sorted(rung.sparsity for rung in self.manifest.rungs):
             raise LadderError(f"The family is damaged: {REPORT_FILE} and {MANIFEST_FILE} list different rungs.")
 
     def fetch(self, name: str) -> Path:
-        return self.source.require_inside(self.source.fetch(name))
+        top, _, rest = name.partition("/")
+        moved = self._displaced.get(top)
+        return self.source.require_inside(moved / rest if moved else self.source.fetch(name))
 
     def fetch_metadata(self) -> None:
         """Have the config and the tokenizer in `folder`, and check them."""
-        for name in dict.fromkeys([CONFIG_NAME, GENERATION_CONFIG_NAME, *self.manifest.metadata]):
-            self.fetch(name)
+        paths = {name: self.fetch(name) for name in (CONFIG_NAME, GENERATION_CONFIG_NAME, *self.manifest.metadata)}
+        if self._displaced:  # transformers needs them side by side
+            self._gathered = tempfile.TemporaryDirectory()
+            self.folder = Path(self._gathered.name)
+            for name, path in paths.items():
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, self.folder / name)
         # transformers reads by name, whatever the manifest lists.
         for path in (*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")):
             if path.is_symlink() and path.suffix in (".json", ".jinja", ".txt", ".model"):

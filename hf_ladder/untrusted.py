@@ -8,16 +8,13 @@ from typing import Any
 from .errors import LadderError
 
 _MAX_BYTES = 16 << 20
-#: Settings that have transformers fetch a kernel or a quantizer, or read other files. Saving writes none of them.
-_FORBIDDEN = (
-    "attn_implementation",
-    "experts_implementation",
-    "quantization_config",
-    "transformers_weights",
-    "configuration_files",
-    "custom_generate",
-    "fast_tokenizer_files",
-)
+#: Given the name of a repo, these have transformers fetch a kernel from it.
+_KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
+#: These would bring in a quantizer, or other files in place of those that were checked.
+_FORBIDDEN = ("quantization_config", "configuration_files", "fast_tokenizer_files")
+#: Where a tokenizer reads its vocabulary. Old checkpoints have stale paths under other keys, which are never read.
+_VOCABULARY_FILES = ("vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "spm_file", "gguf_file")
+_MAX_LABELS = 100_000
 _MAX_REPEATS = 4096
 _MAX_SIZE = 1 << 31
 
@@ -31,9 +28,10 @@ def check_settings(path: Path) -> None:
     except (ValueError, TypeError, RecursionError) as error:
         raise LadderError(f"The family's {path.name} is damaged: {error}") from None
     for key, value in entries:
-        if value and any(word in key for word in _FORBIDDEN):
+        names_kernel = any(word in key for word in _KERNEL_SETTINGS) and "/" in str(value)
+        if names_kernel or (value and key in _FORBIDDEN):
             raise LadderError(f"The family's {path.name} sets {key}, which a family may not: it could run code.")
-        if key.endswith("_file") and isinstance(value, str) and Path(value).name != value:
+        if key in _VOCABULARY_FILES and isinstance(value, str) and Path(value).name != value:
             raise LadderError(f"The family's {path.name} names a file outside the family: {value!r}.")
         if path.name == "config.json" and type(value) is int and value > _limit(key):
             raise LadderError(f"The family's config.json has an absurd {key} of {value:,}.")
@@ -41,6 +39,8 @@ def check_settings(path: Path) -> None:
 
 def _limit(key: str) -> float:
     """Even on the meta device, a model builds each of its layers, and some build a table for each position."""
+    if key == "num_labels":
+        return _MAX_LABELS
     words = set(key.split("_"))
     if words & {"layers", "layer", "blocks", "depth"} and not words & {"size", "dim", "vocab"}:
         return _MAX_REPEATS

@@ -74,9 +74,11 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
 
     def on_revision(self, hub, repo, revision, body):
+        if revision not in hub.repos[repo]["branches"] and revision not in hub.commits:
+            return self.answer(404, X_Error_Code="RevisionNotFound")
         siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files(repo, revision).items()]
         sha = hub.repos[repo]["branches"].get(revision, revision)
-        self.answer(200, {"id": repo, "sha": sha, "private": hub.repos[repo]["private"], "siblings": siblings})
+        return self.answer(200, {"id": repo, "sha": sha, "private": hub.repos[repo]["private"], "siblings": siblings})
 
     def on_tree(self, hub, repo, rest, body):
         revision, _, folder = rest.partition("/")

@@ -274,3 +274,43 @@ def test_a_large_vocabulary_is_sampled_without_bending_the_gradient(tmp_path):
         )
         gradients.append(torch.cat([gradient.flatten() for gradient in spy.gradients.values()]))
     assert 0 < (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
+
+
+def test_c4_holds_out_whole_documents(tokenizer, tmp_path, monkeypatch):
+    table = datasets.Dataset.from_dict({"text": make_texts(100, 14)})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: {"train": table.to_iterable_dataset()})
+    distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path, seq_len=10), "c4", None, tokenizer)
+    trained, judged = (
+        set(map(tuple, rows.ids.unfold(1, 5, 1).flatten(0, 1).tolist()))
+        for rows in (distiller.train_dataset, distiller.eval_dataset)
+    )
+    assert trained and judged and not trained & judged
+
+
+def test_the_output_folder(tmp_path):
+    distiller = distil(family(), sharp_model(), make_rows(16), tmp_path, save_strategy="steps", hub_token="hf_secret")
+    distiller.save_state()
+    distiller.save_metrics("train", {"loss": 1.0})
+    distiller.save_model()
+    assert not any(b"hf_secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    spy = FirstGradient()
+    with pytest.raises(LadderError, match="already holds a family"):
+        distil(family(), sharp_model(), make_rows(16), tmp_path, [spy])
+    assert spy.gradients is None
+
+
+def test_the_command_resumes_even_over_an_old_family(workspace, monkeypatch):
+    assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
+    command = (
+        "distill family --output family --overwrite --data text.txt --seq-len 12 --max-steps 6 --save-steps 2".split()
+    )
+    step, updates = LadderDistiller.training_step, []
+
+    def interrupted(self, *args):
+        updates.append(self.state.global_step)
+        if len(updates) == 6:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    monkeypatch.setattr(LadderDistiller, "training_step", interrupted)
+    assert (main(command), main(command)) == (130, 0) and updates == [0, 1, 2, 3, 4, 5, 4, 5]

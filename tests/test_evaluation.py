@@ -67,15 +67,44 @@ def test_the_papers_corpora(tokenizer, monkeypatch):
     ]
 
 
-def test_scoring_leaves_the_model_and_keeps_comparable_results(tokenizer, caplog):
+def test_scoring_leaves_the_model_and_keeps_earlier_results(tokenizer, caplog):
     model = prune(make_model(dtype=torch.float16)).train()
     model.ladder.select(0.3)
     before = snapshot(model)
     evaluate_ladder(model, {"a": make_rows(), "b": make_texts()}, tokenizer=tokenizer)
     evaluate_ladder(model, {"a": make_rows(3)}, sparsities=[0.6])
     assert same_bits(snapshot(model), before) and model.training and "is left out" in caplog.text
-    found = {(row["data"], row["sparsity"]) for row in model.ladder.report["evaluation"]["losses"]}
-    assert found == {("a", 0.6), ("b", 0.3), ("b", 0.6)}
+    evaluate_ladder(model, {"a": make_rows(3)}, sparsities=[0.6])
+    found = [
+        (row["sparsity"], row["tokens"]) for row in model.ladder.report["evaluation"]["losses"] if row["data"] == "a"
+    ]
+    assert found == [(0.3, 66), (0.6, 66), (0.6, 33)]
+
+
+def test_the_dense_model_in_another_dtype_and_namesake_files(family):
+    for folder in ("first-secret", "second-secret"):
+        Path(folder).mkdir()
+        Path(folder, "test.txt").write_text(Path("text.txt").read_text())
+    assert main("eval family --data first-secret/test.txt second-secret/test.txt --dtype float16 --save".split()) == 0
+    assert [row["sparsity"] for row in load_ladder(family).ladder.report["evaluation"]["losses"]] == [
+        0,
+        0,
+        0.3,
+        0.3,
+        0.6,
+        0.6,
+    ]
+    assert "secret" not in Path("family/README.md").read_text()
+
+
+def test_scores_do_not_outlive_the_weights_that_they_describe(tmp_path):
+    model = prune()
+    evaluate_ladder(model, make_rows(), dense_model=False)
+    model.bfloat16().ladder.save_pretrained(tmp_path / "same")
+    model.model.norm.weight.data *= 2
+    model.ladder.save_pretrained(tmp_path / "changed")
+    same, changed = (load_ladder(tmp_path / name).ladder.report for name in ("same", "changed"))
+    assert same["evaluation"]["losses"] and not changed["evaluation"]["losses"] and changed["fine_tuned"]
 
 
 def test_accuracies_equal_the_stock_command(family, monkeypatch):

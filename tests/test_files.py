@@ -70,7 +70,7 @@ def test_chats_in_parquet_and_json_lines(tokenizer, tmp_path):
         ({"a.jsonl": lines("story")}, r"text_column to one of \['story'\]"),
         ({"a.docx": "w5"}, "must end in"),
         ({"data/a.png": "w5"}, "holds no file"),
-        ({"data/train.jsonl": lines(), "data/test.jsonl": lines()}, "several splits"),
+        ({"data/wiki.train.jsonl": lines(), "data/c4-validation.jsonl": lines()}, "several splits"),
         ({"data/a.txt": "w5", "data/b.jsonl": '{"text": "w5"}\n{oops\n'}, r"b\.jsonl"),
     ],
 )

@@ -71,7 +71,7 @@ def test_privacy_tokens_and_revisions(hub, model, monkeypatch):
     [
         ("me/new", {"token": "hf_wrong"}, "Give a token"),
         ("me/open", {"private": True}, "exists and is public"),
-        ("me/dense", {}, "holds a plain checkpoint"),
+        ("me/dense", {"revision": "trial"}, "holds a plain checkpoint"),
         ("me/open", {"plain_rungs": [0.5]}, "not a rung"),
         ("not a/repo/id", {}, "Repo id"),
     ],
@@ -81,7 +81,12 @@ def test_a_refused_push_uploads_nothing(hub, model, repo, options, message):
     hub.create("me/dense", files={"model.safetensors": b""})
     with pytest.raises(LadderError, match=message) as error:
         model.ladder.push_to_hub(repo, **options)
-    assert len(hub.commits) == 2 and not hub.blobs and "hf_wrong" not in str(error.value)
+    assert (
+        len(hub.commits) == 2
+        and list(hub.repos["me/dense"]["branches"]) == ["main"]
+        and not hub.blobs
+        and "hf_wrong" not in str(error.value)
+    )
 
 
 @pytest.mark.parametrize("cut_off", ["/upload/", "/commit/", "/preupload/"])

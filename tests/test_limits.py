@@ -13,7 +13,7 @@ from hf_ladder.access import borrowing
 from hf_ladder.allocation.memory import peak_memory
 from hf_ladder.cli import main
 
-from .tiny import BACKENDS, DEVICE, block_matrices, make_model, make_rows, prune, same_rungs
+from .tiny import BACKENDS, DEVICE, block_matrices, make_model, make_rows, prune, same_bits, same_rungs, snapshot
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("qwen3", torch.float32), ("gpt2", torch.bfloat16)])
@@ -25,8 +25,12 @@ def test_a_model_offloaded_to_the_cpu(architecture, dtype, tmp_path):
     for model in (offloaded, expected):
         model.ladder.select(0.3)
     assert torch.equal(offloaded(rows).logits, expected(rows).logits)
-    offloaded.ladder.save_pretrained(tmp_path)
-    assert same_rungs(load_ladder(tmp_path), expected)
+    offloaded.ladder.save_pretrained(tmp_path / "family")
+    assert same_rungs(load_ladder(tmp_path / "family"), expected)
+    offloaded.ladder.export(tmp_path / "plain")
+    assert same_bits(
+        snapshot(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")), snapshot(expected)
+    )
 
 
 def test_a_model_with_a_device_maps_hooks():
@@ -80,7 +84,7 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monke
     SHAPES["1.1B"].save_pretrained("large")
     monkeypatch.setattr(planning, "_capacity", lambda device: 11 * 10**9)
     assert main("prune large --output out --device cpu".split()) == 1
-    assert "It would fit with offload set to a folder" in capsys.readouterr().err
+    assert "It would fit with LadderPruner(offload=DIR)" in capsys.readouterr().err
     assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0
     assert "roughly" in capsys.readouterr().out and not (workspace / "out").exists()
     monkeypatch.setattr(planning, "_capacity", lambda device: 1000)

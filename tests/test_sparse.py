@@ -105,6 +105,7 @@ def test_dtypes_and_copies(tmp_path):
     torch.testing.assert_close(sparse(rows).logits, dense(rows).logits, rtol=0.05, atol=0.1)
     for wide in (
         copy.deepcopy(sparse).float(),
+        copy.deepcopy(sparse).type(torch.float32),
         load_ladder(tmp_path, runtime="sparse", dtype="float32", device_map=DEVICE),
     ):
         torch.testing.assert_close(wide(rows).logits, dense.float()(rows).logits, rtol=1e-2, atol=1e-2)
@@ -148,6 +149,7 @@ def test_training_and_saving_are_refused(tmp_path):
     for action in (
         lambda: model(rows, labels=rows).loss.backward(),
         lambda: model.save_pretrained(tmp_path / "out"),
+        lambda: model.model.save_pretrained(tmp_path / "out"),
         lambda: model.ladder.save_pretrained(tmp_path / "out"),
         lambda: model.ladder.export(tmp_path / "out"),
         lambda: prune(model, sparsities=0.97),

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,3 +158,24 @@ def test_a_full_disk_leaves_the_old_family(folder, original, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         prune(make_model("gpt2")).ladder.save_pretrained(folder, overwrite=True)
     assert same_rungs(load_ladder(folder), original) and not list(folder.glob(".hf-ladder*"))
+
+
+def test_harmless_leftovers_of_old_checkpoints_load(folder, original):
+    edit(folder / "config.json", _attn_implementation_autoset=True, attn_implementation="eager")
+    edit(folder / "tokenizer_config.json", added_tokens_file="/somewhere/added_tokens.json")
+    assert same_rungs(load_ladder(folder), original)
+
+
+def test_a_kill_at_any_moment_of_a_save_leaves_the_old_family(folder, original, tmp_path, monkeypatch):
+    other, replace, moments = prune(make_model("gpt2"), sparsities=0.5), Path.replace, []
+
+    def copy_first(path, target):
+        moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_first)
+        other.ladder.save_pretrained(folder, overwrite=True)
+    assert len(moments) > 5 and all(same_rungs(load_ladder(moment), original) for moment in moments)
+    other.ladder.save_pretrained(moments[-1], overwrite=True)
+    assert same_rungs(load_ladder(moments[-1]), other)

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         args.run(args)
-    except (LadderError, OSError) as error:
+    except (LadderError, OSError, ImportError) as error:
         print("hf-ladder: error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

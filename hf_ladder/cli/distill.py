@@ -63,7 +63,7 @@ def _arguments(args: argparse.Namespace) -> Any:
     given = vars(parser.parse_args(args.trainer_flags))
     try:
         return LadderDistillationArguments(**given | own | {"output_dir": str(args.output)})
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise LadderError(str(error)) from error
 
 
@@ -86,9 +86,9 @@ def _distill(args: argparse.Namespace) -> None:
     else:
         teacher = find_base_model(models[0], "Name the dense model with --teacher.", **trust)
     distiller = LadderDistiller(models, teacher, settings, eval_dataset=args.eval_data)
-    # Checkpoints beside a finished family are those of the run that made it.
-    is_unfinished = not all((folder / MANIFEST_FILE).exists() for folder in folders)
-    distiller.train(settings.resume_from_checkpoint or (last_checkpoint(args.output) if is_unfinished else None))
+    # Checkpoints from before a family was saved are those of the run that made it.
+    saved = min(each.stat().st_mtime if each.exists() else 0 for each in (f / MANIFEST_FILE for f in folders))
+    distiller.train(settings.resume_from_checkpoint or last_checkpoint(args.output, after=saved))
     if distiller.is_world_process_zero():
         for model, folder in zip(models, folders, strict=True):
             print(distillation_table(model.ladder.report["distillations"][-1]))

@@ -60,6 +60,7 @@ def _eval(args: argparse.Namespace) -> None:
         tasks=[task for group in args.tasks for task in group.split(",")],
         dense_model=False if args.no_dense else args.dense_model,
         tokenizer=tokenizer,
+        trust_remote_code=args.trust_remote_code,
         **{name: getattr(args, name) for name in same},
     )
     print(results)

@@ -46,6 +46,10 @@ def _config(args: argparse.Namespace) -> LadderPruningConfig:
 
 def _prune(args: argparse.Namespace) -> None:
     config = _config(args)
+
+    from ..access.calibration.sources import require_present
+
+    require_present(config.calibration)
     if args.dry_run:
         estimate = _estimate(args, config)
         print(estimate)

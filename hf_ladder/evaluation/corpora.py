@@ -31,6 +31,8 @@ class Corpus:
     name: str
     #: Token ids, (windows, tokens).
     windows: Tensor
+    #: For the report, if `name` has a folder in it.
+    public_name: str = ""
 
 
 def read_corpus(source: Any, tokenizer: Any, length: int, max_windows: int | None, column: str | None) -> Corpus:

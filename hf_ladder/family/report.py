@@ -47,8 +47,12 @@ _SHAPE = {
         }
     ],
     "evaluation": {
-        "losses": [{"sparsity": _NUMBER, "data": str, "loss": _NUMBER, "perplexity": _NUMBER, "seq_len": int}],
-        "tasks": [{"sparsity": _NUMBER, "task": str, "metric": str, "value": _NUMBER, "stderr": _MEASURED}],
+        "losses": [
+            {"sparsity": _NUMBER, "data": str, "loss": _NUMBER, "perplexity": _NUMBER, "seq_len": int, "tokens": int}
+        ],
+        "tasks": [
+            {"sparsity": _NUMBER, "task": str, "metric": str, "value": _NUMBER, "stderr": _MEASURED, "limit": _MEASURED}
+        ],
     },
     "speed": [
         {"sparsity": _MEASURED, "tokens_per_second": _NUMBER, "prompt_seconds": _NUMBER, "bytes": int, "setup": str}
@@ -102,3 +106,8 @@ def without_scores(report: Report, changed: Collection[float]) -> Report:
         ],
         "evaluation": {kind: [row for row in rows if row["sparsity"] not in changed] for kind, rows in evaluation},
     }
+
+
+def after_fine_tuning(report: Report) -> Report:
+    changed = [rung["sparsity"] for rung in report["rungs"]]
+    return without_scores(report, changed) | {"distillations": [], "fine_tuned": True}

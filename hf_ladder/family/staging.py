@@ -76,3 +76,15 @@ def _roll_back(folder: Path, names: list[str], new: Path, old: Path) -> None:
             (folder / name).rename(new / name)
         if (old / name).exists() and not (folder / name).exists():
             (old / name).rename(folder / name)
+
+
+def displaced(folder: Path, seal: str) -> dict[str, Path]:
+    """The files that killed saves had replaced before their seal. They belong with the seal that is there."""
+    sealed_at = (folder / seal).stat().st_mtime_ns
+    unsealed = {path: path.stat().st_mtime_ns for path in folder.glob(f"{WORKING_PREFIX}staging-*/new/{seal}")}
+    found: dict[str, Path] = {}
+    for path in sorted((path for path, time in unsealed.items() if time >= sealed_at), key=unsealed.__getitem__):
+        for old in (path.parents[1] / "old").glob("*"):
+            if not (path.parent / old.name).exists():
+                found.setdefault(old.name, old)
+    return found

@@ -94,7 +94,7 @@ def write_card(
         rung_table=_markdown(tables.rungs(report, (storage and storage.needed_bytes) or None)),
         loss_table=evaluation["losses"] and _markdown(tables.losses(evaluation["losses"])),
         task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
-        task_limits=sorted({row["limit"] for row in evaluation["tasks"] if isinstance(row.get("limit"), int | float)}),
+        task_limits=sorted({row["limit"] for row in evaluation["tasks"] if row["limit"]}),
         distillation_table=runs and _markdown(tables.distillation(runs[-1])),
         speed_table=report["speed"] and storage and _markdown(tables.speed(report["speed"])),
         text=_text,
@@ -115,8 +115,9 @@ def _licence(stated: Mapping[str, Any], base_model: str | None) -> dict[str, Any
 
 
 def _results(evaluation: dict[str, list[dict[str, Any]]]) -> list[EvalResult]:
-    scores = [(row, row["data"], key, row[key]) for row in evaluation["losses"] for key in ("loss", "perplexity")]
-    scores += [(row, row["task"], row["metric"], row["value"]) for row in evaluation["tasks"]]
+    losses, tasks = evaluation["losses"], evaluation["tasks"]
+    scores = [(row, tables.corpus_name(row, losses), key, row[key]) for row in losses for key in ("loss", "perplexity")]
+    scores += [(row, tables.task_name(row, tasks), row["metric"], row["value"]) for row in tasks]
     return [
         EvalResult(
             task_type="text-generation",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import RevisionNotFoundError
 
 from ..errors import LadderError
 from ..family.manifest import MANIFEST_FILE, Manifest
@@ -34,7 +35,7 @@ class Repo:
             # create_repo leaves an existing repo as public as it was.
             if private and not self._api.model_info(self.name).private:
                 raise LadderError(f"{self.name} exists and is public. Make it private on the Hub, or choose another.")
-            self._head, files = self._open(revision)
+            self._head, files = self._look(revision)
             if plain := [name for name in files if any(fnmatch(name, pattern) for pattern in _PLAIN_WEIGHTS)]:
                 raise LadderError(
                     f"{self.name} holds a plain checkpoint ({plain[0]}), which from_pretrained would give in place of "
@@ -52,13 +53,15 @@ class Repo:
     def replace_branch(self, branch: str, folder: Path, message: str) -> None:
         """Leave nothing else there: some servers load every weights file that they find."""
         with self._reporting():
-            head, files = self._open(branch)
+            head, files = self._look(branch)
             self._commit(folder, set(files) - {".gitattributes"}, branch, head, message)
 
-    def _open(self, branch: str | None) -> tuple[str | None, list[str]]:
-        if branch not in (None, "main"):
-            self._api.create_branch(self.name, branch=str(branch), exist_ok=True)
-        info = self._api.model_info(self.name, revision=branch)
+    def _look(self, branch: str | None) -> tuple[str | None, list[str]]:
+        """A branch's commit and files. A new one will start from main's."""
+        try:
+            info = self._api.model_info(self.name, revision=branch)
+        except RevisionNotFoundError:
+            info = self._api.model_info(self.name)
         return info.sha, [sibling.rfilename for sibling in info.siblings or ()]
 
     def _family_files(self, files: list[str]) -> list[str]:
@@ -75,6 +78,8 @@ class Repo:
             *(CommitOperationDelete(name) for name in sorted(old - new.keys())),
             *(CommitOperationAdd(name, path) for name, path in new.items()),
         ]
+        if branch not in (None, "main"):
+            self._api.create_branch(self.name, branch=str(branch), revision=head, exist_ok=True)
         # With the parent named, the Hub refuses this commit if another has come between.
         return self._api.create_commit(
             self.name, operations, commit_message=message, revision=branch, parent_commit=head

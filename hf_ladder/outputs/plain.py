@@ -6,6 +6,7 @@ from typing import Any
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 
 from ..access.borrowing import swapped_generation_config
+from ..access.placement import materialised
 from ..errors import LadderError
 from ..family.report import Report, restricted
 from ..family.staging import check_writable, is_vacant, staged
@@ -30,7 +31,7 @@ def save_plain(
     """With no `report`, the weights are no longer a rung's, and there is no card."""
     check_export_folder(folder)
     with staged(folder, CONFIG_NAME) as staging:
-        with swapped_generation_config(model, GenerationConfig()):
+        with swapped_generation_config(model, GenerationConfig()), materialised(model):
             model.save_pretrained(staging)
         write_generation_config(model.generation_config, staging)
         if tokenizer is not None:

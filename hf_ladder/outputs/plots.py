@@ -8,7 +8,7 @@ from typing import Any
 
 from ..family.report import Report
 from ..sparsity import percent
-from .tables import MEAN_TASK, corpus_name, is_accuracy, printable, recovered_share
+from .tables import MEAN_TASK, corpus_name, is_accuracy, printable, recovered_share, task_name
 
 Reports = Mapping[str, Report]
 #: For each panel's title and each family: (sparsity, value, standard error).
@@ -40,7 +40,7 @@ def loss_plot(reports: Reports) -> Any:
         if rows := report["evaluation"]["losses"]:
             for row in rows:
                 series[corpus_name(row, rows)][label].append((row["sparsity"], row["loss"], 0))
-        elif report["distillations"] and not report["fine_tuned"]:
+        elif report["distillations"]:
             run = report["distillations"][-1]
             points: list[Any] = [
                 (0, run["teacher_loss"], 0),
@@ -57,10 +57,10 @@ def loss_plot(reports: Reports) -> Any:
 def accuracy_plot(reports: Reports) -> Any:
     series: Series = defaultdict(lambda: defaultdict(list))
     for label, report in reports.items():
-        rows = filter(is_accuracy, report["evaluation"]["tasks"])
+        rows = list(filter(is_accuracy, report["evaluation"]["tasks"]))
         for row in sorted(rows, key=lambda row: row["task"] != MEAN_TASK):
             point = row["sparsity"], 100 * row["value"], 100 * (row["stderr"] or 0)
-            series[f"{row['task']} ({row['metric']})"][label].append(point)
+            series[f"{task_name(row, rows)} ({row['metric']})"][label].append(point)
     return _lines(series, "accuracy in % (± one standard error)", list(reports))
 
 

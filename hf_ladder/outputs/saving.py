@@ -25,7 +25,7 @@ from ..family.staging import WORKING_PREFIX, check_writable, is_vacant, staged
 from .card import Address, Storage, replaceable_entries, write_card
 
 #: A family may be saved beside what a Trainer leaves in its output folder.
-_TRAINER_ENTRIES = ("checkpoint-[0-9]*", "runs")
+_TRAINER_ENTRIES = ("checkpoint-[0-9]*", "runs", "trainer_state.json", "*_results.json")
 
 
 def check_destination(folder: Path, overwrite: bool) -> list[str]:

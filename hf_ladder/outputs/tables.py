@@ -62,8 +62,14 @@ def losses(rows: Sequence[dict[str, Any]]) -> Table:
 
 
 def corpus_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
-    lengths = {other["seq_len"] for other in rows if other["data"] == row["data"]}
-    return row["data"] if len(lengths) == 1 else f"{row['data']} at {row['seq_len']}"
+    sizes = {(other["seq_len"], other["tokens"]) for other in rows if other["data"] == row["data"]}
+    windows = row["tokens"] // max(1, row["seq_len"] - 1)
+    return row["data"] if len(sizes) == 1 else f"{row['data']}, {windows} × {row['seq_len']}"
+
+
+def task_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    limits = {other["limit"] for other in rows if other["task"] == row["task"]}
+    return row["task"] if len(limits) == 1 or row["limit"] is None else f"{row['task']}, limit {row['limit']}"
 
 
 def tasks(rows: Sequence[dict[str, Any]]) -> Table:
@@ -72,7 +78,7 @@ def tasks(rows: Sequence[dict[str, Any]]) -> Table:
         error = "" if row["stderr"] is None else f" ± {scale * row['stderr']:.{digits}f}"
         return f"{scale * row['value']:.{digits}f}{error}"
 
-    cells = {(row["sparsity"], f"{row['task']} ({row['metric']})"): cell(row) for row in rows}
+    cells = {(row["sparsity"], f"{task_name(row, rows)} ({row['metric']})"): cell(row) for row in rows}
     return [["task", *row[1:]] if row[0] == "rung" else list(row) for row in zip(*_by_rung(cells), strict=True)]
 
 

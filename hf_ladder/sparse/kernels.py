@@ -22,6 +22,7 @@ _TILE_BYTES = 4 << 20
 _local = threading.local()
 
 
+@torch.compiler.disable
 def multiply(inputs: Tensor, parts: Tensors, rows: range) -> Tensor:
     """`inputs` (tokens, columns) times the transpose of some rows of the matrix."""
     tokens, columns = inputs.shape

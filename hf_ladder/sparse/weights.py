@@ -37,6 +37,12 @@ class Compressed(nn.Module):
     def parts(self) -> Tensors:
         return self._buffers
 
+    def _apply(self, convert: Any, recurse: bool = True) -> Any:
+        """`Module.type` would cast the masks and offsets too, and the kernels take those on trust."""
+        return super()._apply(
+            lambda part: convert(part) if part.is_floating_point() else part.to(convert(part[:0]).device)
+        )
+
     def whole(self) -> "Weight":
         return Weight(self, None if self.experts else range(self.rows), self.transposed)
 

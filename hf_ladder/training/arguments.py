@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from transformers import TrainingArguments
+import torch
+from transformers import TrainingArguments, get_scheduler
 
 from ..errors import LadderError
 from ..sparsity import parse_sparsity
@@ -33,6 +34,10 @@ PAPER: dict[str, Any] = {
     "seq_len": 2048,
     "seed": 0,
 }
+_POSITIVE = (
+    *("temperature", "vector_rate_factor", "num_train_epochs", "num_samples", "gradient_accumulation_steps"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size"),
+)
 
 
 def _option(default: Any, help: str, **flag: Any) -> Any:
@@ -87,6 +92,11 @@ class LadderDistillationArguments(TrainingArguments):
     def __post_init__(self) -> None:
         self._check_own()
         super().__post_init__()
+        try:
+            optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+            get_scheduler(self.lr_scheduler_type, optimizer, 1, 10**6, self.lr_scheduler_kwargs)
+        except (ValueError, TypeError) as error:
+            raise LadderError(f"The learning rate's schedule needs other lr_scheduler_kwargs: {error}") from None
         self.dataloader_pin_memory &= self.device.type == "cuda"
 
     @property
@@ -103,7 +113,7 @@ class LadderDistillationArguments(TrainingArguments):
         for name in ("values", "start", "rung_weights", "precision", "hub_strategy"):
             if (value := getattr(self, name)) not in (choices := self.__dataclass_fields__[name].metadata["choices"]):
                 raise LadderError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
-        for name in ("temperature", "vector_rate_factor", "num_train_epochs", "per_device_train_batch_size"):
+        for name in _POSITIVE:
             if (value := getattr(self, name)) is not None and not 0 < value < float("inf"):
                 raise LadderError(f"{name} must be above 0, got {value}.")
         if self.rungs_per_step < 0 or (self.learning_rate or 0) < 0 or self.max_steps == 0:

@@ -44,6 +44,8 @@ def trained_names(model: PreTrainedModel, teacher: PreTrainedModel, args: Ladder
 
 def settle_length(args: LadderDistillationArguments, rows: int, length: int) -> None:
     args.per_device_train_batch_size = batch_size(args, length)
+    if args.dataloader_drop_last and rows < args.per_device_train_batch_size * args.world_size:
+        raise LadderError(f"{rows} rows do not fill one batch, and dataloader_drop_last would drop them all.")
     if args.num_train_epochs is None:
         args.num_train_epochs = MAX_DEFAULT_EPOCHS
         if args.max_steps < 0:

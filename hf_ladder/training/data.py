@@ -63,27 +63,34 @@ def prepare_data(
     def read(source: Any, count: int, seed: int) -> tuple[Tensor, dict[str, Any]]:
         config = LadderPruningConfig(num_samples=count, seq_len=args.seq_len, seed=seed, text_column=args.text_column)
         table = _ready_rows(source, args, count)
-        found = calibration_rows(teacher, config, source if table is None else table, tokenizer, ranks, True)
+        found = calibration_rows(
+            teacher, config, source if table is None else table, tokenizer, ranks, for_training=True
+        )
         return found.rows, found.provenance
 
     train = args.data if train is None else train
     length = args.seq_len or calibration_size(teacher.config, args.device, LadderPruningConfig(), None)[1]
     splits = judged is None and args.keep_best
     rows, provenance = read(train, _wanted_rows(args, train, length) + splits * _HELD_OUT_ROWS, args.seed)
+    documents = provenance.get("documents")
     if judged is not None:
-        held_out = read(judged, 4 * _HELD_OUT_ROWS, args.seed + 1)[0]
+        held_out, theirs = read(judged, 4 * _HELD_OUT_ROWS, args.seed + 1)
+        taken_documents = set(theirs.get("documents", ()))
     elif splits:
         order = torch.randperm(len(rows), generator=keyed_generator(args.seed, "held out"))
-        held_out = rows[order[: min(_HELD_OUT_ROWS, math.ceil(len(rows) * _HELD_OUT_SHARE))]]
+        chosen = order[: min(_HELD_OUT_ROWS, math.ceil(len(rows) * _HELD_OUT_SHARE))]
+        held_out, taken_documents = rows[chosen], {documents[index] for index in chosen} if documents else set()
     else:
         return Data(Rows(rows), Rows(rows[:_HELD_OUT_ROWS]), False, provenance)
-    # By content, since a sampler may draw a row twice.
+    # A table may hold a row twice, and C4's windows overlap within a document.
     taken = {row.numpy().tobytes() for row in held_out}
-    rows = rows[[row.numpy().tobytes() not in taken for row in rows]]
+    pairs = zip(rows, documents or [None] * len(rows), strict=True)
+    rows = rows[[row.numpy().tobytes() not in taken and document not in taken_documents for row, document in pairs]]
     if not len(rows):
         raise LadderError("No row is left to train on once some are held out: give more data, or keep_best=False.")
     digest = hashlib.sha256(rows.numpy().tobytes() + held_out.numpy().tobytes()).hexdigest()
-    return Data(Rows(rows), Rows(held_out), True, provenance | {"num_samples": len(rows), "sha256": digest})
+    provenance = {"source": provenance["source"], "num_samples": len(rows), "seq_len": rows.shape[1], "sha256": digest}
+    return Data(Rows(rows), Rows(held_out), True, provenance)
 
 
 def _wanted_rows(args: LadderDistillationArguments, source: Any, length: int) -> int:

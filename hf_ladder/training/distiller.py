@@ -22,8 +22,10 @@ from ..access.origin import weights_digest
 from ..access.ranks import Ranks
 from ..access.sharding import check_strategy
 from ..errors import LadderError
+from ..family.manifest import MANIFEST_FILE
 from ..family.report import without_scores
 from ..linalg import quick_products
+from ..outputs.saving import check_destination
 from ..outputs.summary import distillation_table
 from .arguments import PAPER, LadderDistillationArguments
 from .choices import chosen_rungs, settle_length, trained_names, trains_shared_values
@@ -43,6 +45,7 @@ _RECORDED = (
     *("sparsities", "max_steps", "gradient_accumulation_steps", "weight_decay", "optim", "mixed_precision"),
 )
 _TRIAL_TOKENS = 8192
+_ONE_REPO_EACH = "Several families need a repo each: push them afterwards, one by one."
 _UNSUPPORTED = ("model_init", "compute_loss_func", "compute_metrics")
 
 
@@ -78,6 +81,8 @@ class LadderDistiller(Trainer):
         if refused := [name for name in _UNSUPPORTED if kwargs.get(name) is not None]:
             raise LadderError(f"LadderDistiller takes no {refused[0]}: its loss and its judging are its own.")
         args = copy.copy(args) if args else LadderDistillationArguments()
+        if args.push_to_hub and len(self.models) > 1:
+            raise LadderError(_ONE_REPO_EACH)
         first = self.models[0]
         self._ranks = Ranks.launched(on_cpu=args.device.type == "cpu")
         self._rungs = chosen_rungs(self.models, args)
@@ -104,6 +109,7 @@ class LadderDistiller(Trainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         began, first = time.monotonic(), self.models[0]
         checkpoint = find_checkpoint(resume_from_checkpoint or self.args.resume_from_checkpoint, self.args.output_dir)
+        self._check_output()
         with self._in_session(sharded=self.is_fsdp_enabled) as session:
             if checkpoint:
                 session.ledger = resumed_ledger(session, checkpoint)
@@ -197,6 +203,8 @@ class LadderDistiller(Trainer):
             if self.args.should_save:
                 self._active.results.save(folder, asdict(self._active.ledger))
             super().save_model(output_dir, _internal_call=True)
+            if self.args.should_save:  # a pickle that holds the Hub token, and that resuming does not read
+                (folder / "training_args.bin").unlink(missing_ok=True)
             return
         for model, place in zip(self.models, family_folders(self.models, folder), strict=True):
             if self.args.should_save:
@@ -208,7 +216,7 @@ class LadderDistiller(Trainer):
     def push_to_hub(self, commit_message: str | None = None, **kwargs: Any) -> Any:
         """`model.ladder.push_to_hub`, with the repo, token, revision and privacy that `args` give."""
         if len(self.models) > 1:
-            raise LadderError("Several families need a repo each: push them with model.ladder.push_to_hub.")
+            raise LadderError(_ONE_REPO_EACH)
         args = self.args
         kwargs.pop("blocking", None)
         options = {"token": args.hub_token, "revision": args.hub_revision, "private": args.hub_private_repo} | kwargs
@@ -240,12 +248,24 @@ class LadderDistiller(Trainer):
             with lent(student, self._trained, home) as own, teaching(self.teacher, args.device), speed_up:
                 self.model = self.model_wrapped = student
                 results = Results(self.models, own, args.device)
-                self._session = Session(student, self.teacher, results, self._data.judged.ids, args, self._ranks)
+                self._session = Session(
+                    student, self.teacher, results, self._data.judged.ids, args, self._ranks, sharded
+                )
                 self._session.ledger.identity = identity
                 yield self._session
         finally:
             self._session, self.model, self.model_wrapped = None, first, first
             self.optimizer, self.lr_scheduler = given
+
+    def _check_output(self) -> None:
+        """Only a warning where the folder holds other things, since `save_model` may be given another."""
+        for folder in family_folders(self.models, Path(self.args.output_dir)):
+            try:
+                check_destination(folder, self.args.overwrite or folder in self._saved_to)
+            except LadderError as error:
+                if (folder / MANIFEST_FILE).exists():
+                    raise
+                logger.warning("save_model will need another folder. %s", error)
 
     def _identity(self) -> dict[str, Any]:
         settings = {name: getattr(self.args, name) for name in _RECORDED}

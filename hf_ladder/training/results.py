@@ -29,6 +29,7 @@ def check_students(models: Sequence[Any]) -> None:
     for model in models:
         check_dense_runtime(model)
         model.ladder.require_unchanged()
+        model.ladder.forget_stale_scores()
         if hasattr(model, "hf_device_map") and len(set(model.hf_device_map.values())) > 1:
             raise LadderError("Load the family on one device. To spread its training over several, use FSDP2.")
     first, rungs = models[0], [rung for model in models for rung in model.ladder.sparsities]

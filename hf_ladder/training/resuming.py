@@ -1,6 +1,5 @@
 """Finding a distillation's checkpoint, and refusing one that another run made."""
 
-import os
 from pathlib import Path
 
 from ..errors import LadderError
@@ -8,17 +7,17 @@ from .session import Ledger, Session
 
 
 def find_checkpoint(wanted: str | bool | None, folder: str) -> str | None:
-    if wanted is not True:
-        return os.fspath(wanted) if wanted else None
+    if wanted not in (True, "True", "true"):
+        return str(wanted) if wanted else None
     if (checkpoint := last_checkpoint(Path(folder))) is None:
         raise LadderError(f"There is no checkpoint to resume from in {folder}.")
     return checkpoint
 
 
-def last_checkpoint(folder: Path) -> str | None:
+def last_checkpoint(folder: Path, after: float = 0) -> str | None:
     """Trainer writes its state last, so a checkpoint that was cut short has none."""
-    whole = [path.parent for path in folder.glob("checkpoint-[0-9]*/trainer_state.json")]
-    return str(max(whole, key=lambda path: int(path.name.partition("-")[2]))) if whole else None
+    states = [path for path in folder.glob("checkpoint-[0-9]*/trainer_state.json") if path.stat().st_mtime > after]
+    return str(max(states, key=lambda path: path.stat().st_mtime).parent) if states else None
 
 
 def resumed_ledger(session: Session, checkpoint: str) -> Ledger:

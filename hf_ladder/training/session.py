@@ -51,12 +51,13 @@ class Session:
         judged_rows: Tensor,
         args: LadderDistillationArguments,
         ranks: Ranks,
+        sharded: bool,
     ) -> None:
         """Call this before the student is wrapped or sharded."""
         self.results, self.ledger = results, Ledger()
         self._student, self._teacher, self._args, self._ranks = student, teacher, args, ranks
         self._rows = judged_rows.to(args.device)
-        self._masker = Masker(student, results.shapes)
+        self._masker = Masker(student, results.shapes, recomputes=sharded)
         self._trained = [name for name, parameter in student.named_parameters() if parameter.requires_grad]
         self._vectors = [name for name in self._trained if student.get_parameter(name).ndim < 2]
         with torch.no_grad():

@@ -65,9 +65,15 @@ class Masker:
 
     While a block or a layer runs, the product shadows the parameter as a plain attribute. The parameters and their
     names stay as they are, which DDP, FSDP and checkpoints rely on, and a recomputed block is masked again.
+
+    With `recomputes`, the backward pass makes each product afresh. Kept, they would add up to the whole model that
+    FSDP has sharded.
     """
 
-    def __init__(self, model: PreTrainedModel, names: Collection[str]) -> None:
+    def __init__(self, model: PreTrainedModel, names: Collection[str], recomputes: bool) -> None:
+        self._recomputes = recomputes
+        #: The weight and the mask behind each product that is in use, by its address.
+        self._factors: dict[int, tuple[Tensor, Tensor]] = {}
         wanted = {id(model.get_parameter(name)): name for name in names}
         self._places: dict[nn.Module, list[tuple[nn.Module, str, str]]] = defaultdict(list)
         for block in find_blocks(model):
@@ -86,6 +92,8 @@ class Masker:
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._cover, bits.__getitem__)))
                 hooks.enter_context(module.register_forward_hook(self._uncover, always_call=True))
                 hooks.callback(self._uncover, module)
+            if self._recomputes:
+                hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             yield
 
     def _cover(self, bits: Callable[[str], Tensor], module: nn.Module, args: Any) -> None:
@@ -93,11 +101,25 @@ class Masker:
             if attribute not in vars(owner):
                 weight = getattr(owner, attribute)
                 vars(owner)[attribute] = _Masked.apply(weight, bits(name))
+                self._factors[vars(owner)[attribute].data_ptr()] = weight, bits(name)
                 self._shadows[module].append((owner, attribute))
 
     def _uncover(self, module: nn.Module, *_: Any) -> None:
         for owner, attribute in self._shadows.pop(module, ()):
-            del vars(owner)[attribute]
+            del self._factors[vars(owner).pop(attribute).data_ptr()]
+
+    def _pack(self, tensor: Tensor) -> Any:
+        factors = self._factors.get(tensor.untyped_storage().data_ptr())
+        return (
+            tensor.detach() if factors is None else (*factors, tensor.shape, tensor.stride(), tensor.storage_offset())
+        )
+
+
+def _unpack(packed: Any) -> Tensor:
+    if isinstance(packed, Tensor):
+        return packed
+    weight, bits, *geometry = packed
+    return _times_mask(weight.detach(), bits).as_strided(*geometry)
 
 
 class _Masked(torch.autograd.Function):

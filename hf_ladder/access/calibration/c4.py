@@ -16,10 +16,14 @@ _SHARD = "en/c4-train.00000-of-01024.json.gz"
 _DOCUMENTS = 2048
 
 
-def sample_c4(tokenizer: Any, count: int, length: int, seed: int) -> tuple[Tensor, dict[str, Any]]:
+def sample_c4(
+    tokenizer: Any, count: int, length: int, seed: int, is_calibration: bool
+) -> tuple[Tensor, dict[str, Any]]:
     require_tokenizer(tokenizer)
     records = stream_dataset(_DATASET, data_files={"train": _SHARD})
-    texts = list(islice((record["text"] for record in records if record["text"].strip()), _DOCUMENTS))
+    # Training would draw the paper's few documents many times over.
+    wanted = _DOCUMENTS if is_calibration else max(_DOCUMENTS, 4 * count)
+    texts = list(islice((record["text"] for record in records if record["text"].strip()), wanted))
     *bodies, separator = tokenizer([*texts, " "], add_special_tokens=False, verbose=False)["input_ids"]
     documents = [body + separator for body in bodies]
     eligible = [index for index, document in enumerate(documents) if len(document) >= length]

@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import re
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from ...errors import LadderError
 
 _BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _TEXTS = (".txt", ".text", ".md")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 SUFFIXES = (*_TEXTS, *_BUILDERS)
 
 
@@ -29,14 +31,10 @@ def read_path(path: Path) -> list[Sequence[Any]]:
     files = [file for file in visible if _suffix(file) in SUFFIXES and file.stem.lower() not in ("readme", "license")]
     if not files:
         raise LadderError(f"The folder {path} holds no file that ends in {', '.join(SUFFIXES)}.")
-    splits = {split for file in files for split in ("train", "test", "valid") if _is_of_split(file, path, split)}
+    splits = {split for file in files for split in _SPLIT.findall(file.relative_to(path).as_posix().lower())}
     if len(splits) > 1:
         raise LadderError(f"The folder {path} holds several splits ({', '.join(sorted(splits))}): name the one to use.")
     return [_read_file(file) for file in files if file.stat().st_size]
-
-
-def _is_of_split(file: Path, folder: Path, split: str) -> bool:
-    return any(part.lower().startswith(split) for part in file.relative_to(folder).parts)
 
 
 def _suffix(path: Path) -> str:

@@ -58,9 +58,9 @@ def calibration_rows(
     data: Any,
     tokenizer: Any,
     ranks: Ranks = ALONE,
-    may_run_short: bool = False,
+    for_training: bool = False,
 ) -> Calibration:
-    """With `may_run_short`, `num_samples` is the most that is wanted."""
+    """With `for_training`, `num_samples` is the most that is wanted."""
     data = config.calibration if data is None else data
     count, length = calibration_size(model.config, head_device(model), config, data)
     provenance: dict[str, Any]
@@ -69,15 +69,15 @@ def calibration_rows(
     elif isinstance(data, str) and data == "self":
         rows, provenance = generate_rows(model, tokenizer, count, length, config.seed, ranks), {"source": "self"}
     elif isinstance(data, str) and data == "c4":
-        rows, provenance = sample_c4(tokenizer, count, length, config.seed)
+        rows, provenance = sample_c4(tokenizer, count, length, config.seed, not for_training)
     else:
         documents = open_source(data, config.text_column, config.seed)
-        exact = config.num_samples is not None and not may_run_short
+        exact = config.num_samples is not None and not for_training
         rows, provenance = (
             sample_windows(documents, tokenizer, count, length, config.seed, exact),
             {"source": label(data)},
         )
-        if len(rows) < count and not may_run_short:
+        if len(rows) < count and not for_training:
             logger.warning("The calibration data fills only %d of %d rows; more would prune better.", len(rows), count)
     check_vocabulary(model, rows)
     digest = hashlib.sha256(rows.numpy().tobytes()).hexdigest()

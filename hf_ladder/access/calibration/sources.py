@@ -71,15 +71,19 @@ def is_local(source: str | os.PathLike[str]) -> bool:
     )
 
 
+def require_present(source: str | os.PathLike[str]) -> None:
+    if is_local(source) and not Path(source).expanduser().exists():
+        raise LadderError(f"The file {source} does not exist.")
+
+
 def _load(source: str | os.PathLike[str]) -> list[Any]:
     if source == "wikitext2":
         # Its rows are lines, and pruning papers join them like this.
         return [["\n\n".join(row["text"] for row in stream_dataset("Salesforce/wikitext", "wikitext-2-raw-v1"))]]
     if not is_local(source):
         return [stream_dataset(os.fspath(source))]
-    if not (path := Path(source).expanduser()).exists():
-        raise LadderError(f"The file {source} does not exist.")
-    return read_path(path)
+    require_present(source)
+    return read_path(Path(source).expanduser())
 
 
 def _training_split(splits: Mapping[str, Any]) -> Any:
