@@ -23,6 +23,7 @@ from hf_ladder import (
     LadderPruningConfig,
     load_ladder,
 )
+from hf_ladder.outputs import card
 
 from .tiny_models import VOCABULARY, tiny_model
 
@@ -82,16 +83,24 @@ def outcome(model_type: str) -> tuple[str, str]:
         return NOT_BUILT, type(error).__name__
     model = copy.deepcopy(dense)
     steps: list[Any] = []
+    remark = ""
     try:
         try:
-            config = LadderPruningConfig(sparsities=(0.25, 0.5), step_fraction=0.6)
-            LadderPruner(config, callbacks=[steps.append]).prune(model, ROWS)
+            config = LadderPruningConfig(sparsities=(0.25, 0.5), step_fraction=0.6, num_samples=4, seq_len=12)
+            pruner = LadderPruner(config, callbacks=[steps.append])
+            try:
+                pruner.prune(model)
+            except LadderError as error:
+                if "write its own text" not in str(error):
+                    raise
+                remark = "; needs data, since its generate fails"
+                pruner.prune(model, ROWS)
         except LadderError as error:
             if steps:
                 raise
             return REFUSED, str(error)
         with tempfile.TemporaryDirectory() as folder:
-            return WORKS, exercise(model, dense, Path(folder))
+            return WORKS, exercise(model, dense, Path(folder)) + remark
     except Exception as error:
         traceback.print_exc(limit=-3)
         return FAILS, " ".join(repr(error).split())[:200]
@@ -120,6 +129,7 @@ def main() -> None:
     parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--output", type=Path, help="a Markdown file for the table")
     args = parser.parse_args()
+    card.write_plots = lambda *args: []  # drawing would take most of the time
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()

@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--families", required=True, type=Path, help="a family found here, as NAME-ladder, is used")
     parser.add_argument("--output", type=Path, default=Path("model_cards"))
     parser.add_argument("--models", nargs="+", choices=RUNGS, default=list(RUNGS))
-    parser.add_argument("--limit", type=int, default=200, help="examples of each task")
+    parser.add_argument("--limit", type=int, default=100, help="examples of each task")
     args = parser.parse_args()
     for name in args.models:
         folder = args.families / f"{Path(name).name}-ladder"

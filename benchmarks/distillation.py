@@ -16,7 +16,7 @@ from . import protocol
 from .jobs import NINE, PYTHIA
 from .results import markdown_table
 
-JOBS = ("input", "default-64", "default-640", "paper-640")
+JOBS = ("input", "default-64", "paper-64", "default-640", "paper-640")
 
 
 class CpuLimit(TrainerCallback):

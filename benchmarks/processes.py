@@ -23,7 +23,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     rows = protocol.calibration_rows(args.data, tokenizer, 32, 0)
     began = time.perf_counter()
-    apply_ladder(model, LadderPruningConfig(), rows, tokenizer)
+    apply_ladder(model, LadderPruningConfig(sparsities=(0.5, 0.7)), rows, tokenizer)
     run = model.ladder.report["runs"][-1]
     result = {"processes": run["processes"], "wall_seconds": time.perf_counter() - began, "repairs": run["repairs"]}
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:

@@ -56,7 +56,7 @@ def main() -> None:
     if not family.exists():
         make_family(family)
     bandwidth = read_bandwidth()
-    results = {dtype: bench_ladder(family, dtype=dtype, device="cpu", new_tokens=24) for dtype in args.dtypes}
+    results = {dtype: bench_ladder(family, dtype=dtype, device="cpu", new_tokens=12) for dtype in args.dtypes}
     lines = [["dtype", "rung", "tokens/s", "× dense", "prompt s", "× dense", "target bytes, × dense", "of bandwidth"]]
     for dtype, rows in results.items():
         for row in rows:

@@ -184,19 +184,21 @@ def test_the_models_come_back_as_they_were_lent(tmp_path):
     assert distiller.evaluate().keys() >= {"eval_loss_0.3", "eval_loss_0.6"}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_resuming_gives_the_unbroken_result(kind, tmp_path):
-    teacher, whole = sharp_model(), family(kind)
+@pytest.mark.parametrize(("kind", "architecture"), [("shared", "llama"), ("per_rung", "mixtral")])
+def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
+    """Mixtral's checkpoints usually have other names than its parameters."""
+    teacher, start = sharp_model(architecture), family(kind, sharp_model(architecture))
+    start.generation_config.temperature = 0.6  # which transformers refuses to save
     rows, saves = own_text(teacher), {"save_strategy": "steps", "save_steps": 1, "save_total_limit": None}
-    distil(whole, teacher, rows, tmp_path, **saves)
+    whole = distil(copy.deepcopy(start), teacher, rows, tmp_path, **saves).model
     for step in (1, 2, 7, 8, 11):
-        model = family(kind)
+        model = copy.deepcopy(start)
         LadderDistiller(model, teacher, arguments(tmp_path / "again"), rows).train(str(tmp_path / f"checkpoint-{step}"))
-        assert same_rungs(model, whole)
+        assert same_rungs(model, whole) and not same_rungs(model, start)
     with pytest.raises(LadderError, match="different temperature"):
-        LadderDistiller(family(kind), teacher, arguments(tmp_path, temperature=3), rows).train(True)
+        LadderDistiller(start, teacher, arguments(tmp_path, temperature=3), rows).train(True)
     with pytest.raises(LadderError, match="different data"):
-        LadderDistiller(family(kind), teacher, arguments(tmp_path), rows[1:]).train(True)
+        LadderDistiller(start, teacher, arguments(tmp_path), rows[1:]).train(True)
 
 
 def test_every_source_of_data(tokenizer, tmp_path):

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import PreTrainedModel, Trainer, TrainerCallback, default_data_collator
+from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainerCallback, default_data_collator
 
+from ..access.borrowing import swapped_generation_config
 from ..access.origin import weights_digest
 from ..access.ranks import Ranks
 from ..access.sharding import check_strategy
@@ -203,8 +204,6 @@ class LadderDistiller(Trainer):
             if self.args.should_save:
                 self._active.results.save(folder, asdict(self._active.ledger))
             super().save_model(output_dir, _internal_call=True)
-            if self.args.should_save:  # a pickle that holds the Hub token, and that resuming does not read
-                (folder / "training_args.bin").unlink(missing_ok=True)
             return
         for model, place in zip(self.models, family_folders(self.models, folder), strict=True):
             if self.args.should_save:
@@ -224,6 +223,12 @@ class LadderDistiller(Trainer):
             repo = args.hub_model_id or Path(args.output_dir).absolute().name
             return self.models[0].ladder.push_to_hub(repo, commit_message=commit_message, **options)
         return None
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """A checkpoint's weights, under the names that resuming looks for. Trainer would also pickle the Hub token."""
+        if self.args.should_save:
+            with swapped_generation_config(self.model, GenerationConfig()):
+                self.model.save_pretrained(output_dir, state_dict=state_dict, save_original_format=False)
 
     @property
     def _narrows_backward(self) -> bool:

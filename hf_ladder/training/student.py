@@ -33,7 +33,7 @@ def lent(model: PreTrainedModel, trained: Collection[str], device: torch.device)
             tensor.data = tensor.data.to(device, dtype, copy=name in trained)
             tensor.requires_grad_(name in trained)
         # Trainer also leaves modules in training mode, with checkpointing on and autocast around the model.
-        for holder in (*model.modules(), model.config.get_text_config()):
+        for holder in (*model.modules(), model.config, model.config.get_text_config()):
             undo.callback(_restore, vars(holder), dict(vars(holder)))
             for name, value in list(vars(holder).items()):
                 is_rate = _NOISE.search(name) or (name == "p" and isinstance(holder, nn.Dropout))
