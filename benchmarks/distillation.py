@@ -16,6 +16,7 @@ from . import protocol
 from .jobs import NINE, PYTHIA
 from .results import markdown_table
 
+#: "paper-64" gets the CPU time that "default-64" took.
 JOBS = ("input", "default-64", "paper-64", "default-640", "paper-640")
 
 

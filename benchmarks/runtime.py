@@ -10,7 +10,7 @@ import numpy
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_ladder import LadderPruner, LadderPruningConfig, bench_ladder
+from hf_ladder import LadderPruningConfig, apply_ladder, bench_ladder
 
 from .results import markdown_table
 from .shapes import SHAPES
@@ -44,8 +44,7 @@ def make_family(folder: Path) -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(SHAPES["1B blocks"])
     config = LadderPruningConfig(sparsities=RUNGS, allocation="uniform", backend="magnitude")
-    pruner = LadderPruner(config, offload=folder.with_name("scratch"))
-    pruner.prune(model, torch.randint(model.config.vocab_size, (1, 16))).ladder.save_pretrained(folder)
+    apply_ladder(model, config, torch.randint(model.config.vocab_size, (1, 16))).ladder.save_pretrained(folder)
 
 
 def main() -> None:
