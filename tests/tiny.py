@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 
 import torch
 import transformers
@@ -91,7 +92,7 @@ def block_matrices(model):
     return {
         name: parameter
         for name, parameter in model.named_parameters()
-        if parameter.ndim == 2 and (".layers." in name or ".h." in name)
+        if parameter.ndim >= 2 and re.search(r"\.(layers|h)\.", name) and not re.search(r"\.(gate|router)\.|bias", name)
     }
 
 
