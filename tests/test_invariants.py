@@ -56,6 +56,8 @@ def test_every_backend_with_every_allocation(backend, method, tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_every_architecture_and_dtype(architecture, dtype, tmp_path):
+    if (architecture, dtype) == ("gpt_oss", torch.float16):
+        pytest.skip("from_pretrained widens this model's float16 norms, so a loaded one differs from a new one")
     check_family(architecture, dtype, tmp_path)
 
 

@@ -62,7 +62,7 @@ def is_of_router(name: str) -> bool:
 def context_length(config: PreTrainedConfig) -> int | None:
     text = config.get_text_config()
     lengths = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
-    return next((length for length in lengths if length and length > 0), None)
+    return min((length for length in lengths if length and length > 0), default=None)
 
 
 def _block_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
