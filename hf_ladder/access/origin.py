@@ -14,6 +14,7 @@ from .calibration.rows import public_name
 from .placement import real_tensors
 
 _SAMPLED_VALUES = 1024
+_UNREADABLE: tuple[type[Exception], ...] = (ValueError, YAMLError, *HUB_ERRORS)
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
@@ -53,6 +54,6 @@ def read_licence(name: str, on_hub: bool) -> dict[str, Any]:
     try:
         path = hf_hub_download(name, constants.REPOCARD_NAME) if on_hub else Path(name, constants.REPOCARD_NAME)
         card = ModelCard(Path(path).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data
-    except (OSError, ValueError, YAMLError, *HUB_ERRORS):
+    except _UNREADABLE:
         return {}
     return {key: card.get(key) for key in LICENCE_KEYS if card.get(key)}

@@ -17,7 +17,7 @@ from ..source import HUB_ERRORS
 from .card import CARD_FILES, Address
 
 #: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
-_FAILURES = (*HUB_ERRORS, RuntimeError, ValueError)
+_FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
