@@ -34,7 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _option(default: Any, help: str, **flag: Any) -> Any:
+def flag_field(default: Any, help: str, **flag: Any) -> Any:
     """A field, with what `argparse` needs to make a flag of it."""
     return field(default=default, metadata={"help": help, **flag})
 
@@ -43,52 +43,54 @@ def _option(default: Any, help: str, **flag: Any) -> Any:
 class LadderPruningConfig:
     """What to prune to, and how. Each field's `help` describes it; None means "choose for me"."""
 
-    sparsities: Sequence[float] = _option((0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+")
-    allocation: str = _option(
+    sparsities: Sequence[float] = flag_field(
+        (0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+"
+    )
+    allocation: str = flag_field(
         "ladder", "how sparsity is shared among matrices", choices=("ladder", "uniform", "owl", "dsa", "lsa")
     )
-    search: str = _option(
+    search: str = flag_field(
         "fast",
         "for the ladder allocation: estimate each step's damage, or measure it",
         choices=("fast", "exact"),
     )
-    backend: str = _option(
+    backend: str = flag_field(
         "fisher",
         "the rule that prunes one matrix",
         choices=("fisher", "admm", "sparsegpt", "wanda", "magnitude"),
     )
-    criterion: str | Callable[[Any], float] = _option(
+    criterion: str | Callable[[Any], float] = flag_field(
         "kl", "the damage that the search keeps low", choices=("kl", "perplexity")
     )
     greater_is_better: bool = False
-    step_fraction: float | None = _option(
+    step_fraction: float | None = flag_field(
         None,
         "a candidate's size: a share of the matrix's survivors in fast search (0.3), of its weights in exact "
         "search (0.2)",
         type=float,
     )
-    min_step: int = _option(1, "the fewest weights that a candidate removes", type=int)
-    repair_passes: int = _option(
+    min_step: int = flag_field(1, "the fewest weights that a candidate removes", type=int)
+    repair_passes: int = flag_field(
         2, "with fast search and fisher, the most passes of gradient steps that repair a rung; 0 for none", type=int
     )
-    calibration: str = _option("self", "self, c4, wikitext2, a local file or a Hub data set id")
-    text_column: str | None = _option(None, "the data set's column of text, messages or token ids")
-    num_samples: int | None = _option(None, "calibration rows (32 on a CPU, 128 on a GPU)", type=int)
-    seq_len: int | None = _option(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
-    remixed_rows: int | None = _option(
+    calibration: str = flag_field("self", "self, c4, wikitext2, a local file or a Hub data set id")
+    text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
+    num_samples: int | None = flag_field(None, "calibration rows (32 on a CPU, 128 on a GPU)", type=int)
+    seq_len: int | None = flag_field(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
+    remixed_rows: int | None = flag_field(
         None,
         "with fast search, fisher and kl, extra rows spliced from the calibration rows (some, for a small set)",
         type=int,
     )
-    batch_size: int | None = _option(None, "rows in one forward pass (about 1024 tokens' worth)", type=int)
-    seed: int = _option(0, "seeds every random choice", type=int)
-    precision: str = _option(
+    batch_size: int | None = flag_field(None, "rows in one forward pass (about 1024 tokens' worth)", type=int)
+    seed: int = flag_field(0, "seeds every random choice", type=int)
+    precision: str = flag_field(
         "auto", "auto takes some products in bfloat16 where the hardware has it", choices=("auto", "full")
     )
-    target_modules: str | Sequence[str] | None = _option(
+    target_modules: str | Sequence[str] | None = flag_field(
         None, "name endings of the modules to prune (every matrix in the decoder blocks)", nargs="+"
     )
-    exclude_modules: str | Sequence[str] | None = _option(None, "name endings of modules to spare", nargs="+")
+    exclude_modules: str | Sequence[str] | None = flag_field(None, "name endings of modules to spare", nargs="+")
 
     def __new__(cls, **options: Any) -> Self:
         known = [option.name for option in dataclasses.fields(cls)]

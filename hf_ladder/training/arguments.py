@@ -1,11 +1,12 @@
 """The settings of a distillation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from transformers import TrainingArguments, get_scheduler
 
+from ..config import flag_field
 from ..errors import LadderError
 from ..sparsity import parse_sparsity
 
@@ -40,54 +41,52 @@ _POSITIVE = (
 )
 
 
-def _option(default: Any, help: str, **flag: Any) -> Any:
-    return field(default=default, metadata={"help": help, **flag})
-
-
 @dataclass
 class LadderDistillationArguments(TrainingArguments):
     """`TrainingArguments`, with defaults that suit distillation and the settings below."""
 
-    values: str = _option(
+    values: str = flag_field(
         "auto",
         "one set of values for all rungs (small), or one for each (best); auto keeps the family's kind",
         choices=("auto", "shared", "per_rung"),
     )
-    start: str = _option("family", "the weights that training starts from", choices=("family", "dense"))
-    sparsities: list[float] | None = _option(None, "the rungs to train (all)")
-    temperature: float = _option(1.0, "T, in the loss T² · KL(teacher ‖ student)")
-    rungs_per_step: int = _option(2, "with shared values, how many rungs each update trains; 0 for all")
-    rung_weights: str = _option(
+    start: str = flag_field("family", "the weights that training starts from", choices=("family", "dense"))
+    sparsities: list[float] | None = flag_field(None, "the rungs to train (all)")
+    temperature: float = flag_field(1.0, "T, in the loss T² · KL(teacher ‖ student)")
+    rungs_per_step: int = flag_field(2, "with shared values, how many rungs each update trains; 0 for all")
+    rung_weights: str = flag_field(
         "relative",
         "with shared values: weigh each rung's KL against the one that it starts with, or all alike",
         choices=("relative", "equal"),
     )
-    per_rung_vectors: bool = _option(True, "with shared values, end by giving each rung its own norms and biases")
-    train_embeddings: bool = _option(False, "with shared values, train the embeddings, head and routers too")
-    vector_rate_factor: float = _option(12.0, "the learning rate of norms and biases, as a multiple of the other")
-    keep_best: bool = _option(True, "keep only what leaves no rung worse on the held-out rows")
-    precision: str = _option(
+    per_rung_vectors: bool = flag_field(True, "with shared values, end by giving each rung its own norms and biases")
+    train_embeddings: bool = flag_field(False, "with shared values, train the embeddings, head and routers too")
+    vector_rate_factor: float = flag_field(12.0, "the learning rate of norms and biases, as a multiple of the other")
+    keep_best: bool = flag_field(True, "keep only what leaves no rung worse on the held-out rows")
+    precision: str = flag_field(
         "auto", "auto samples a large vocabulary, and takes some products in bfloat16", choices=("auto", "full")
     )
-    data: str = _option("self", "without a train_dataset: self, c4, wikitext2, a file, a folder or a Hub data set id")
-    text_column: str | None = _option(None, "the data set's column of text, messages or token ids")
-    num_samples: int | None = _option(None, "the most rows to train on (as many as the updates can use)")
-    seq_len: int | None = _option(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
-    overwrite: bool = _option(False, "replace a family that is in output_dir")
+    data: str = flag_field(
+        "self", "without a train_dataset: self, c4, wikitext2, a file, a folder or a Hub data set id"
+    )
+    text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
+    num_samples: int | None = flag_field(None, "the most rows to train on (as many as the updates can use)")
+    seq_len: int | None = flag_field(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
+    overwrite: bool = flag_field(False, "replace a family that is in output_dir")
 
-    num_train_epochs: float | None = _option(None, "passes over the rows (640 updates, in at most five passes)")
-    per_device_train_batch_size: int | None = _option(
+    num_train_epochs: float | None = flag_field(None, "passes over the rows (640 updates, in at most five passes)")
+    per_device_train_batch_size: int | None = flag_field(
         None, "rows in a training pass, on each device (2,048 tokens' worth)"
     )
-    per_device_eval_batch_size: int = _option(4, "rows in a held-out pass, on each device")
-    learning_rate: float | None = _option(None, "the matrices' peak rate (up to 3e-4, by a stage's KL and length)")
-    adam_beta1: float = _option(0.8, "Adam's β₁")
-    adam_beta2: float = _option(0.99, "Adam's β₂")
-    warmup_steps: float = _option(0.1, "warm-up at the start of each stage: steps, or below 1 a share")
-    logging_steps: float = _option(10, "updates between logs")
-    save_steps: float = _option(200, "updates between checkpoints")
-    save_total_limit: int | None = _option(2, "the most checkpoints to keep")
-    hub_strategy: str = _option("end", "only the finished family is pushed", choices=("end",))
+    per_device_eval_batch_size: int = flag_field(4, "rows in a held-out pass, on each device")
+    learning_rate: float | None = flag_field(None, "the matrices' peak rate (up to 3e-4, by a stage's KL and length)")
+    adam_beta1: float = flag_field(0.8, "Adam's β₁")
+    adam_beta2: float = flag_field(0.99, "Adam's β₂")
+    warmup_steps: float = flag_field(0.1, "warm-up at the start of each stage: steps, or below 1 a share")
+    logging_steps: float = flag_field(10, "updates between logs")
+    save_steps: float = flag_field(200, "updates between checkpoints")
+    save_total_limit: int | None = flag_field(2, "the most checkpoints to keep")
+    hub_strategy: str = flag_field("end", "only the finished family is pushed", choices=("end",))
 
     def __post_init__(self) -> None:
         self._check_own()
