@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from .jobs import LLM_COMPRESSOR, SUITES, Job
+from .jobs import LLM_COMPRESSOR, RELEASE, SUITES, Job
 from .results import write_results
 
 
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--methods", nargs="+", help="run only these rows of the tables")
     parser.add_argument("--llm-compressor", metavar="PYTHON", help="the Python of a venv with llmcompressor 0.13.0")
+    parser.add_argument("--release", type=Path, metavar="DIR", help=f"a folder with hf_ladder {RELEASE} installed")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=1, help="jobs to run at once")
@@ -36,6 +37,9 @@ def main() -> None:
     if not args.llm_compressor and any(job.method == LLM_COMPRESSOR for job in wanted):
         print("Leaving out llm-compressor: --llm-compressor is not given.")
         wanted = [job for job in wanted if job.method != LLM_COMPRESSOR]
+    if not args.release and any(job.method.startswith(RELEASE) for job in wanted):
+        print(f"Leaving out {RELEASE}: --release is not given.")
+        wanted = [job for job in wanted if not job.method.startswith(RELEASE)]
     with ThreadPoolExecutor(args.workers) as pool:
         succeeded = list(pool.map(lambda job: run(replace(job, seed=args.seed), folder, args), wanted))
     print(write_results(folder, args.output, conditions))
@@ -49,14 +53,16 @@ def run(job: Job, folder: Path, args: argparse.Namespace) -> bool:
     is_theirs = job.method == LLM_COMPRESSOR
     python, module = (args.llm_compressor, "run_llm_compressor") if is_theirs else (sys.executable, "run_ladder")
     request = {"job": asdict(job), "data": str(args.data.absolute()), "split": args.split, "output": str(result)}
+    root = Path(__file__).parents[1]
+    search_path = [args.release.absolute(), root] if job.method.startswith(RELEASE) else [root]
     with log.open("w") as output:
         failed = subprocess.run(
-            [python, "-m", f"benchmarks.{module}"],
+            [python, "-P", "-m", f"benchmarks.{module}"],
             input=json.dumps(request).encode(),
             stdout=output,
             stderr=output,
-            cwd=Path(__file__).parents[1],
-            env=os.environ | {"OMP_NUM_THREADS": str(args.threads)},
+            env=os.environ
+            | {"OMP_NUM_THREADS": str(args.threads), "PYTHONPATH": os.pathsep.join(map(str, search_path))},
         ).returncode
     print(f"{job.name}: {f'failed, see {log}' if failed else 'done'}", flush=True)
     return not failed

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 PYTHIA = "EleutherAI/pythia-70m"
-OTHER_MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OTHER_MODELS = ("distilbert/distilgpt2", SMOLLM2)
 NINE = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 SCORED = (0.5, 0.7, 0.8, 0.9)
 LLM_COMPRESSOR = "llm-compressor SparseGPT"
+#: Begins the names of the methods that run in the last release.
+RELEASE = "0.2.0"
 
 BASELINES = {
     "uniform SparseGPT": {"allocation": "uniform", "backend": "sparsegpt"},
@@ -25,6 +28,8 @@ class Job:
     config: dict[str, Any] | None
     scored: tuple[float, ...]
     model: str = PYTHIA
+    #: The rungs whose KL is measured on each kind of text. A job with any also saves its family.
+    kinds: tuple[float, ...] = ()
     preset: str | None = None
     #: The settings of a run to go on from.
     start: dict[str, Any] | None = None
@@ -40,7 +45,10 @@ class Job:
 
     @property
     def name(self) -> str:
-        words = [self.model.rpartition("/")[2], *self.method.replace(",", "").replace("%", "").split()]
+        words = [
+            self.model.rpartition("/")[2],
+            *self.method.replace(",", "").replace("%", "").replace(".", "-").split(),
+        ]
         return "-".join([*words, *(f"{100 * sparsity:g}" for sparsity in self.sparsities)]).lower()
 
 
@@ -57,12 +65,22 @@ def separate(method: str, sparsities: tuple[float, ...], settings: dict[str, Any
 def _headline() -> list[Job]:
     return [
         Job("dense", None, (0.0,)),
-        nested("default", NINE),
-        nested("quick", NINE, preset="quick"),
-        nested("default, self-calibrated", (0.5, 0.7), rows=None),
-        *separate(LLM_COMPRESSOR, NINE, {}),
+        nested("default", NINE, kinds=(0.5, 0.7)),
+        nested(f"{RELEASE} default", NINE, kinds=(0.5, 0.7)),
+        nested("quick", NINE, preset="quick", kinds=(0.5, 0.7)),
+        *(nested(LLM_COMPRESSOR, (rung,), kinds=(rung,) if rung in (0.5, 0.7) else ()) for rung in NINE),
         *(job for method, settings in BASELINES.items() for job in separate(method, SCORED, settings)),
     ]
+
+
+def _no_data() -> list[Job]:
+    """The model writes its own calibration rows."""
+    jobs = []
+    for method in ("default, no data", f"{RELEASE} default, no data"):
+        jobs.append(nested(method, (0.5, 0.7), rows=None, kinds=(0.5, 0.7)))
+    for method in ("default, no data", f"{RELEASE} default, no data"):
+        jobs.append(nested(method, (0.3, 0.5), model=SMOLLM2, rows=None, kinds=(0.5,)))
+    return jobs
 
 
 def _models() -> list[Job]:
@@ -111,6 +129,7 @@ def _scaling() -> list[Job]:
 
 SUITES = {
     "headline": _headline(),
+    "no-data": _no_data(),
     "models": _models(),
     "exact": _exact(),
     "ablations": _ablations(),

@@ -20,13 +20,29 @@ CORPORA = {
     "test": ("wikitext2/test.txt", "ptb/test.txt", "c4/validation.jsonl"),
     "valid": ("wikitext2/valid.txt", "ptb/valid.txt"),
 }
+DOMAINS = ("chat", "code", "math", "languages")
+#: C4 has no file for tuning, so windows of its training file stand in.
+C4_FILE = {"test": "c4/validation.jsonl", "valid": "c4/train.jsonl"}
 
 
-def read_tokens(path: Path, tokenizer: Any) -> torch.Tensor:
-    text = path.read_text(encoding="utf-8")
+def read_records(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def read_tokens(path: Path, tokenizer: Any, separator: str = " ") -> torch.Tensor:
     if path.suffix == ".jsonl":
-        text = " ".join(json.loads(line)["text"] for line in text.split("\n") if line)
+        text = separator.join(_text_of(record, tokenizer) for record in read_records(path))
+    else:
+        text = path.read_text(encoding="utf-8")
     return torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _text_of(record: dict[str, Any], tokenizer: Any) -> str:
+    if "messages" not in record:
+        return record["text"]
+    if tokenizer.chat_template:
+        return tokenizer.apply_chat_template(record["messages"], tokenize=False)
+    return "\n".join(message["content"] for message in record["messages"])
 
 
 def calibration_rows(data: Path, tokenizer: Any, count: int, seed: int) -> torch.Tensor:
@@ -36,12 +52,26 @@ def calibration_rows(data: Path, tokenizer: Any, count: int, seed: int) -> torch
 
 
 def evaluation_rows(data: Path, tokenizer: Any, split: str) -> dict[str, torch.Tensor]:
-    rows = {}
-    for name in CORPORA[split]:
-        tokens = read_tokens(data / name, tokenizer)
-        windows = tokens.unfold(0, WINDOW, WINDOW)
-        rows[Path(name).parent.name] = windows[:: len(windows) // TEST_WINDOWS][:TEST_WINDOWS].contiguous()
-    return rows
+    return {Path(name).parent.name: _even_windows(read_tokens(data / name, tokenizer)) for name in CORPORA[split]}
+
+
+def rows_by_kind(data: Path, tokenizer: Any, split: str) -> dict[str, torch.Tensor]:
+    files = {"c4": C4_FILE[split]} | {kind: f"domains/{kind}-{split}.jsonl" for kind in DOMAINS}
+    return {kind: _even_windows(read_tokens(data / name, tokenizer, "\n")) for kind, name in files.items()}
+
+
+def rare_token_rows(data: Path, tokenizer: Any, split: str) -> list[torch.Tensor]:
+    """Text that counts only towards the worst position. It is test text, so tuning gets none."""
+    if split != "test":
+        return []
+    c4 = read_tokens(data / C4_FILE[split], tokenizer, "\n")
+    last_whole_window = c4.unfold(0, WINDOW, WINDOW)[-1]
+    return [last_whole_window, c4[-WINDOW:], read_tokens(data.parent / "inputs/symbols.txt", tokenizer)]
+
+
+def _even_windows(tokens: torch.Tensor) -> torch.Tensor:
+    windows = tokens.unfold(0, WINDOW, WINDOW)
+    return windows[:: len(windows) // TEST_WINDOWS][:TEST_WINDOWS].contiguous()
 
 
 class _OneDnnLinear(torch.overrides.TorchFunctionMode):
@@ -62,6 +92,28 @@ def losses(model: Any, corpora: dict[str, torch.Tensor]) -> dict[str, float]:
             for name, rows in corpora.items()
         }
     return result | {"mean": sum(result.values()) / len(result)}
+
+
+@torch.no_grad()
+def position_divergences(dense: Any, model: Any, row: torch.Tensor) -> torch.Tensor:
+    """KL(dense ‖ model) at each position of a row, over the whole vocabulary."""
+    with _OneDnnLinear():
+        wanted, found = (each(row[None], use_cache=False).logits[0] for each in (dense, model))
+    pieces = zip(wanted.split(16), found.split(16), strict=True)  # these stay in the processor's cache
+    return torch.cat([(p.softmax(-1) * (p.log_softmax(-1) - q.log_softmax(-1))).sum(-1) for p, q in pieces])
+
+
+def divergences(dense: Any, model: Any, data: Path, tokenizer: Any, split: str) -> dict[str, Any]:
+    """The mean KL on each kind of text, and the KL at the worst single position."""
+    by_kind = {
+        kind: torch.cat([position_divergences(dense, model, row) for row in rows])
+        for kind, rows in rows_by_kind(data, tokenizer, split).items()
+    }
+    rare = [position_divergences(dense, model, row) for row in rare_token_rows(data, tokenizer, split)]
+    return {
+        "kinds": {kind: values.mean().item() for kind, values in by_kind.items()},
+        "worst_position": torch.cat([*by_kind.values(), *rare]).max().item(),
+    }
 
 
 @contextmanager

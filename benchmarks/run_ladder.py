@@ -22,7 +22,7 @@ def load(job: dict[str, Any]) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 
-def run(job: dict[str, Any], data: Path, split: str) -> dict[str, Any]:
+def run(job: dict[str, Any], data: Path, split: str, family: Path) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     rows = protocol.calibration_rows(data, tokenizer, job["rows"], job["seed"]) if job["rows"] else None
     model = load(job)
@@ -36,15 +36,22 @@ def run(job: dict[str, Any], data: Path, split: str) -> dict[str, Any]:
         with protocol.cost(result):
             apply_ladder(model, config, rows, tokenizer, dense_model=dense_model)
         result["rounds"] = model.ladder.report["runs"][-1]["steps"][-1]["round"] + 1
+    if job["kinds"]:
+        model.ladder.save_pretrained(family, overwrite=True)
     corpora = protocol.evaluation_rows(data, tokenizer, split)
     result["losses"] = {}
     for sparsity in job["scored"]:
         if job["config"]:
             model.ladder.select(sparsity)
         result["losses"][sparsity] = protocol.losses(model, corpora)
+    result["divergences"] = {}
+    for sparsity in job["kinds"]:
+        model.ladder.select(sparsity)
+        result["divergences"][sparsity] = protocol.divergences(load(job), model, data, tokenizer, split)
     return result
 
 
 if __name__ == "__main__":
     request = json.load(sys.stdin)
-    Path(request["output"]).write_text(json.dumps(run(request["job"], Path(request["data"]), request["split"])))
+    output = Path(request["output"])
+    output.write_text(json.dumps(run(request["job"], Path(request["data"]), request["split"], output.with_suffix(""))))

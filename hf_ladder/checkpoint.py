@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .access.calibration.batch import kinds_from_tensors, kinds_to_tensors
+from .access.calibration.gather import RunRows
 from .access.ranks import Ranks
 from .allocation.state import Ledger, SearchState
 from .errors import LadderError
@@ -78,6 +80,15 @@ class Checkpoint:
                     "finish it, or delete the folder to start afresh."
                 )
 
+    def rows(self, write: Callable[[], RunRows]) -> RunRows:
+        """The run's rows, which are written only once: on other hardware, the model would write other ones."""
+        if "row_files" in self._index:
+            flat = kinds_from_tensors(read_shards(self._folder.joinpath, self._index["row_files"]))
+            self._rows = RunRows.unflattened(flat, self._index["origin"])
+        else:
+            self._rows = write()
+        return self._rows
+
     def restore(self, state: SearchState, builder: FamilyBuilder) -> None:
         """Bring a state that was just prepared to where the checkpoint was made, if there is one."""
         if "ledger" not in self._index:
@@ -114,6 +125,8 @@ class Checkpoint:
                 "serial": serial,
                 "identity": self._identity,
                 "ledger": asdict(state.ledger),
+                "origin": self._rows.origin,
+                "row_files": write_shards(staging, f"{prefix}/rows", kinds_to_tensors(self._rows.flattened()).items()),
                 "rung_files": rung_files,
                 "weight_files": write_shards(staging, f"{prefix}/weights", weights),
                 "store_files": {

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .errors import LadderError
-from .sparsity import parse_sparsity
+from .sparsity import parse_sparsities
 
 CONFIG_FILE = "ladder_config.json"
 CALLABLE_PREFIX = "callable:"
@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seq_len": 2048,
         "precision": "full",
     },
-    "quick": {"step_fraction": 0.45, "repair_passes": 1, "remixed_rows": 0},
+    "quick": {"step_fraction": 0.45, "repair_passes": 1, "seeded_rows": 16},
 }
 
 
@@ -44,7 +44,7 @@ class LadderPruningConfig:
     """What to prune to, and how. Each field's `help` describes it; None means "choose for me"."""
 
     sparsities: Sequence[float] = flag_field(
-        (0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+"
+        (0.3, 0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+"
     )
     allocation: str = flag_field(
         "ladder", "how sparsity is shared among matrices", choices=("ladder", "uniform", "owl", "dsa", "lsa")
@@ -75,11 +75,14 @@ class LadderPruningConfig:
     )
     calibration: str = flag_field("self", "self, c4, wikitext2, a local file or a Hub data set id")
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
-    num_samples: int | None = flag_field(None, "calibration rows (32 on a CPU, 128 on a GPU)", type=int)
+    num_samples: int | None = flag_field(
+        None, "calibration rows (128 on a GPU; on a CPU, 96 if seeded_rows is left open, and else 32)", type=int
+    )
     seq_len: int | None = flag_field(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
-    remixed_rows: int | None = flag_field(
+    seeded_rows: int | None = flag_field(
         None,
-        "with fast search, fisher and kl, extra rows spliced from the calibration rows (some, for a small set)",
+        "with fast search and kl, rows that the model adds so that no kind of text is forgotten; 0 for none (a third "
+        "as many as the calibration rows, and more for a small set)",
         type=int,
     )
     batch_size: int | None = flag_field(None, "rows in one forward pass (about 1024 tokens' worth)", type=int)
@@ -142,18 +145,21 @@ class LadderPruningConfig:
             settings = dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise LadderError(f"{path} is not a JSON object of settings: {error}") from None
+        if "remixed_rows" in settings:  # as format 1's families have it
+            settings["seeded_rows"] = settings.pop("remixed_rows")
         return cls(**settings | overrides)
 
     @property
     def uses_fast_search(self) -> bool:
         return self.allocation == "ladder" and self.search == "fast"
 
+    @property
+    def covers_all_text(self) -> bool:
+        """Whether the model adds rows of every kind. The paper's search and the baselines use theirs as they are."""
+        return self.uses_fast_search and self.criterion == "kl"
+
     def _check_sparsities(self) -> None:
-        # NumPy prints a float32 0.7 as 0.7, where Python's float would give 0.699999988.
-        given: Any = self.sparsities.numpy() if hasattr(self.sparsities, "numpy") else self.sparsities
-        if isinstance(given, str) or not hasattr(given, "__iter__"):
-            given = [given]
-        self.sparsities = tuple(sorted({parse_sparsity(value) for value in given}))
+        self.sparsities = tuple(parse_sparsities(self.sparsities))
         if not 1 <= len(self.sparsities) <= MAX_RUNGS:
             raise LadderError(f"sparsities needs 1 to {MAX_RUNGS} values, got {len(self.sparsities)}.")
 
@@ -166,8 +172,8 @@ class LadderPruningConfig:
             raise LadderError(f"These settings used {self.criterion}, which is not saved: pass criterion= again.")
         elif self.greater_is_better:
             raise LadderError(f"greater_is_better is for a callable criterion; lower {self.criterion} is better.")
-        if self.remixed_rows and self.criterion != "kl":
-            raise LadderError("remixed_rows needs criterion='kl': their own next tokens mean nothing.")
+        if self.seeded_rows and self.criterion != "kl":
+            raise LadderError("seeded_rows needs criterion='kl': their own next tokens mean little.")
         for option in dataclasses.fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in choices and not (option.name == "criterion" and callable(value)):
@@ -178,7 +184,7 @@ class LadderPruningConfig:
             "min_step": 1,
             "seed": 0,
             "repair_passes": 0,
-            "remixed_rows": 0,
+            "seeded_rows": 0,
             "num_samples": 1,
             "seq_len": 2,
             "batch_size": 1,

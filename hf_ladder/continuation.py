@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .access.origin import CHANCE_ZEROS
 from .access.targets import Target
 from .errors import LadderError
 from .family.builder import FamilyBuilder
@@ -17,9 +18,6 @@ from .ladder import Ladder
 from .sparsity import masked_count, percent
 
 logger = logging.getLogger(__name__)
-
-#: A dense 16-bit checkpoint has a few exact zeros by chance, but far fewer than this share.
-_CHANCE_ZEROS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,12 @@ class Start:
     sparsities: tuple[float, ...]
     #: Whether the zeros in the weights are the mask. A ladder knows its own.
     keeps_zeros: bool
+    #: The share of the target weights that is masked already.
+    sparsity: float
+
+    @property
+    def is_dense(self) -> bool:
+        return self.sparsity <= CHANCE_ZEROS
 
     @property
     def kept_sparsities(self) -> tuple[float, ...]:
@@ -71,14 +75,14 @@ def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Se
     total = sum(target.size for target in targets)
     zeros = total - sum(int(target.parameter.count_nonzero()) for target in targets)
     fits = zeros <= masked_count(sparsities[0], total)
-    if not fits and zeros > _CHANCE_ZEROS * total:
+    if not fits and zeros > CHANCE_ZEROS * total:
         raise LadderError(
             f"{zeros / total:.4%} of the target weights are zero already, and zeros are kept, so there can be no "
             f"rung at {percent(sparsities[0])}. Ask for higher sparsities."
         )
-    if zeros > _CHANCE_ZEROS * total:
+    if zeros > CHANCE_ZEROS * total:
         logger.info("Going on from a checkpoint that is %.1f%% sparse. Its zeros are kept.", 100 * zeros / total)
-    return Start(None, tuple(sparsities), keeps_zeros=fits)
+    return Start(None, tuple(sparsities), keeps_zeros=fits, sparsity=zeros / total if fits else 0.0)
 
 
 def _start_from_rung(ladder: Ladder, targets: Sequence[Target], sparsities: Sequence[float]) -> Start:
@@ -98,4 +102,4 @@ def _start_from_rung(ladder: Ladder, targets: Sequence[Target], sparsities: Sequ
             dropped,
             ladder.sparsity,
         )
-    return Start(ladder, new, keeps_zeros=False)
+    return Start(ladder, new, keeps_zeros=False, sparsity=ladder.sparsity)

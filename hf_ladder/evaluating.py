@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from .access.calibration import find_tokenizer
@@ -17,17 +18,23 @@ from .access.checks import check_model
 from .access.layout import context_length
 from .access.placement import materialised
 from .access.targets import find_targets
+from .dense_model import dense_counterpart
 from .errors import LadderError
-from .evaluation.corpora import PAPER_CORPORA, PAPER_WINDOW, Corpus, read_corpus
-from .evaluation.scoring import corpus_loss, scoring_mode
+from .evaluation.corpora import PAPER_CORPORA, PAPER_WINDOW, Corpus, Cutting, read_corpus
+from .evaluation.generation import generation_scores
+from .evaluation.scoring import DensePredictions, corpus_scores, dense_head, scoring_mode
 from .evaluation.tasks import Folder, Tasks
-from .loading import find_base_model, load_dense, load_model
+from .family.report import with_evaluation
+from .loading import load_model
 from .outputs.summary import evaluation_tables
+from .source import HUB_ERRORS
+from .sparsity import parse_sparsities
 
 logger = logging.getLogger(__name__)
 
-#: What makes two rows of a kind the same measurement.
-_KEYS = {"losses": ("sparsity", "data", "seq_len", "tokens"), "tasks": ("sparsity", "task", "metric", "limit")}
+_HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
+#: The dense model's own row.
+_NO_DIVERGENCE = {"kl": 0.0, "worst_kl": 0.0, "same_top_token": 1.0}
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,14 @@ class Evaluation:
 
     losses: list[dict[str, Any]] = field(default_factory=list)
     tasks: list[dict[str, Any]] = field(default_factory=list)
+    generations: list[dict[str, Any]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, list[dict[str, Any]]]:
-        return asdict(self)
+        """With `generations` only if there are any."""
+        return {kind: rows for kind, rows in asdict(self).items() if rows or kind != "generations"}
 
     def __str__(self) -> str:
-        return evaluation_tables(self.losses, self.tasks)
+        return evaluation_tables(asdict(self))
 
 
 def evaluate_ladder(
@@ -49,10 +58,12 @@ def evaluate_ladder(
     data: Any = None,
     *,
     tasks: str | Sequence[str] = (),
+    generate: bool = False,
     sparsities: Sequence[float] | None = None,
     dense_model: PreTrainedModel | str | os.PathLike[str] | bool = True,
     seq_len: int | None = None,
     max_windows: int | None = None,
+    paper_windows: bool = False,
     text_column: str | None = None,
     limit: float | None = None,
     include_path: Folder = None,
@@ -67,8 +78,10 @@ def evaluate_ladder(
         data: a source as for calibration, a list of files and names, or `{name: source}`. With no `tasks`
             either, the paper's "wikitext2", "ptb" and "c4".
         tasks: lm-eval's task names or YAML files, or "paper" for the paper's seven.
-        dense_model: the model to compare with. True finds the family's base model, if it can be had.
+        generate: also have each rung go on from prompts in `data`, and count the answers that end and that loop.
+        dense_model: the model that was pruned, to compare with. True finds the family's, if it can be had.
         seq_len: tokens in a window: 2,048, or the model's context if that is shorter.
+        paper_windows: give only the first window the tokenizer's start token, as the paper does.
         task_data: a folder with a JSON Lines file for each of the paper's tasks, to use in place of the Hub.
     """
     if isinstance(model, str | os.PathLike):
@@ -79,58 +92,111 @@ def evaluate_ladder(
     if ladder is not None:
         ladder.require_unchanged()
         ladder.forget_stale_scores()
-    elif sparsities:
+    elif sparsities is not None:
         raise LadderError("The model is not a family, so it has no rungs to choose from.")
     if tokenizer is None:
         tokenizer = find_tokenizer(model.name_or_path) if ladder is None else ladder.tokenizer
     for name, value, least in (("seq_len", seq_len, 2), ("max_windows", max_windows, 1), ("batch_size", batch_size, 1)):
         if value is not None and value < least:
             raise LadderError(f"{name} must be at least {least}, got {value}.")
-    rungs = [] if ladder is None else sorted(set(map(ladder.family.find, sparsities or ladder.sparsities)))
+    if generate and tokenizer is None:
+        raise LadderError("generate needs a tokenizer, and this model has none: pass tokenizer=.")
+    rungs = []
+    if ladder is not None:
+        wanted = [] if sparsities is None else parse_sparsities(sparsities)
+        rungs = sorted(set(map(ladder.family.find, wanted or ladder.sparsities)))
     names = [tasks] if isinstance(tasks, str) else list(tasks)
-    corpora = _corpora(
-        model, PAPER_CORPORA if data is None and not names else data, tokenizer, seq_len, max_windows, text_column
+    length = seq_len or min(PAPER_WINDOW, context_length(model.config) or PAPER_WINDOW)
+    cutting = Cutting(tokenizer, length, max_windows, text_column, paper_windows)
+    corpora = _paper_corpora(cutting) if data is None and (generate or not names) else _corpora(data, cutting)
+    for corpus in corpora:
+        _check_corpus(corpus, model, generate)
+    scorer = _Scorer(
+        corpora, Tasks(names, limit, include_path, task_data) if names else None, tokenizer, batch_size, generate
     )
-    suite = Tasks(names, limit, include_path, task_data) if names else None
-    results = Evaluation()
-
-    def score(each: PreTrainedModel, sparsity: float) -> None:
-        logger.info("Scoring sparsity %g.", sparsity)
-        with scoring_mode(each):
-            results.losses.extend({"sparsity": sparsity} | corpus_loss(each, corpus, batch_size) for corpus in corpora)
-            results.tasks.extend(
-                {"sparsity": sparsity} | row for row in (suite.run(each, tokenizer, batch_size) if suite else ())
-            )
-
-    if 0 not in rungs:
-        with _dense_model(model, dense_model, trust_remote_code) as dense:
-            if dense is not None:
-                for corpus in corpora:
-                    check_vocabulary(dense, corpus.windows)
-                score(dense, 0.0)
-        del dense
+    with dense_counterpart(model, dense_model, trust_remote_code) as dense:
+        if dense is not None:
+            scorer.score_dense(dense, model, is_listed=0 not in rungs)
+    del dense
     if ladder is None:
-        score(model, _measured_sparsity(model))
-        return results
+        scorer.score(model, _measured_sparsity(model))
+        return scorer.results
     with ladder.visiting(rungs[0]):
         for rung in rungs:
             if rung != ladder.sparsity:
                 ladder.select(rung)
-            score(model, rung)
-    public = {corpus.name: corpus.public_name for corpus in corpora}
-    rows = {"losses": [row | {"data": public[row["data"]]} for row in results.losses], "tasks": results.tasks}
-    ladder.report = ladder.report | {"evaluation": _merged(ladder.report["evaluation"], rows)}
-    return results
+            scorer.score(model, rung)
+    ladder.report = with_evaluation(ladder.report, scorer.public_rows())
+    return scorer.results
 
 
-def _corpora(
-    model: PreTrainedModel, data: Any, tokenizer: Any, length: int | None, max_windows: int | None, column: str | None
-) -> list[Corpus]:
-    context = context_length(model.config)
-    length = length or min(PAPER_WINDOW, context or PAPER_WINDOW)
+class _Scorer:
+    def __init__(
+        self, corpora: list[Corpus], tasks: Tasks | None, tokenizer: Any, batch_size: int | None, generates: bool
+    ) -> None:
+        self.results = Evaluation()
+        self._corpora, self._tasks, self._tokenizer, self._batch_size = corpora, tasks, tokenizer, batch_size
+        self._scored = [corpus for corpus in corpora if len(corpus.rows)]
+        self._prompted = corpora if generates else []
+        self._dense: DensePredictions | None = None
+
+    def score_dense(self, dense: PreTrainedModel, model: PreTrainedModel, is_listed: bool) -> None:
+        """Keep its predictions, to compare `model` with. It is not listed if a rung at 0 takes its place."""
+        hidden: dict[str, list[Tensor]] = {corpus.name: [] for corpus in self._scored}
+        with scoring_mode(dense):
+            rows = [corpus_scores(dense, each, self._batch_size, keep=hidden[each.name]) for each in self._scored]
+            self._dense = DensePredictions(dense_head(dense, model), hidden)
+            if is_listed:
+                self._add(dense, 0.0, [row | _NO_DIVERGENCE for row in rows])
+
+    def score(self, model: PreTrainedModel, sparsity: float) -> None:
+        logger.info("Scoring sparsity %g.", sparsity)
+        with scoring_mode(model):
+            self._add(
+                model, sparsity, [corpus_scores(model, each, self._batch_size, self._dense) for each in self._scored]
+            )
+
+    def public_rows(self) -> dict[str, list[dict[str, Any]]]:
+        """For a report, which names no folder and holds none of the user's text."""
+        names = {corpus.name: corpus.public_name for corpus in self._corpora}
+
+        def public(row: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in row.items() if key != "samples"} | {"data": names[row["data"]]}
+
+        return {
+            "losses": [public(row) for row in self.results.losses],
+            "tasks": self.results.tasks,
+            "generations": [public(row) for row in self.results.generations],
+        }
+
+    def _add(self, model: PreTrainedModel, sparsity: float, losses: list[dict[str, Any]]) -> None:
+        rung, tokenizer = {"sparsity": sparsity}, self._tokenizer
+        self.results.losses.extend(rung | row for row in losses)
+        for corpus in self._prompted:
+            self.results.generations.append(rung | generation_scores(model, tokenizer, corpus, self._batch_size))
+        if self._tasks is not None:
+            self.results.tasks.extend(rung | row for row in self._tasks.run(model, tokenizer, self._batch_size))
+
+
+def _paper_corpora(cutting: Cutting) -> list[Corpus]:
+    """Those that can be had. Nobody asked for them by name, so one that is missing must not cost the others."""
+    corpora, errors = [], []
+    for name in PAPER_CORPORA:
+        try:
+            corpora.append(replace(read_corpus(name, cutting), public_name=name))
+        except (LadderError, *HUB_ERRORS) as error:
+            errors.append(f"{name} is left out: {error}")
+    if not corpora:
+        raise LadderError(f"None of the default corpora can be read, so name your own with --data. {errors[0]}")
+    for message in errors:
+        logger.warning("%s", message)
+    return corpora
+
+
+def _corpora(data: Any, cutting: Cutting) -> list[Corpus]:
     named = type(data) is dict and "input_ids" not in data
     sources = list(data.values()) if named else [] if data is None else list(data) if _names_sources(data) else [data]
-    corpora = [read_corpus(source, tokenizer, length, max_windows, column) for source in sources]
+    corpora = [read_corpus(source, cutting) for source in sources]
     names = list(map(str, data)) if named else [corpus.name for corpus in corpora]
     public = names
     if len(set(names)) < len(names):  # such as wikitext2/test.txt and ptb/test.txt, whose folders a card must not name
@@ -138,54 +204,31 @@ def _corpora(
         names = ["/".join(Path(source).absolute().parts[-2:]) for source in sources]
     if len(set(names)) < len(names):
         raise LadderError(f"Some corpora have the same name: {names}. Give each once, or name them in a dict.")
-    for corpus in corpora:
-        check_vocabulary(model, corpus.windows)
-        if context and corpus.windows.shape[1] > context:
-            raise LadderError(f"Windows of {corpus.windows.shape[1]} tokens exceed the model's context of {context}.")
-    return [Corpus(name, each.windows, other) for name, each, other in zip(names, corpora, public, strict=True)]
+    return [
+        replace(each, name=name, public_name=other) for each, name, other in zip(corpora, names, public, strict=True)
+    ]
+
+
+def _check_corpus(corpus: Corpus, model: PreTrainedModel, generates: bool) -> None:
+    check_vocabulary(model, corpus.rows.ids)
+    context, length = context_length(model.config), corpus.rows.ids.shape[1]
+    if context and max([length, *(len(prompt) + 1 for prompt in corpus.prompts)]) > context:
+        raise LadderError(f"Windows of {length} tokens exceed the model's context of {context}.")
+    if not len(corpus.rows) and not generates:
+        raise LadderError(f"{corpus.name} has prompts but no answers to score. To have them answered, use --generate.")
+    if generates and not corpus.prompts:
+        raise LadderError(f"{corpus.name} has no prompt that is shorter than seq_len.")
 
 
 def _names_sources(data: Any) -> bool:
     """A list of strings is a list of documents, unless each could only be a file or a data set's name."""
 
     def is_name(item: Any) -> bool:
-        is_word = isinstance(item, str) and len(item) < 256 and item.isprintable() and bool(item)
-        return isinstance(item, os.PathLike) or (is_word and (" " not in item or is_local(item)))
+        if not isinstance(item, str):
+            return isinstance(item, os.PathLike)
+        return 0 < len(item) < 256 and item.isprintable() and bool(_HUB_ID.fullmatch(item) or is_local(item))
 
     return isinstance(data, list | tuple) and bool(data) and all(map(is_name, data))
-
-
-@contextmanager
-def _dense_model(model: PreTrainedModel, given: Any, trust: bool) -> Iterator[PreTrainedModel | None]:
-    """One that is loaded here takes the model's place on its device for a while, so that a GPU holds only one."""
-    if given is False or given is None or (given is True and not hasattr(model, "ladder")):
-        yield None
-        return
-    if isinstance(given, PreTrainedModel):
-        yield given
-        return
-    dense = None
-    if given is True:
-        try:
-            advice = "It is left out; name it with dense_model= (--dense-model)."
-            dense = find_base_model(model, advice, trust_remote_code=trust)
-        except LadderError as error:
-            logger.warning("%s", error)
-            yield None
-            return
-        given = dense.name_or_path
-    is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-    if dense is None or (not hasattr(dense, "ladder") and (is_spread or dense.dtype != model.dtype)):
-        dense = load_dense(os.fspath(given), "auto" if is_spread else "cpu", dtype=model.dtype, trust_remote_code=trust)
-    if is_spread or (device := model.device).type != "cuda":
-        yield dense
-        return
-    try:
-        model.cpu()
-        yield dense.to(device)
-    finally:
-        dense.cpu()
-        model.to(device)
 
 
 def _measured_sparsity(model: PreTrainedModel) -> float:
@@ -193,11 +236,3 @@ def _measured_sparsity(model: PreTrainedModel) -> float:
         targets = find_targets(model)
         kept = sum(int(target.parameter.count_nonzero()) for target in targets)
     return round(1 - kept / sum(target.size for target in targets), 3)
-
-
-def _merged(old: Mapping[str, list[Any]], new: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """A new row replaces only one of the very same measurement."""
-    return {
-        kind: list({tuple(row[key] for key in keys): row for row in (*old[kind], *new[kind])}.values())
-        for kind, keys in _KEYS.items()
-    }

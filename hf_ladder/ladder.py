@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .access.placement import real_tensors
+from .access.placement import materialised, real_tensors
+from .access.targets import Target, find_targets
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .family.family import Family
@@ -22,6 +23,7 @@ from .outputs.hub import Repo, plain_branch
 from .outputs.plain import save_plain
 from .outputs.saving import save_family
 from .outputs.summary import rung_table
+from .sparse.size import held_bytes, rung_bytes
 from .store import Workspace
 
 _SAMPLED_VALUES = 1021
@@ -80,6 +82,11 @@ class Ladder:
             if self._sparsity != home:
                 self.select(home)
 
+    def size(self, sparsity: float | None = None) -> int:
+        """The bytes of all the tensors that the sparse runtime holds for a rung, in the model's present dtype."""
+        rung = self._sparsity if sparsity is None else self.family.find(sparsity)
+        return self._sizes([rung])[rung]
+
     def masks(self, sparsity: float | None = None) -> dict[str, Tensor]:
         """For each target parameter, a CPU tensor of its shape that is True where the rung keeps a weight."""
         rung = self._sparsity if sparsity is None else self.family.find(sparsity)
@@ -107,7 +114,7 @@ class Ladder:
         """Write every rung, the model's config, the tokenizer, the report and a card. `load_ladder` reads them."""
         self.require_unchanged()
         self.forget_stale_scores()
-        save_family(Path(folder).expanduser(), self.family, self._model, self.tokenizer, self.report, overwrite)
+        save_family(Path(folder).expanduser(), self.family, self._model, self.tokenizer, self.sized_report(), overwrite)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as it stands, with its tokenizer, as a checkpoint that needs no hf_ladder."""
@@ -145,7 +152,7 @@ class Ladder:
                 repo.replace_branch(branch, Path(folder), f"Upload rung {rung} as a plain checkpoint")
         with tempfile.TemporaryDirectory() as folder:
             address = repo.address(revision, branches)
-            save_family(Path(folder), self.family, self._model, self.tokenizer, self.report, False, address)
+            save_family(Path(folder), self.family, self._model, self.tokenizer, self.sized_report(), False, address)
             if own_card is not None:
                 Path(folder, CARD_FILES[0]).write_bytes(own_card)
             return repo.replace_family(Path(folder), commit_message or "Upload a family of pruned models")
@@ -190,7 +197,30 @@ class Ladder:
         return f"Ladder(sparsities={self.sparsities}, sparsity={self._sparsity})"
 
     def __str__(self) -> str:
-        return rung_table(self.report)
+        return rung_table(self.sized_report())
+
+    def sized_report(self) -> Report:
+        """The report with every rung's size. Older families have none, and a change of dtype changes them."""
+        sizes, model = self._sizes(self.sparsities), self.report["model"] | {"bytes": self._dense_bytes()}
+        rungs = [rung | {"bytes": sizes[rung["sparsity"]]} for rung in self.report["rungs"]]
+        return self.report | {"model": model, "rungs": rungs}
+
+    def _sizes(self, rungs: Sequence[float]) -> dict[float, int]:
+        dense_bytes, known = self._dense_bytes(), {}
+        if self.report["model"].get("bytes") == dense_bytes:
+            known = {rung["sparsity"]: rung["bytes"] for rung in self.report["rungs"] if "bytes" in rung}
+        return {rung: known.get(rung) or self._measure_size(rung, dense_bytes) for rung in rungs}
+
+    def _measure_size(self, rung: float, dense_bytes: int) -> int:
+        targets = self._targets()
+        return rung_bytes(dense_bytes, targets, lambda target: target.orient(self.family.mask(rung, target.name)))
+
+    def _dense_bytes(self) -> int:
+        return held_bytes(self._model)
+
+    def _targets(self) -> list[Target]:
+        with materialised(self._model):
+            return [target for target in find_targets(self._model) if target.name in self.family.shapes]
 
     def _sample_base(self) -> dict[str, Tensor]:
         own = set(self.family.names)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,16 @@ import torch
 from transformers import PreTrainedModel
 
 from .access.calibration import calibration_size
+from .access.calibration.rows import is_self
 from .access.checks import check_model, check_targets
 from .access.placement import head_device, materialised
 from .access.targets import find_targets
-from .allocation.duration import expected_seconds
+from .allocation.duration import expected_seconds, planned_meter
 from .allocation.memory import HOST, Job, peak_memory
 from .allocation.setup import resolve_defaults
 from .config import LadderPruningConfig
 from .errors import LadderError
+from .progress import Meter
 from .store import Workspace
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -59,7 +61,7 @@ class Estimate:
         config, targets = self._job.config, self._job.targets
         lines = [
             f"targets      {sum(target.size for target in targets):,} weights in {len(targets)} tensors",
-            f"calibration  {config.num_samples} × {config.seq_len} tokens",
+            f"calibration  {config.num_samples} × {config.seq_len} tokens, and {config.seeded_rows} seeded rows",
         ]
         for device, parts in peak_memory(self._job).items():
             room = f" of {_gigabytes(capacity)}" if (capacity := _capacity(device)) else ""
@@ -103,7 +105,12 @@ def estimate_pruning(
         raise LadderError(f"The model is on {used_on}: say with device= whether it would run on 'cpu' or 'cuda'.")
     targets = [replace(target, device=place or target.device) for target in targets]
     resolved = resolve_defaults(config, targets, *calibration_size(model.config, used_on, config, calibration_data))
-    return Estimate(Job(model, targets, resolved, Workspace(offload), place, dense_model), config)
+    writes = is_self(config.calibration if calibration_data is None else calibration_data)
+    return Estimate(Job(model, targets, resolved, Workspace(offload), place, dense_model, writes), config)
+
+
+def meter_for(estimate: Estimate, start: float, rungs: Sequence[float]) -> Meter:
+    return planned_meter(estimate._job, start, rungs)
 
 
 def _shortage(job: Job) -> str | None:

@@ -1,58 +1,111 @@
-"""What a run tells its callbacks, and the bar that shows it."""
+"""How far a run has come: counting its work, what it tells its callbacks, and the bar that shows it."""
 
-import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tqdm.auto import tqdm
 
+#: Each kind of work, and the phase that users see it as.
+PHASES = {
+    "write": "Writing text",
+    "scan": "Finding rare tokens",
+    "predict": "Running the dense model",
+    "inputs": "Gathering statistics",
+    "outputs": "Gathering statistics",
+    "factor": "Gathering statistics",
+    "solve": "Pruning",
+    "probe": "Pruning",
+    "remove": "Pruning",
+    "repair": "Repairing",
+    "score": "Scoring",
+}
+
 
 @dataclass(frozen=True)
 class Progress:
-    #: "step" after each sweep, round or block; "rung" when the model stands on a finished rung.
+    #: "step" as a phase begins and after each sweep, round or block; "rung" when the model stands on a finished rung.
     event: Literal["step", "rung"]
     sparsity: float
     #: The share of the work that is done, from 0 to 1.
     done: float
-    #: The calibration loss of the last finished rung, or of the input model.
+    #: The calibration loss of the last finished rung, or of the input model. NaN until that is known.
     loss: float
     #: The search's latest value of its criterion.
     criterion: float | None = None
+    #: What the run is doing, such as "Writing text" or "Repairing".
+    phase: str = "Pruning"
+
+
+class Meter:
+    """Turns counts of work into a share of the whole.
+
+    Args:
+        stages: the planned cost of each stage. A stage may take less or more, and the share is then corrected.
+        costs: the cost of one unit of each kind of work, on the same scale.
+    """
+
+    def __init__(self, stages: Sequence[float] = (), costs: Mapping[str, float] | None = None) -> None:
+        self._stages, self._costs = list(stages), costs or {}
+        #: Each is called when another phase begins.
+        self.listeners: list[Callable[[], None]] = []
+        self._spent = 0.0
+        self.phase = "Starting"
+
+    @property
+    def done(self) -> float:
+        return self._spent / (self._spent + sum(self._stages)) if any(self._stages) else 1.0
+
+    def count(self, work: str, units: float = 0) -> None:
+        """Note that `units` of some work are done. With none, that this work has begun."""
+        if self._stages:
+            cost = units * self._costs.get(work, 0)
+            self._spent += cost
+            # A stage that outlasts its plan must not seem to be over.
+            self._stages[0] -= min(cost, self._stages[0] / 2)
+        if PHASES[work] != self.phase:
+            self.phase = PHASES[work]
+            for listener in self.listeners:
+                listener()
+
+    def end_stage(self) -> None:
+        del self._stages[:1]
 
 
 class ProgressBar:
-    def __init__(self, criterion: str, enabled: bool) -> None:
-        self._criterion = criterion
-        self._started = False
+    """Shows a meter. A thread redraws it every second, so that the clock runs during long operations too."""
+
+    def __init__(self, meter: Meter, enabled: bool, leave: bool = True) -> None:
+        self.meter = meter
+        #: Shown after the times.
+        self.details = ""
         self._bar = tqdm(
             total=1.0,
-            desc="Calibrating",
+            desc=meter.phase,
             disable=not enabled,
+            leave=leave,
             smoothing=0,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left{postfix}",
+            bar_format="{desc:<23} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left{postfix}",
         )
-
-    def show(self, progress: Progress) -> None:
-        if not self._started:
-            self._started = True
-            # Restart the clock, so that the time left is judged by this process's pruning alone.
-            self._bar.set_description_str("Pruning", refresh=False)
-            self._bar.reset()
-            self._bar.initial = progress.done
-        text = f"sparsity {progress.sparsity:.1%}, loss {progress.loss:.3f}"
-        if progress.criterion is not None:
-            text += f", {self._criterion} {progress.criterion:.3f}"
-        self._bar.n = progress.done
-        self._bar.set_postfix_str(text)
+        meter.listeners.append(self._draw)
+        self._closed = threading.Event()
+        self._clock = threading.Thread(target=self._tick, daemon=True)
+        self._clock.start()
 
     def close(self) -> None:
+        self._closed.set()
+        self._clock.join()
+        self._draw()
         self._bar.close()
 
+    def _tick(self) -> None:
+        while not self._closed.wait(1.0):
+            self._draw()
 
-def share_done(masked: int, start: int, end: int, total: int, geometric: bool) -> float:
-    """Fast search is `geometric`: each sweep removes a share of what is left."""
-    if masked >= end:
-        return 1.0
-    if geometric:
-        return math.log((total - start) / (total - masked)) / math.log((total - start) / (total - end))
-    return (masked - start) / (end - start)
+    def _draw(self) -> None:
+        done = self.meter.done
+        # The bar rounds to whole percents, and must not say 100 before the end.
+        self._bar.n = done if done == 1 else min(done, 0.994)
+        self._bar.set_description_str(self.meter.phase, refresh=False)
+        self._bar.set_postfix_str(self.details)

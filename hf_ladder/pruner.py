@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -15,25 +16,27 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from . import __version__
 from .access.borrowing import is_worked_on_a_copy, restored_on_failure, working_mode
-from .access.calibration import calibration_rows, find_tokenizer
+from .access.calibration import Calibration, find_tokenizer
+from .access.calibration.batch import check_rows_file, save_rows
+from .access.calibration.gather import RunRows, complete_rows, given_rows
 from .access.checks import check_dense_model, check_model, check_targets, check_weights
 from .access.origin import weights_digest
 from .access.placement import head_device, materialised
 from .access.ranks import ALONE, Ranks
 from .access.targets import Target, find_targets
 from .access.tracing import working_targets
-from .allocation import SearchState, make_allocation
 from .allocation.setup import prepare_search
 from .checkpoint import Checkpoint, fingerprint
+from .climb import Reporter, climb
 from .config import LadderPruningConfig
-from .continuation import Start, find_start
+from .continuation import find_start
 from .errors import LadderError
 from .family.builder import FamilyBuilder
+from .family.staging import check_writable
 from .ladder import Ladder
-from .planning import estimate_pruning
-from .progress import Progress, ProgressBar, share_done
+from .planning import estimate_pruning, meter_for
+from .progress import Meter, Progress
 from .report import model_entry, run_entry, rung_entry
-from .sparsity import masked_count
 from .store import Workspace
 
 logger = logging.getLogger(__name__)
@@ -50,6 +53,7 @@ class LadderPruner:
         checkpoint_dir: a folder for checkpoints. A run that finds its own there goes on from it.
         check_memory: refuse a run that is not expected to fit.
         distributed: under a launcher, share the work. All the processes must then make the same call.
+        rows_file: a JSON Lines file to write the rows that the run uses to, with their text.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class LadderPruner:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         check_memory: bool = True,
         distributed: bool = True,
+        rows_file: str | os.PathLike[str] | None = None,
     ) -> None:
         if config is not None and not isinstance(config, LadderPruningConfig):
             raise LadderError(f"config must be a LadderPruningConfig, got {type(config).__name__}.")
@@ -72,6 +77,7 @@ class LadderPruner:
         self.checkpoint_dir = checkpoint_dir
         self.check_memory = check_memory
         self.distributed = distributed
+        self.rows_file = None if rows_file is None else Path(rows_file).expanduser()
 
     def prune(
         self,
@@ -95,14 +101,22 @@ class LadderPruner:
         if dense_model is not None:
             check_dense_model(dense_model, model)
         config = self._settings(model)
+        estimate = estimate_pruning(model, config, data, offload=self.offload, dense_model=dense_model)
         if self.check_memory:
-            estimate_pruning(model, config, data, offload=self.offload, dense_model=dense_model).require_fit()
+            estimate.require_fit()
         targets = _usable_targets(model, config)
         dense = None if dense_model is None else (dense_model, _usable_targets(dense_model, config))
         start = find_start(model, targets, config.sparsities)
         tokenizer = _tokenizer_of(model, tokenizer)
         ranks = self._join_ranks(config, model, targets)
+        given = given_rows(dense_model or model, config, data, tokenizer)
+        ranks.require_same(given and given.rows.digest, "their data")
         checkpoint = self._open_checkpoint(config, model, dense_model, ranks)
+        if checkpoint:
+            checkpoint.require(calibration_set=given and given.rows.digest)
+        if self.rows_file is not None and ranks.is_first:
+            check_writable(self.rows_file.parent)
+            check_rows_file(self.rows_file)
 
         workspace = Workspace(self.offload, {target.name: target.device for target in targets})
         builder = FamilyBuilder(
@@ -112,23 +126,25 @@ class LadderPruner:
         earlier = start.earlier_report()
         summary = model_entry(model, targets, dense_model, earlier.get("model"))
         criterion = config.criterion if isinstance(config.criterion, str) else "criterion"
-        bar = ProgressBar(criterion, self.progress_bar and ranks.is_first)
+        meter = meter_for(estimate, min(start.sparsity, start.sparsities[0]), start.sparsities)
+        kl_from = "dense" if dense_model is not None or start.is_dense else "input"
 
         copied = [target for target in targets if is_worked_on_a_copy(target)]
         with restored_on_failure([target for target in targets if target not in copied], workspace.host_store()):
-            with closing(bar), working_mode(model, targets), working_mode(*dense) if dense else nullcontext():
-                calibration = calibration_rows(dense_model or model, config, data, tokenizer, ranks)
-                if checkpoint:
-                    checkpoint.require(calibration_set=calibration.provenance["sha256"])
-                state = prepare_search(model, dense, targets, calibration.rows, config, workspace, ranks)
+            reporter = Reporter(meter, self.callbacks, self.progress_bar and ranks.is_first, criterion)
+            with closing(reporter), working_mode(model, targets), working_mode(*dense) if dense else nullcontext():
+                reporter.sparsity = start.sparsity
+                rows = self._rows(dense_model or model, config, given, tokenizer, ranks, meter, checkpoint)
+                state = prepare_search(model, dense, targets, rows, config, workspace, ranks, meter)
                 for target in targets:
                     state.set_mask(target, target.orient(start.mask(target)))
                 first = {"masked": state.masked, "calibration_loss": state.initial_loss}
-                self._climb(state, start, builder, bar, checkpoint)
+                describe = partial(rung_entry, state, dense_bytes=summary["bytes"], kl_from=kl_from)
+                climb(state, start.sparsities, builder, checkpoint, reporter, describe)
                 rungs = [rung | {"run": len(earlier["runs"])} for rung in state.ledger.rungs]
                 seconds = ranks.gather(time.monotonic() - began)[0]
-                run = run_entry(config, state, calibration, first, dense_model is not None, seconds)
-                del state
+                run = run_entry(config, state, rows.provenance, first, dense_model is not None, seconds)
+                del state, describe
 
             family = builder.build(head_device(model))
             report = earlier | {"model": summary, "rungs": earlier["rungs"] + rungs, "runs": [*earlier["runs"], run]}
@@ -169,38 +185,23 @@ class LadderPruner:
         checkpoint.require(number_of_processes=ranks.count)
         return checkpoint
 
-    def _climb(
-        self, state: SearchState, start: Start, builder: FamilyBuilder, bar: ProgressBar, checkpoint: Checkpoint | None
-    ) -> None:
-        first, last = state.masked, masked_count(start.sparsities[-1], state.total)
-        if checkpoint:
-            checkpoint.restore(state, builder)
-        allocation, rungs = make_allocation(state), state.ledger.rungs
-        loss = rungs[-1]["calibration_loss"] if rungs else state.initial_loss
+    def _rows(
+        self,
+        writer: PreTrainedModel,
+        config: LadderPruningConfig,
+        given: Calibration | None,
+        tokenizer: Any,
+        ranks: Ranks,
+        meter: Meter,
+        checkpoint: Checkpoint | None,
+    ) -> RunRows:
+        def write() -> RunRows:
+            return complete_rows(writer, config, given, tokenizer, ranks, meter)
 
-        def notify(event: Literal["step", "rung"], criterion: float | None = None) -> None:
-            done = share_done(state.masked, first, last, state.total, state.config.uses_fast_search)
-            progress = Progress(event, state.masked / state.total, done, loss, criterion)
-            bar.show(progress)
-            for callback in self.callbacks:
-                callback(progress)
-
-        notify("step")
-        for sparsity in start.sparsities[len(rungs) :]:
-            if (budget := masked_count(sparsity, state.total)) > state.masked:
-                for criterion in allocation.advance(budget):
-                    # After the last step, the rung's own checkpoint is near, and its repair is still to come.
-                    if checkpoint and checkpoint.is_due and allocation.resumes_between_steps and state.masked < budget:
-                        checkpoint.save(state, builder)
-                    notify("step", criterion)
-                loss = state.calibration_loss(allocation.cursor())
-            for target in state.targets:
-                weight = target.parameter.data.to(target.dtype)
-                builder.add(sparsity, target.name, weight, target.stored(state.mask(target)).to(weight.device))
-            rungs.append(rung_entry(state, sparsity, loss))
-            if checkpoint:
-                checkpoint.save(state, builder)
-            notify("rung")
+        rows = checkpoint.rows(write) if checkpoint else write()
+        if self.rows_file is not None and ranks.is_first:
+            save_rows(self.rows_file, rows.main | rows.added, tokenizer)
+        return rows
 
 
 def _usable_targets(model: PreTrainedModel, config: LadderPruningConfig) -> list[Target]:

@@ -9,11 +9,12 @@ import transformers
 from transformers import PreTrainedModel
 
 from . import __version__
-from .access.calibration.rows import Calibration, public_name
+from .access.calibration.rows import public_name
 from .access.origin import describe_origin
 from .access.targets import Target
 from .allocation import SearchState
 from .config import LadderPruningConfig
+from .sparse.size import held_bytes, rung_bytes
 
 
 def model_entry(
@@ -29,14 +30,18 @@ def model_entry(
         "dtype": _short(model.dtype),
         "parameters": model.num_parameters(),
         "target_weights": sum(target.size for target in targets),
+        "bytes": held_bytes(model),
     }
 
 
-def rung_entry(state: SearchState, sparsity: float, loss: float) -> dict[str, Any]:
+def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: int, kl_from: str) -> dict[str, Any]:
     return {
         "sparsity": sparsity,
         "masked": state.masked,
+        "bytes": rung_bytes(dense_bytes, state.targets, state.mask),
         "calibration_loss": loss,
+        "held_out_kl": state.held_out_divergences(),
+        "kl_from": kl_from,
         "matrices": {target.name: 1 - state.survivors(target) / target.size for target in state.targets},
     }
 
@@ -44,13 +49,13 @@ def rung_entry(state: SearchState, sparsity: float, loss: float) -> dict[str, An
 def run_entry(
     requested: LadderPruningConfig,
     state: SearchState,
-    calibration: Calibration,
+    calibration: dict[str, Any],
     start: dict[str, Any],
     has_dense_model: bool,
     seconds: float,
 ) -> dict[str, Any]:
     device, ledger = state.runner.rows.device, state.ledger
-    source = {"calibration": calibration.provenance["source"]}
+    source = {"calibration": calibration["source"]}
     own_dtype = state.runner.model.dtype
     return {
         "requested": requested.to_dict() | source,
@@ -68,7 +73,7 @@ def run_entry(
             "backward": _short(state.precision.backward or own_dtype),
         },
         "seconds": round(seconds, 1),
-        "calibration": calibration.provenance,
+        "calibration": calibration,
         "reference": "dense_model" if has_dense_model else "input model",
         "start": start,
         "steps": ledger.steps,

@@ -5,15 +5,23 @@ sweep, and never touches the caller's generators.
 """
 
 import hashlib
+import random
 
 import torch
 
 
 def keyed_generator(*key: int | str, device: torch.device | str = "cpu") -> torch.Generator:
-    digest = hashlib.sha256(repr(key).encode()).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
+    return torch.Generator(device).manual_seed(_seed_of(key))
+
+
+def keyed_random(*key: int | str) -> random.Random:
+    return random.Random(_seed_of(key))
 
 
 def keyed_uniforms(*key: int | str, rows: torch.Tensor, length: int) -> torch.Tensor:
     """`length` numbers in [0, 1) for each of the numbered rows."""
     return torch.stack([torch.rand(length, generator=keyed_generator(*key, row)) for row in rows.tolist()])
+
+
+def _seed_of(key: tuple[int | str, ...]) -> int:
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])

@@ -1,5 +1,6 @@
 """`load_ladder(..., runtime="sparse")`, and the `ladder` of the model that it gives."""
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -7,12 +8,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .access.checks import INFERENCE_ONLY
-from .access.targets import find_targets
+from .access.targets import Target
 from .errors import LadderError
 from .extras import require
 from .family.family import Family
 from .family.report import Report
 from .ladder import Ladder
+from .sparse.size import held_bytes
 from .sparse.weights import Compressed
 
 
@@ -29,7 +31,10 @@ class SparseLadder(Ladder):
     def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
         super().__init__(model, family, sparsity, report, tokenizer)
         self._compressed: dict[str, Compressed] = {}
-        for target in (target for target in find_targets(model) if target.name in family.shapes):
+        targets = super()._targets()
+        # Their shapes and layouts, which the model no longer shows once they are compressed.
+        self._layouts = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
+        for target in targets:
             compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
             compressed.fill(family.tensor(sparsity, target.name).to(target.dtype))
             _swap_in(model, target.parameter, compressed)
@@ -47,6 +52,14 @@ class SparseLadder(Ladder):
         for name, compressed in self._compressed.items():
             like = compressed.parts["values"]
             compressed.fill(self.family.tensor(rung, name, like.device).to(like.dtype))
+
+    def _targets(self) -> list[Target]:
+        dtypes = {name: compressed.parts["values"].dtype for name, compressed in self._compressed.items()}
+        return [replace(target, dtype=dtypes[target.name]) for target in self._layouts]
+
+    def _dense_bytes(self) -> int:
+        others = held_bytes(self._model) - sum(map(held_bytes, self._compressed.values()))
+        return others + sum(target.size * target.dtype.itemsize for target in self._targets())
 
     def _names_in(self, model: nn.Module) -> tuple[str, ...]:
         return self.family.overrides if model is self._model else self.family.names

@@ -1,9 +1,13 @@
 """Sparsities as users write them, and the exact counts that they stand for."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 from .errors import LadderError
+
+_DIGITS = 14
 
 
 def parse_sparsity(value: object) -> float:
@@ -16,7 +20,25 @@ def parse_sparsity(value: object) -> float:
     if not 0 <= share < 1:
         hint = f" For {text}%, write {float(share / 100)} or '{text}%'." if 1 < share < 100 else ""
         raise LadderError(f"A sparsity must lie in [0, 1), got {text}.{hint}")
-    return float(share)
+    # Digits past these are what arithmetic in floats leaves, as in 0.1 + 0.2.
+    return min(float(round(share, _DIGITS)), 1 - 10**-_DIGITS)
+
+
+def parse_sparsities(given: Any) -> list[float]:
+    """One sparsity, or any collection of them, in rising order."""
+    # NumPy prints a float32 0.7 as 0.7, where Python's float would give 0.699999988.
+    given = given.numpy() if hasattr(given, "numpy") else given
+    is_one = isinstance(given, str) or not hasattr(given, "__iter__") or getattr(given, "ndim", 1) == 0
+    return sorted({parse_sparsity(value) for value in ([given] if is_one else given)})
+
+
+def find_rung(sparsity: object, rungs: Sequence[float]) -> float:
+    """The rung that is meant, even if a family holds it as 0.30000000000000004."""
+    wanted = parse_sparsity(sparsity)
+    for rung in rungs:
+        if math.isclose(rung, wanted, abs_tol=1e-12):
+            return rung
+    raise LadderError(f"{sparsity} is not a rung of this family. Its rungs are {list(rungs)}.")
 
 
 def share_of(fraction: float, total: int) -> Fraction:

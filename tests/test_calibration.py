@@ -1,12 +1,13 @@
 import csv
 import json
+from types import SimpleNamespace
 
 import datasets
 import pytest
 import torch
 
 from hf_ladder import LadderError, LadderPruningConfig
-from hf_ladder.access.calibration import calibration_rows
+from hf_ladder.access.calibration.gather import complete_rows, given_rows
 
 from .tiny import VOCABULARY, make_model, make_rows, make_texts
 
@@ -14,8 +15,11 @@ TEXTS = make_texts()
 
 
 def calibrate(data, tokenizer=None, model=None, **settings):
-    config = LadderPruningConfig(**{"num_samples": 4, "seq_len": 10} | settings)
-    return calibration_rows(model or make_model(), config, data, tokenizer)
+    """The calibration set alone, as a baseline gets it."""
+    config = LadderPruningConfig(**{"num_samples": 4, "seq_len": 10, "allocation": "uniform"} | settings)
+    model = model or make_model()
+    found = given_rows(model, config, data, tokenizer) or complete_rows(model, config, None, tokenizer).calibration
+    return SimpleNamespace(rows=found.rows.ids, is_prompt=found.rows.is_prompt, provenance=found.provenance)
 
 
 @pytest.fixture
@@ -80,7 +84,7 @@ def test_an_endless_stream_is_read_only_in_part(tokenizer):
 def test_chat_messages_go_through_the_template(tokenizer):
     chats = [[{"role": "user", "content": "w7 w8 w9"}]] * 9
     table = datasets.Dataset.from_dict({"messages": chats, "input_ids": [None] * 9})
-    assert calibrate(table, tokenizer, seq_len=6).rows.tolist() == [[1, 1, 7, 8, 9, 2]] * 4
+    assert calibrate(table, tokenizer, seq_len=6).rows.tolist() == [[1, 7, 8, 9, 2, 1]] * 4
 
 
 def test_padding_is_dropped(tokenizer):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from hf_ladder import LadderPruningConfig
-from hf_ladder.access.calibration.remix import remix
+from hf_ladder.access.calibration.batch import Rows
+from hf_ladder.access.calibration.gather import RunRows
 from hf_ladder.access.heads import LinearHead
 from hf_ladder.access.objective import Objective, Reference, VocabularySampler
 from hf_ladder.access.runner import Runner
@@ -22,7 +23,9 @@ def start_search(model, rows, **settings):
     workspace = Workspace(None, {target.name: target.device for target in find_targets(model)})
     with torch.no_grad():
         model.requires_grad_(False)
-        return prepare_search(model, None, find_targets(model), rows, config, workspace)
+        return prepare_search(
+            model, None, find_targets(model), RunRows({"given": Rows.plain(rows)}, {}, {}, {}), config, workspace
+        )
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
@@ -115,20 +118,3 @@ def test_blocks_that_cannot_be_skipped_give_the_same_family(monkeypatch):
     expected = snapshot(prune(num_samples=4))
     monkeypatch.setattr(Runner, "_skipping_is_exact", lambda self, probe: False)
     assert same_bits(snapshot(prune(num_samples=4)), expected)
-
-
-def test_remixed_rows_are_spliced_from_the_rows_given():
-    rows = 1000 + torch.arange(3 * 200).view(3, 200)
-    mixed = remix(rows, 40, vocabulary=50, seed=0)
-    assert mixed.shape == (40, 200) and torch.isin(mixed[:, 0], rows[:, 0]).all()
-    assert (mixed < 50).float().mean().item() == pytest.approx(0.15, abs=0.02)
-    assert torch.isin(mixed[mixed >= 50], rows).all() and (mixed.diff() == 1).float().mean() > 0.65
-
-
-@pytest.mark.parametrize(("count", "criterion", "remixed"), [(8, "kl", 12), (640, "kl", 0), (8, "perplexity", 0)])
-def test_only_a_small_set_is_remixed_and_never_from_held_out_rows(count, criterion, remixed):
-    rows = (3 + torch.arange(count) % 60)[:, None].repeat(1, 32)
-    state = start_search(make_model(), rows, criterion=criterion)
-    extra = state.runner.rows[count:].cpu()
-    assert torch.equal(state.runner.rows[:count].cpu(), rows) and len(extra) == remixed
-    assert not torch.isin(extra.mode().values, rows[state.held_out]).any()

@@ -14,6 +14,8 @@ from .calibration.rows import public_name
 from .placement import real_tensors
 
 _SAMPLED_VALUES = 1024
+#: A dense 16-bit checkpoint has a few exact zeros by chance, but far fewer than this share.
+CHANCE_ZEROS = 1e-3
 _UNREADABLE: tuple[type[Exception], ...] = (ValueError, YAMLError, *HUB_ERRORS)
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
@@ -36,6 +38,18 @@ def is_origin(model: PreTrainedModel, origin: dict[str, Any], pruned: PreTrained
         return torch.equal(theirs.to(ours.dtype), ours)
     dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(origin["dtype"], torch.float32)
     return origin["digest"] == weights_digest(model, dtype)
+
+
+def was_pruned_from_dense(report: dict[str, Any]) -> bool:
+    """False if the family's origin is itself a checkpoint that another tool had pruned."""
+    first = report["runs"][0]
+    was_dense = first["start"]["masked"] <= CHANCE_ZEROS * report["model"]["target_weights"]
+    return was_dense or first.get("reference") == "dense_model"
+
+
+def is_dense_origin(model: PreTrainedModel, pruned: PreTrainedModel) -> bool:
+    report = pruned.ladder.report
+    return was_pruned_from_dense(report) and is_origin(model, report["model"]["origin"], pruned)
 
 
 def weights_digest(model: PreTrainedModel, dtype: torch.dtype) -> str:

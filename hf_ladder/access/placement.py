@@ -56,6 +56,11 @@ def head_device(model: Any) -> torch.device:
     return execution_devices(model)[id(model.get_output_embeddings().weight)]
 
 
+def input_device(model: Any) -> torch.device:
+    """Where token ids go. `model.device` says "meta" if the embeddings are offloaded."""
+    return execution_devices(model)[id(model.get_input_embeddings().weight)]
+
+
 def _hooks(module: nn.Module) -> list[AlignDevicesHook]:
     hook = getattr(module, "_hf_hook", None)
     return [each for each in getattr(hook, "hooks", [hook]) if isinstance(each, AlignDevicesHook)]

@@ -29,6 +29,7 @@ def predictions(runner: Runner) -> Reference:
         hidden[batch] = runner.hidden(runner.rows[batch])
         if not is_finite(hidden[batch]):
             raise not_finite(runner.model, runner.rows[batch])
+        runner.count("predict", batch)
     return Reference(find_head(runner.model), runner.ranks.sum(hidden))
 
 

@@ -23,7 +23,7 @@ _PATIENCE = timedelta(hours=2)
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every method but `share` and `deal` must be called by all the processes, in the same order."""
+    """Every method but `share`, `equal_share` and `deal` must be called by all the processes, in the same order."""
 
     index: int = 0
     count: int = 1
@@ -47,6 +47,11 @@ class Ranks:
 
     def share(self, numbers: Tensor) -> Tensor:
         return numbers[self.index :: self.count]
+
+    def equal_share(self, jobs: int) -> Iterator[tuple[int, bool]]:
+        """This process's jobs by number, and whether each counts: under FSDP, all must make as many passes."""
+        for first in range(0, jobs, self.count):
+            yield (first + self.index) % jobs, first + self.index < jobs
 
     def deal(self, costs: Mapping[Job, float]) -> dict[Job, int]:
         """Give each job, the costliest first, to the process that has least to do."""

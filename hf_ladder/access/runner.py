@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import LadderError
+from ..progress import Meter
 from .layout import find_blocks
 from .placement import head_device
 from .ranks import ALONE, Ranks
@@ -43,12 +44,14 @@ class Runner:
         batch_size: int,
         ranks: Ranks = ALONE,
         offload: bool = False,
+        meter: Meter | None = None,
     ) -> None:
         self.model = model
         self.targets = targets
         self.rows = rows.to(head_device(model))
         self.ranks = ranks
         self.offload = offload and self.rows.is_cuda
+        self.meter = meter or Meter()
         self.batch_size = batch_size
         self.blocks = find_blocks(model)
         self._head = model.get_output_embeddings()
@@ -67,6 +70,10 @@ class Runner:
         """This process's share of the numbered rows, which may be none."""
         own = self.ranks.share(torch.arange(len(self.rows)) if numbers is None else numbers)
         return own.split(self.batch_size) if len(own) else ()
+
+    def count(self, work: str, batch: Tensor) -> None:
+        """Tell the meter that this process, and so about each of the others, has done `work` on a batch of rows."""
+        self.meter.count(work, len(batch) * self.rows.shape[1] * self.ranks.count)
 
     def alone(self) -> "Runner":
         """The same, for passes that this process makes over all the rows by itself."""

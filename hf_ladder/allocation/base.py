@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-import torch
-
 from ..access.runner import Cursor
 from .state import SearchState
 
@@ -26,4 +24,4 @@ class Allocation(ABC):
     def cursor(self) -> Cursor:
         """A place from which the committed model can be run, once `advance` has ended."""
         state = self._state
-        return Cursor(state.runner, state.precision, torch.arange(state.calibration_rows))
+        return Cursor(state.runner, state.precision, state.scored_rows)

@@ -9,19 +9,20 @@ from torch import Tensor
 from ..access.runner import Cursor
 from ..access.targets import Target
 from ..bits import pack, unpack
-from ..seeds import keyed_generator
 from ..sparsity import masked_count
 from ..store import Tensors
 from .base import Allocation
 from .repair import repair
-from .sensitivity import factor_outputs, probe
+from .sensitivity import factor_outputs, probe, sweep_order
 from .state import SearchState, solve_cost
 
 #: A sweep commits about this share of the weights that its candidates would remove.
 ACCEPTED_SHARE = 0.43
-SWEEPS_PER_REFRESH = 3
-#: A sweep sees this share of the calibration rows, and at least this many tokens.
-SLICE_SHARE = 1 / 4
+#: The statistics are measured again once this share of the survivors is left. They change slowly, so the time is
+#: better spent on more rows than on more refreshes.
+REFRESH_AT_SHARE = 0.55
+#: A sweep sees this share of the rows, and at least this many tokens.
+SLICE_SHARE = 1 / 16
 SLICE_TOKENS = 2048
 #: Most of a block's factorising is for one wide input, so processes need several blocks to share.
 _MAX_PENDING_BLOCKS = 4
@@ -50,8 +51,10 @@ class FastSearch(Allocation):
         state = self._state
         steps = {target: self._step(target) for target in state.targets if state.survivors(target)}
         missing = {target: solve_cost(target) for target in steps if target.name not in self._candidates}
+        state.meter.count("solve")
         for target, candidate in state.runner.ranks.compute(missing, self._candidate):
             self._candidates[target.name] = candidate
+            state.meter.count("solve", missing[target])
         criterion, damages = probe(state, self._slice(), lambda t: self._candidates.get(t.name, {}).get("change"))
 
         goal = self._goal(budget)
@@ -89,20 +92,19 @@ class FastSearch(Allocation):
         """The next rows of a shuffled cycle through all of them."""
         state = self._state
         count, length = state.runner.rows.shape
-        size = min(count, math.ceil(max(SLICE_SHARE * state.calibration_rows, SLICE_TOKENS / length)))
-        order = torch.randperm(count, generator=keyed_generator(state.config.seed, "slices"))
-        return order.roll(-size * state.ledger.round)[:size]
+        size = min(count, math.ceil(max(SLICE_SHARE * count, SLICE_TOKENS / length)))
+        return sweep_order(state).roll(-size * state.ledger.round)[:size]
 
     def _statistics_are_stale(self) -> bool:
         state = self._state
         if state.ledger.refreshed_at is None:
             return True
         share_left = (state.total - state.masked) / (state.total - state.ledger.refreshed_at)
-        # Counted in weights, since a rung's boundary can make a sweep a short one.
-        return share_left <= (1 - self._sweep_fraction) ** (SWEEPS_PER_REFRESH - 0.5)
+        return share_left <= REFRESH_AT_SHARE
 
     def _refresh(self) -> None:
         state = self._state
+        state.meter.count("inputs")
         factor_outputs(state, measure=state.ledger.refreshed_at is None)
         if state.backend.input_statistic != "none":
             cursor = Cursor(state.runner, state.precision)
@@ -110,6 +112,7 @@ class FastSearch(Allocation):
             moments: dict[Target, Tensor] = {}
             for block in range(last + 1):
                 moments |= state.measure_inputs(cursor, state.runner.targets_in(block), advance=True)
+                state.meter.count("inputs", state.runner.rows.numel() / (last + 1))
                 if (block + 1) % min(ranks.count, _MAX_PENDING_BLOCKS) == 0 or block == last:
                     state.factor_inputs(moments, ranks)
         state.ledger.refreshed_at = state.masked

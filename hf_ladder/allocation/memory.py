@@ -35,11 +35,13 @@ class Job:
     #: Where the model would run, if it is a skeleton.
     device: torch.device | None = None
     dense_model: PreTrainedModel | None = None
+    #: Whether the model writes the calibration set too, and not only the rows that go with it.
+    is_self_calibrated: bool = False
 
     @property
     def tokens(self) -> int:
         config = self.config
-        return ((config.num_samples or 0) + (config.remixed_rows or 0)) * (config.seq_len or 0)
+        return ((config.num_samples or 0) + (config.seeded_rows or 0)) * (config.seq_len or 0)
 
     @property
     def batch_tokens(self) -> int:

@@ -19,10 +19,11 @@ from ..linalg import matmul
 from ..seeds import keyed_generator
 from .state import SearchState
 
-#: A repair takes one more pass for each this many nats of KL, and none where there is little to win back.
-_KL_PER_PASS = 0.4
+#: A repair's length follows its KL, with a pass for this many nats. There is none where there is little to win back.
+_KL_PER_PASS = 0.6
 _NEGLIGIBLE_KL = 0.1
 _STEP_TOKENS = 256
+_FIRST_STEP = 2.5
 _ATTEMPTS = 3
 _STEPS_PER_MEETING = 4
 #: Times the mean of the processes' changes. Where they all made the same full correction, 2 would undo its worth.
@@ -31,15 +32,16 @@ _JOINT_GAIN = 1.5
 
 def repair(state: SearchState) -> None:
     """Take the steps, and keep them only if they help on rows that they never see."""
+    state.meter.count("repair")
     judge, undo = state.divergence.sample("judge", state.masked), state.stores["undo"]
     before = _divergence(state, judge)
     if not before > _NEGLIGIBLE_KL:
         return
-    passes = min(state.config.repair_passes, math.ceil(before / _KL_PER_PASS))
+    passes = min(state.config.repair_passes, round(before / _KL_PER_PASS, 2))
     for target in state.targets:
         undo[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
     for attempt in range(_ATTEMPTS):
-        _descend(state, passes, 3.0**-attempt)
+        _descend(state, passes, _FIRST_STEP * 3.0**-attempt)
         after = _divergence(state, judge)
         entry = {"masked": state.masked, "passes": passes, "before": before, "kept": after < before}
         state.ledger.repairs.append(entry | {"after": after if math.isfinite(after) else None})
@@ -50,7 +52,7 @@ def repair(state: SearchState) -> None:
     undo.clear()
 
 
-def _descend(state: SearchState, passes: int, step: float) -> None:
+def _descend(state: SearchState, passes: float, step: float) -> None:
     runner, key = state.runner, (state.config.seed, "repair", len(state.ledger.repairs))
     devices = {target.device for target in state.targets}
     rounding = {device: keyed_generator(*key, "rounding", device=device) for device in devices}
@@ -67,7 +69,7 @@ def _descend(state: SearchState, passes: int, step: float) -> None:
         change = matmul(left.to(inputs.dtype).T, right.to(inputs.dtype))
         target.add(change.float().mul_(mask_of(target)[part].view(torch.uint8).float()), rounding[target.device], part)
 
-    steps = _own_steps(state, passes, key)
+    steps = _own_steps(state, passes)
     for index, batch in enumerate(steps):
         if runner.ranks.count > 1 and index % _STEPS_PER_MEETING == 0:
             _meet(state, (*key, index))
@@ -76,6 +78,7 @@ def _descend(state: SearchState, passes: int, step: float) -> None:
         hidden = runner.recorded(batch, taps)
         sample = state.divergence.sample(*key, index * runner.ranks.count + runner.ranks.index)
         taps.backward(hidden, sample.gradients(batch, hidden)[1], update)
+        runner.count("repair", batch)
     if runner.ranks.count > 1:
         _meet(state, key)
         state.stores["meeting"].clear()
@@ -83,13 +86,17 @@ def _descend(state: SearchState, passes: int, step: float) -> None:
         target.settle(rounding[target.device])
 
 
-def _own_steps(state: SearchState, passes: int, key: tuple[int | str, ...]) -> list[Tensor]:
+def _own_steps(state: SearchState, passes: float) -> list[Tensor]:
     """Two processes take half of the steps each. More take as many, in other orders, which averages out noise."""
     runner, ranks = state.runner, state.runner.ranks
     numbers = torch.arange(len(runner.rows))
-    numbers = numbers[~torch.isin(numbers, state.held_out)]
-    laps = range(ranks.index // 2 * passes, (ranks.index // 2 + 1) * passes)
-    order = torch.cat([torch.randperm(len(numbers), generator=keyed_generator(*key, lap)) for lap in laps])
+    numbers = numbers[~torch.isin(numbers, state.judged_rows)]
+    # Each repair goes on through the rows from where the last one stopped.
+    first = round(len(numbers) * sum(earlier["passes"] for earlier in state.ledger.repairs))
+    last = first + math.ceil(len(numbers) * passes)
+    laps = range(-(-last // len(numbers)))
+    generators = (keyed_generator(state.config.seed, "repair order", ranks.index // 2, lap) for lap in laps)
+    order = torch.cat([torch.randperm(len(numbers), generator=generator) for generator in generators])[first:last]
     steps = numbers[order].split(math.ceil(_STEP_TOKENS / runner.rows.shape[1]))
     stride = min(ranks.count, 2)
     return [steps[(first + ranks.index % 2) % len(steps)] for first in range(0, len(steps), stride)]
@@ -116,4 +123,4 @@ def _inverse_curvatures(state: SearchState, target: Target) -> tuple[Tensor, Ten
 
 def _divergence(state: SearchState, judge: Objective) -> float:
     runner = state.runner
-    return judge.mean(Cursor(runner, state.precision, state.held_out).hidden(), runner.ranks)
+    return judge.mean(Cursor(runner, state.precision, state.judged_rows).hidden(), runner.ranks)

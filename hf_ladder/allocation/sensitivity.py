@@ -1,5 +1,6 @@
 """One forward and two backward passes that tell how the loss depends on every matrix at once."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,12 +11,14 @@ from torch import Tensor
 from ..access.statistics import output_blocks, output_moments, require_finite
 from ..access.targets import Part, Target
 from ..linalg import matmul
-from ..seeds import keyed_uniforms
+from ..seeds import keyed_generator, keyed_uniforms
 from ..store import Tensors
 from .state import SearchState
 
 #: What is left of the earlier rows' weight in G each time a probe adds to it.
-_FADE = 0.8
+_FADE = 0.9
+#: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
+FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
 
 
 def probe(
@@ -59,6 +62,7 @@ def probe(
         if change is not None:
             taps.backward(hidden, slope, first_order, again=True)
         taps.backward(hidden, score, second_order)
+        runner.count("outputs" if change is None else "probe", batch)
     if fisher:
         fisher.finish()
     means = runner.ranks.sum(sums) / (len(numbers) * predicted_tokens)
@@ -108,7 +112,7 @@ def factor_outputs(state: SearchState, measure: bool) -> None:
         return
     if measure:
         state.stores["fisher"].clear()
-        probe(state, torch.arange(state.calibration_rows))
+        probe(state, _first_rows(state))
 
     def factor(target: Target) -> Tensors:
         sums = state.stores["fisher"][target.name]
@@ -119,6 +123,18 @@ def factor_outputs(state: SearchState, measure: bool) -> None:
     costs = {target: target.size / target.matrix.shape[-1] for target in state.targets}
     for target, factors in state.runner.ranks.compute(costs, factor):
         state.stores["outputs"][target.name] = factors
+
+
+def _first_rows(state: SearchState) -> Tensor:
+    count, length = state.runner.rows.shape
+    if not state.config.uses_fast_search:
+        return torch.arange(count)
+    # The end of the order in which the sweeps take them.
+    return sweep_order(state)[-math.ceil(max(FIRST_SHARE * count, FIRST_TOKENS / length)) :]
+
+
+def sweep_order(state: SearchState) -> Tensor:
+    return torch.randperm(len(state.runner.rows), generator=keyed_generator(state.config.seed, "slices"))
 
 
 def _row_dots(left: Tensor, right: Tensor) -> Tensor:

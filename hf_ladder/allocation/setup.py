@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..access.calibration.remix import remix
-from ..access.objective import SAMPLED_VOCABULARY, Objective, VocabularySampler, head_is_costly
+from ..access.calibration.gather import RunRows
+from ..access.calibration.mixture import seeded_count
+from ..access.comparison import HeldOut
+from ..access.objective import SAMPLED_VOCABULARY, Objective, Reference, VocabularySampler, head_is_costly
 from ..access.precision import Shortcuts, predictions, safe_shortcuts
 from ..access.ranks import ALONE, Ranks
 from ..access.runner import Runner
 from ..access.targets import Target
 from ..backends import make_backend
 from ..config import LadderPruningConfig
+from ..progress import Meter
 from ..seeds import keyed_generator
 from ..store import Workspace
 from .state import SearchState
@@ -23,21 +25,20 @@ from .state import SearchState
 _BATCH_TOKENS = 1024
 #: A CPU keeps activations in float32, which for so many target weights would rival the model itself.
 _LARGE_FOR_A_CPU, _SMALL_BATCH_TOKENS = 300_000_000, 256
-_HELD_OUT_SHARE = 1 / 8
+_JUDGED_SHARE = 1 / 8
+#: Fast search reports the calibration loss of a sample of this size, as the held-out KL says more.
+SCORED_TOKENS = 8192
 _STORES = ("masks", "inputs", "outputs", "fisher", "candidates", "meeting", "scores")
-#: Remixed rows bring the calibration set towards this many tokens, but add at most 1.5 for each real row.
-_REMIX_UP_TO_TOKENS = 20480
+#: Rows that judge a repair are lost to it, and a few are enough.
+_MOST_JUDGED_TOKENS = 2048
 
 
 def resolve_defaults(
     config: LadderPruningConfig, targets: Sequence[Target], count: int, length: int
 ) -> LadderPruningConfig:
     """Fill in what the user left open, so that the report tells what was done."""
-    # Both need one row to work from and one to hold out.
-    is_default_method = config.uses_fast_search and config.backend == "fisher" and count > 1
-    remixed = config.remixed_rows
-    if remixed is None and config.criterion == "kl":
-        remixed = min(3 * count // 2, max(0, _REMIX_UP_TO_TOKENS // length - count))
+    # A repair needs one row to work from and one to judge by.
+    repairs = config.uses_fast_search and config.backend == "fisher" and count > 1
     is_large = targets[0].device.type == "cpu" and sum(target.size for target in targets) > _LARGE_FOR_A_CPU
     return replace(
         config,
@@ -45,8 +46,8 @@ def resolve_defaults(
         seq_len=length,
         batch_size=config.batch_size or max(1, (_SMALL_BATCH_TOKENS if is_large else _BATCH_TOKENS) // length),
         step_fraction=config.step_fraction or (0.3 if config.search == "fast" else 0.2),
-        repair_passes=config.repair_passes if is_default_method else 0,
-        remixed_rows=(remixed or 0) if is_default_method else 0,
+        repair_passes=config.repair_passes if repairs else 0,
+        seeded_rows=seeded_count(config, count, length),
     )
 
 
@@ -54,25 +55,37 @@ def prepare_search(
     model: PreTrainedModel,
     dense: tuple[PreTrainedModel, Sequence[Target]] | None,
     targets: Sequence[Target],
-    rows: Tensor,
+    rows: RunRows,
     config: LadderPruningConfig,
     workspace: Workspace,
     ranks: Ranks = ALONE,
+    meter: Meter | None = None,
 ) -> SearchState:
-    config = resolve_defaults(config, targets, *rows.shape)
+    given, length = rows.calibration.rows.ids.shape
+    ids, meter = rows.fitted, meter or Meter()
+    config = replace(resolve_defaults(config, targets, given, length), seeded_rows=len(ids) - given)
     assert config.batch_size is not None
-    given = len(rows)
     order = torch.randperm(given, generator=keyed_generator(config.seed, "held out"))
-    held_out, training = order.tensor_split([math.ceil(given * _HELD_OUT_SHARE)])
-    if config.remixed_rows:
-        vocabulary = model.get_input_embeddings().weight.shape[0]
-        rows = torch.cat([rows, remix(rows[training], config.remixed_rows, vocabulary, config.seed)])
-    runner = Runner(model, targets, rows, config.batch_size, ranks, workspace.offloads)
+    judged = order[: math.ceil(min(given * _JUDGED_SHARE, max(2, _MOST_JUDGED_TOKENS / length)))]
+    meter.count("predict")
+    runner = Runner(model, targets, ids, config.batch_size, ranks, workspace.offloads, meter)
     own = predictions(runner)
     is_exact = config.precision == "full" or (config.allocation, config.search) == ("ladder", "exact")
     shortcuts = Shortcuts() if is_exact else ranks.gather(safe_shortcuts(runner, own))[0]
     own = shortcuts.apply(own)
-    goal = shortcuts.apply(predictions(Runner(*dense, rows, config.batch_size, ranks))) if dense else own
+    teacher = Runner(*dense, ids, config.batch_size, ranks, meter=meter) if dense else runner
+    goal = shortcuts.apply(predictions(teacher)) if dense else own
+    held_out = HeldOut(
+        rows.held_out,
+        lambda batch: Reference(goal.head, teacher.hidden(batch)),
+        config.batch_size * length,
+        ranks,
+        runner.rows.device,
+    )
+    meter.count("predict", held_out.tokens)
+    scored = torch.arange(given)
+    if config.uses_fast_search:
+        scored = order[: math.ceil(SCORED_TOKENS / length)].sort().values
 
     log_loss = Objective(own.head, runner.rows)
     divergence = replace(log_loss, reference=goal)
@@ -90,10 +103,9 @@ def prepare_search(
         else VocabularySampler(objective, goal, vocabulary, config.seed, ranks),
         divergence=sampler,
         log_loss=log_loss,
-        initial_loss=log_loss.mean(
-            ((batch, own.hidden[batch]) for batch in runner.batches(torch.arange(given))), ranks
-        ),
-        calibration_rows=given,
+        initial_loss=log_loss.mean(((batch, own.hidden[batch]) for batch in runner.batches(scored)), ranks),
+        scored_rows=scored,
+        judged_rows=judged,
         held_out=held_out,
         precision=shortcuts.precision,
         stores={name: workspace.working_store() for name in _STORES} | {"undo": workspace.host_store()},

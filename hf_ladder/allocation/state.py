@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..access.comparison import HeldOut, Predictions
 from ..access.objective import Objective, VocabularySampler
 from ..access.ranks import Ranks
 from ..access.runner import Cursor, Runner
@@ -19,6 +20,7 @@ from ..access.targets import Target
 from ..backends import Backend, Factors, PerExpert
 from ..bits import pack, unpack
 from ..config import LadderPruningConfig
+from ..progress import Meter
 from ..sparsity import share_of
 from ..store import Store, Tensors
 
@@ -58,10 +60,11 @@ class SearchState:
     #: The same for the KL to the dense model, whatever the criterion.
     divergence: VocabularySampler
     log_loss: Objective
-    #: How many of the runner's rows are the calibration set itself. Remixed rows follow them.
-    calibration_rows: int
-    #: The calibration rows that repairs are judged on, and never trained on.
-    held_out: Tensor
+    #: The rows of the calibration set that its loss is reported on.
+    scored_rows: Tensor
+    #: Those that repairs are judged on, and never trained on.
+    judged_rows: Tensor
+    held_out: HeldOut
     initial_loss: float
     #: For passes whose results are estimates anyway.
     precision: Precision
@@ -72,6 +75,10 @@ class SearchState:
     def targets(self) -> Sequence[Target]:
         return self.runner.targets
 
+    @property
+    def meter(self) -> Meter:
+        return self.runner.meter
+
     @cached_property
     def total(self) -> int:
         return sum(target.size for target in self.targets)
@@ -81,9 +88,20 @@ class SearchState:
         return self.total - sum(self.ledger.survivors.values())
 
     def calibration_loss(self, cursor: Cursor) -> float:
+        self.meter.count("score")
         loss = self.log_loss.mean(cursor.hidden(), cursor.runner.ranks)
+        self.meter.count("score", len(self.scored_rows) * self.runner.rows.shape[1])
         require_finite(torch.tensor(loss), "The pruned model's predictions")
         return loss
+
+    def held_out_divergences(self) -> dict[str, float]:
+        def predict(ids: Tensor) -> Predictions:
+            self.meter.count("score", 2 * ids.numel() * self.runner.ranks.count)
+            return Predictions(self.log_loss.head, self.runner.hidden(ids))
+
+        found = self.held_out.measure(predict)
+        require_finite(torch.tensor([0.0, *found.values()]), "The pruned model's predictions")
+        return found
 
     def survivors(self, target: Target) -> int:
         return self.ledger.survivors[target.name]
@@ -119,6 +137,8 @@ class SearchState:
                 logger.warning("The statistics of %s needed extra damping of %g.", owner.name, extra)
                 self.note_damping(owner.name, extra)
             self.stores["inputs"][owner.name] = factors
+            if self.config.uses_fast_search:
+                self.meter.count("factor", costs[owner])
         moments.clear()
 
     def note_damping(self, name: str, extra: float) -> None:

@@ -71,7 +71,6 @@ def _distill(args: argparse.Namespace) -> None:
     from ..family.manifest import MANIFEST_FILE
     from ..loading import find_base_model, load_dense, load_ladder
     from ..outputs.saving import check_destination
-    from ..outputs.summary import distillation_table
     from ..training.distiller import LadderDistiller, family_folders
     from ..training.resuming import last_checkpoint
 
@@ -91,7 +90,7 @@ def _distill(args: argparse.Namespace) -> None:
     distiller.train(settings.resume_from_checkpoint or last_checkpoint(args.output, after=saved))
     if distiller.is_world_process_zero():
         for model, folder in zip(models, folders, strict=True):
-            print(distillation_table(model.ladder.report["distillations"][-1]))
+            print(model.ladder)
             save_or_rescue(model, folder, args.overwrite)
     if settings.push_to_hub:
         distiller.push_to_hub()

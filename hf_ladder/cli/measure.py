@@ -22,6 +22,10 @@ def register(commands: Any) -> None:
     parser.add_argument("--data", nargs="+", help="wikitext2, ptb, c4 (the default), files, folders or Hub data sets")
     parser.add_argument("--seq-len", type=int, help="tokens in a window (default: 2048, or the context)")
     parser.add_argument("--max-windows", type=int, metavar="N", help="score only the first N windows of each corpus")
+    parser.add_argument("--paper-windows", action="store_true", help="give only the first window the start token")
+    parser.add_argument(
+        "--generate", action="store_true", help="answer the data's first prompts, and count answers that end and loop"
+    )
     parser.add_argument("--text-column", help="the data set's column of text")
     parser.add_argument("--tasks", nargs="+", default=[], help="lm-eval's tasks, YAML files, or paper for its seven")
     parser.add_argument("--limit", type=float, help="examples of each task, or below 1 a share of them")
@@ -59,6 +63,8 @@ def _eval(args: argparse.Namespace) -> None:
         args.data,
         tasks=[task for group in args.tasks for task in group.split(",")],
         dense_model=False if args.no_dense else args.dense_model,
+        generate=args.generate,
+        paper_windows=args.paper_windows,
         tokenizer=tokenizer,
         trust_remote_code=args.trust_remote_code,
         **{name: getattr(args, name) for name in same},

@@ -22,6 +22,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--from-sparsity", metavar="S", help="the rung of a family to go on from (default: its last)")
     parser.add_argument("--dense-model", metavar="MODEL", help="the model that a pruned MODEL should stay close to")
     parser.add_argument("--no-checkpoint", action="store_true", help="keep nothing in DIR to resume from")
+    parser.add_argument(
+        "--save-rows", type=path, metavar="FILE.jsonl", help="write the calibration rows, with their text"
+    )
     parser.add_argument("--quiet", action="store_true", help="show no progress bars")
     add_source_flags(parser)
     base = parser.add_mutually_exclusive_group()
@@ -59,6 +62,8 @@ def _prune(args: argparse.Namespace) -> None:
         raise LadderError("Say where the family goes, with --output DIR.")
     if args.offload not in (None, "cpu") and path(args.offload).resolve().is_relative_to(args.output.resolve()):
         raise LadderError("--offload must lie outside --output.")
+    if args.save_rows and args.save_rows.resolve().is_relative_to(args.output.resolve()):
+        raise LadderError("--save-rows must lie outside --output, since a family holds no calibration text.")
 
     import torch
     from transformers.utils.logging import disable_progress_bar
@@ -81,7 +86,11 @@ def _prune(args: argparse.Namespace) -> None:
     dense_model = args.dense_model and load_dense(args.dense_model, trust_remote_code=args.trust_remote_code, **options)
     working_files = None if args.no_checkpoint else args.output / f"{WORKING_PREFIX}checkpoint"
     pruner = LadderPruner(
-        config, offload=args.offload, checkpoint_dir=working_files, check_memory=not args.no_memory_check
+        config,
+        offload=args.offload,
+        checkpoint_dir=working_files,
+        check_memory=not args.no_memory_check,
+        rows_file=args.save_rows,
     )
     pruner.prune(model, tokenizer=tokenizer, dense_model=dense_model)
     if ranks.is_first:

@@ -1,18 +1,25 @@
-"""Test text as the paper cuts it: joined, tokenized once, and divided into consecutive windows."""
+"""Test data: text that is joined and cut into consecutive windows as in the paper, or whole conversations."""
 
+import logging
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..access.calibration.rows import as_id_table, is_id_table, label
-from ..access.calibration.sources import Document, is_local, open_source, stream_dataset
-from ..access.calibration.windows import encode, require_tokenizer
+from ..access.calibration.batch import Rows
+from ..access.calibration.chats import Chat, encode_chat, encode_prompt
+from ..access.calibration.files import Piece
+from ..access.calibration.records import Document, is_blank
+from ..access.calibration.rows import as_id_table, is_id_table, is_self, label
+from ..access.calibration.sources import is_named, open_source, stream_dataset
+from ..access.calibration.vocabulary import start_tokens
+from ..access.calibration.windows import as_the_model_reads
 from ..errors import LadderError
+
+logger = logging.getLogger(__name__)
 
 PAPER_CORPORA = ("wikitext2", "ptb", "c4")
 PAPER_WINDOW = 2048
@@ -24,49 +31,107 @@ _C4_DOCUMENTS, _C4_WINDOWS = 1100, 256
 _MAX_CHARACTERS = 50_000_000
 _MAX_DOCUMENTS = 1_000_000
 _CHARACTERS_PER_TOKEN = 32
+#: A prompt from plain text is this many tokens from the start of a window.
+_TEXT_PROMPT_TOKENS = 32
+PROMPTS = 50
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How documents become rows."""
+
+    tokenizer: Any
+    length: int
+    max_windows: int | None = None
+    column: str | None = None
+    #: Give only the first window the start token.
+    as_in_paper: bool = False
 
 
 @dataclass(frozen=True)
 class Corpus:
     name: str
-    #: Token ids, (windows, tokens).
-    windows: Tensor
+    #: Windows, or conversations whose ends are filled with prompt tokens. A file of prompts alone has none.
+    rows: Rows
+    #: What `generate` goes on from.
+    prompts: list[list[int]] = field(default_factory=list)
+    is_chat: bool = False
     #: For the report, if `name` has a folder in it.
     public_name: str = ""
 
+    def batches(self, size: int) -> Iterator[Rows]:
+        for start in range(0, len(self.rows), size):
+            batch = self.rows[start : start + size]
+            yield batch[:, : int((~batch.is_prompt).any(0).nonzero().max()) + 1]
 
-def read_corpus(source: Any, tokenizer: Any, length: int, max_windows: int | None, column: str | None) -> Corpus:
+
+def read_corpus(source: Any, cutting: Cutting) -> Corpus:
     if is_id_table(source):
-        return Corpus("token ids", as_id_table(source)[:max_windows])
-    name, separator = label(source), "\n\n"
-    if name == "c4" and isinstance(source, str) and not is_local(source):
-        max_windows = min(max_windows or _C4_WINDOWS, _C4_WINDOWS)
-    if isinstance(source, str | os.PathLike) and not is_local(source):
-        source, separator = _from_the_hub(os.fspath(source))
-    documents = _first_documents(open_source(source, column, None), name, max_windows and max_windows * length)
-    tokens: list[int] = []
+        return _of_windows("token ids", as_id_table(source)[: cutting.max_windows])
+    if is_self(source):
+        raise LadderError("'self' is for calibration. To score a model, give it real text.")
+    name, separator, most = label(source), "\n\n", cutting.max_windows
+    if is_named(source, PAPER_CORPORA):
+        most = min(most or _C4_WINDOWS, _C4_WINDOWS) if source == "c4" else most
+        source, separator = _paper_corpus(os.fspath(source))
+    documents = open_source(source, cutting.column, None, split="test")
+    documents = as_the_model_reads(_first_documents(documents, name, most and most * cutting.length), cutting.tokenizer)
+    found = list(documents)
+    chats = [document for document in found if isinstance(document, Chat)]
+    if not chats:
+        return _of_windows(name, _windows(found, separator, name, cutting)[:most])
+    if len(chats) < sum(not is_blank(document) for document in found):
+        raise LadderError(f"{name} mixes chats with plain text, which are scored differently: give them separately.")
+    return _of_chats(name, chats, cutting)
+
+
+def _windows(documents: list[Document], separator: str, name: str, cutting: Cutting) -> torch.Tensor:
+    tokenizer, tokens = cutting.tokenizer, []
+    start = start_tokens(tokenizer) if tokenizer is not None and not cutting.as_in_paper else []
     for is_text, run in groupby(documents, key=lambda document: isinstance(document, str)):
         if is_text:
-            require_tokenizer(tokenizer)
-            tokens += tokenizer(separator.join(map(str, run)), verbose=False)["input_ids"]
+            text = "".join(("" if isinstance(each, Piece) else separator) + str(each) for each in run)
+            text = text.removeprefix(separator)
+            tokens += tokenizer(text, verbose=False)["input_ids"] if text else []
         else:
-            tokens += [token for document in run for token in encode(document, tokenizer)]
-    if len(tokens) < length:
-        raise LadderError(f"{name} has {len(tokens)} tokens, less than one window of {length}: lower seq_len.")
-    return Corpus(name, torch.tensor(tokens).unfold(0, length, length)[:max_windows])
+            tokens += [token for document in run if isinstance(document, list) for token in document]
+    tokens = tokens[len(start) :] if tokens[: len(start)] == start else tokens
+    body = cutting.length - len(start)
+    if len(tokens) < body:
+        count = len(start) + len(tokens)
+        raise LadderError(f"{name} has {count} tokens, less than one window of {cutting.length}: lower seq_len.")
+    windows = torch.tensor(tokens).unfold(0, body, body)
+    return torch.cat([torch.tensor(start, dtype=torch.long).expand(len(windows), -1), windows], 1)
 
 
-def _from_the_hub(name: str) -> tuple[Any, str]:
+def _of_windows(name: str, windows: torch.Tensor) -> Corpus:
+    prompt = min(_TEXT_PROMPT_TOKENS, windows.shape[1] // 2)
+    return Corpus(name, Rows.plain(windows), windows[:PROMPTS, :prompt].tolist())
+
+
+def _of_chats(name: str, chats: list[Chat], cutting: Cutting) -> Corpus:
+    chats, length = chats[: cutting.max_windows], cutting.length
+    encoded = [encode_chat(chat, cutting.tokenizer) for chat in chats if chat.answers]
+    if too_long := sum(len(ids) > length for ids, _ in encoded):
+        logger.warning("%d chats of %s are scored on their first %d tokens only (seq_len).", too_long, name, length)
+    scored = [(ids[:length], marks[:length]) for ids, marks in encoded if not all(marks[1:length])]
+    if encoded and not scored:
+        raise LadderError(f"No answer in {name} begins within {length} tokens: raise seq_len.")
+    shape = len(scored), max((len(ids) for ids, _ in scored), default=2)
+    rows = Rows(torch.zeros(shape, dtype=torch.long), torch.ones(shape, dtype=torch.bool))
+    for row, (ids, marks) in enumerate(scored):
+        rows.ids[row, : len(ids)], rows.is_prompt[row, : len(ids)] = torch.tensor(ids), torch.tensor(marks)
+    prompts = (encode_prompt(chat, cutting.tokenizer) for chat in chats if chat.before_last_answer().messages)
+    return Corpus(name, rows, list(islice((prompt for prompt in prompts if len(prompt) < length), PROMPTS)), True)
+
+
+def _paper_corpus(name: str) -> tuple[Any, str]:
     """The records, and what joins them."""
     if name == "wikitext2":
         return stream_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", "test"), "\n\n"
     if name == "ptb":
         return (row["text"].strip() for row in stream_dataset("text", None, "test", data_files={"test": _PTB})), " "
-    if name == "c4":
-        return islice(stream_dataset("allenai/c4", None, "test", data_files={"test": _C4_SHARD}), _C4_DOCUMENTS), " "
-    if name == "self":
-        raise LadderError("'self' is for calibration. To score a model, give it real text.")
-    return stream_dataset(name, None, "test"), "\n\n"
+    return islice(stream_dataset("allenai/c4", None, "test", data_files={"test": _C4_SHARD}), _C4_DOCUMENTS), " "
 
 
 def _first_documents(documents: Iterable[Document], name: str, tokens: int | None) -> list[Document]:
@@ -77,7 +142,7 @@ def _first_documents(documents: Iterable[Document], name: str, tokens: int | Non
         size += len(document)
         if tokens and size > _CHARACTERS_PER_TOKEN * tokens:
             if isinstance(document, str):
-                found[-1] = document[: _CHARACTERS_PER_TOKEN * tokens]
+                found[-1] = type(document)(document[: _CHARACTERS_PER_TOKEN * tokens])
             break
         if size > _MAX_CHARACTERS or len(found) > _MAX_DOCUMENTS:
             raise LadderError(f"{name} is too large to score whole: set max_windows (--max-windows).")

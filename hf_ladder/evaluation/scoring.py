@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -11,12 +12,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..access.borrowing import evaluation_mode, swapped_data
+from ..access.comparison import Predictions, score_positions
+from ..access.heads import Head, LinearHead, find_head, run_to_head
+from ..access.objective import Reference
+from ..access.placement import head_device, input_device, materialised, real_tensors
 from ..errors import LadderError
 from ..linalg import quick_products
 from .corpora import Corpus
 
 _BATCH_TOKENS = 2048
 _CHUNK_LOGITS = 1 << 22
+_SCORES = ("loss", "kl", "same_top_token")
 
 
 @contextmanager
@@ -24,7 +30,7 @@ def scoring_mode(model: PreTrainedModel) -> Iterator[None]:
     """In the model's own dtype, but for float16 on a CPU, which is emulated and far too slow."""
     tensors = chain(model.parameters(), model.buffers())
     swaps = [(each, each.device, torch.float32) for each in tensors if each.is_cpu and each.dtype == torch.float16]
-    with swapped_data(swaps), evaluation_mode(model), quick_products(model.device):
+    with swapped_data(swaps), evaluation_mode(model), quick_products(head_device(model)):
         yield
 
 
@@ -39,13 +45,55 @@ def label_log_probabilities(logits: Tensor | tuple[Tensor, ...], labels: Tensor)
     return result
 
 
-def corpus_loss(model: PreTrainedModel, corpus: Corpus, batch_size: int | None) -> dict[str, Any]:
-    total, length = 0.0, corpus.windows.shape[1]
-    default = 1 if model.device.type == "cpu" else max(1, _BATCH_TOKENS // length)
-    for batch in corpus.windows.to(model.device).split(batch_size or default):
-        total -= label_log_probabilities(model(input_ids=batch, use_cache=False)[0], batch).double().sum().item()
-    if not math.isfinite(total):
+@dataclass(frozen=True)
+class DensePredictions:
+    """The dense model's, as the inputs of its head: for each corpus by name, those of each batch, on the CPU."""
+
+    #: None if the model to be scored has the same head, which spares a GPU from holding two.
+    head: Head | None
+    hidden: dict[str, list[Tensor]]
+
+
+def corpus_scores(
+    model: PreTrainedModel,
+    corpus: Corpus,
+    batch_size: int | None,
+    dense: DensePredictions | None = None,
+    keep: list[Tensor] | None = None,
+) -> dict[str, Any]:
+    """The loss and, beside the `dense` model, the KL from it. The head's inputs are appended to `keep`."""
+    length, device, head = corpus.rows.ids.shape[1], head_device(model), _head_of(model)
+    default = 1 if device.type == "cpu" else max(1, _BATCH_TOKENS // length)
+    parts = []
+    for index, rows in enumerate(corpus.batches(batch_size or default)):
+        hidden = run_to_head(model, rows.ids.to(input_device(model)))[0].to(device)
+        reference = dense and Reference(dense.head or head, dense.hidden[corpus.name][index].to(device))
+        parts.append(score_positions(Predictions(head, hidden), rows.to(device), reference))
+        if keep is not None:
+            keep.append(hidden.cpu())
+    losses, divergences, same = (torch.cat([getattr(part, name) for part in parts]) for name in _SCORES)
+    loss = losses.mean().item()
+    if not math.isfinite(loss):
         raise LadderError(f"The loss on {corpus.name} is not finite. If the model is float16, load it in bfloat16.")
-    tokens = corpus.windows[:, 1:].numel()
-    scores = {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}
-    return {"data": corpus.name, **scores, "tokens": tokens, "seq_len": length}
+    scores = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": len(losses), "seq_len": length}
+    if dense is not None:
+        divergences.clamp_(min=0)  # rounding can give a little less
+        scores |= {"kl": divergences.mean().item(), "worst_kl": divergences.max().item()}
+        scores["same_top_token"] = same.mean().item()
+    return {"data": corpus.name, **scores, "chat": corpus.is_chat, "sha256": corpus.rows.digest}
+
+
+def dense_head(dense: PreTrainedModel, model: PreTrainedModel) -> Head | None:
+    """Call this while `dense` is in its `scoring_mode`."""
+    theirs, ours = (real_tensors(each.get_output_embeddings()) for each in (dense, model))
+    is_same = theirs.keys() == ours.keys() and all(
+        torch.equal(tensor.cpu(), ours[name].to("cpu", tensor.dtype)) for name, tensor in theirs.items()
+    )
+    return None if is_same and type(dense) is type(model) else _head_of(dense)
+
+
+def _head_of(model: PreTrainedModel) -> Head:
+    """The model's own, with an offloaded weight fetched once and not for each batch."""
+    with materialised(model):
+        head = find_head(model)
+    return head.to(head_device(model)) if isinstance(head, LinearHead) else head

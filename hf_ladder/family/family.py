@@ -1,6 +1,5 @@
 """A family's rungs, stored so that they cannot fail to be nested."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..bits import unpack
-from ..errors import LadderError
-from ..sparsity import parse_sparsity
+from ..sparsity import find_rung
 
 Part = Literal["positions", "values"]
 _CPU = torch.device("cpu")
@@ -38,11 +36,7 @@ class Family:
         return (*self.shapes, *self.overrides)
 
     def find(self, sparsity: object) -> float:
-        wanted = parse_sparsity(sparsity)
-        for rung in self.sparsities:
-            if math.isclose(rung, wanted, abs_tol=1e-12):
-                return rung
-        raise LadderError(f"{sparsity} is not a rung of this family. Its rungs are {list(self.sparsities)}.")
+        return find_rung(sparsity, self.sparsities)
 
     def mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """True where the rung keeps a weight."""

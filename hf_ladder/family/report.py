@@ -1,7 +1,7 @@
 """`ladder_report.json`: how a family was made, and what has been measured of it."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,25 @@ _SHAPE = {
         "dtype": str,
         "parameters": int,
         "target_weights": int,
+        "bytes?": int,
         "origin": {"name": str, "on_hub": bool, "dtype": str, "digest": str | None, "licence": dict},
     },
-    "rungs": [{"sparsity": _NUMBER, "masked": int, "calibration_loss": _MEASURED, "matrices": {str: _NUMBER}}],
+    "rungs": [
+        {
+            "sparsity": _NUMBER,
+            "masked": int,
+            "calibration_loss": _MEASURED,
+            "matrices": {str: _NUMBER},
+            "bytes?": int,
+            "held_out_kl?": {str: _NUMBER},
+            "kl_from?": str,
+        }
+    ],
     "runs": [
         {
             "requested": dict,
             "settings": {"allocation": str, "search": str, "backend": str, "criterion": str},
-            "calibration": {"source": str, "num_samples": int, "seq_len": int, "sha256": str},
+            "calibration": {"source": str, "num_samples": int, "seq_len": int, "sha256": str, "kinds?": {str: int}},
             "start": {"masked": int, "calibration_loss": _NUMBER},
             "versions": dict,
             "seconds": _NUMBER,
@@ -48,7 +59,29 @@ _SHAPE = {
     ],
     "evaluation": {
         "losses": [
-            {"sparsity": _NUMBER, "data": str, "loss": _NUMBER, "perplexity": _NUMBER, "seq_len": int, "tokens": int}
+            {
+                "sparsity": _NUMBER,
+                "data": str,
+                "loss": _NUMBER,
+                "perplexity": _NUMBER,
+                "seq_len": int,
+                "tokens": int,
+                "kl?": _NUMBER,
+                "worst_kl?": _NUMBER,
+                "same_top_token?": _NUMBER,
+                "sha256?": str,
+            }
+        ],
+        "generations": [
+            {
+                "sparsity": _NUMBER,
+                "data": str,
+                "prompts": int,
+                "ended": _NUMBER,
+                "looped": _NUMBER,
+                "sha256": str,
+                "samples?": [{"prompt": str, "answer": str}],
+            }
         ],
         "tasks": [
             {"sparsity": _NUMBER, "task": str, "metric": str, "value": _NUMBER, "stderr": _MEASURED, "limit": _MEASURED}
@@ -59,10 +92,15 @@ _SHAPE = {
     ],
     "fine_tuned": bool,
 }
+_SAME_MEASUREMENT = {
+    "losses": ("sparsity", "data", "sha256", "seq_len", "tokens"),
+    "tasks": ("sparsity", "task", "metric", "limit"),
+    "generations": ("sparsity", "data", "sha256"),
+}
 
 
 def empty_report() -> Report:
-    evaluation: dict[str, list[Any]] = {"losses": [], "tasks": []}
+    evaluation: dict[str, list[Any]] = {kind: [] for kind in _SAME_MEASUREMENT}
     return {"rungs": [], "runs": [], "distillations": [], "evaluation": evaluation, "speed": [], "fine_tuned": False}
 
 
@@ -72,6 +110,7 @@ def read_report(path: Path) -> Report:
             raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
         report = empty_report() | json.loads(path.read_bytes())
         model = report["model"]
+        report["evaluation"] = empty_report()["evaluation"] | report["evaluation"]
         # Optional in the format. Of a local path only the last part is kept, so a slash means the Hub.
         origin = {"name": model["name"], "on_hub": "/" in model["name"], "dtype": model["dtype"], "digest": None}
         model.setdefault("origin", origin | {"licence": {}})
@@ -100,12 +139,25 @@ def restricted(report: Report, sparsities: Collection[float]) -> Report:
 def without_scores(report: Report, changed: Collection[float]) -> Report:
     """The report once some rungs have new values, which their scores no longer describe."""
     evaluation = report["evaluation"].items()
+    unscored = {"calibration_loss": None, "held_out_kl": {}}
     return report | {
-        "rungs": [
-            rung | {"calibration_loss": None} if rung["sparsity"] in changed else rung for rung in report["rungs"]
-        ],
+        "rungs": [rung | unscored if rung["sparsity"] in changed else rung for rung in report["rungs"]],
         "evaluation": {kind: [row for row in rows if row["sparsity"] not in changed] for kind, rows in evaluation},
     }
+
+
+def with_evaluation(report: Report, new: Mapping[str, list[dict[str, Any]]]) -> Report:
+    """A new row replaces only one of the very same measurement, which for text means the same tokens."""
+    evaluation = {}
+    for kind, keys in _SAME_MEASUREMENT.items():
+        rows = {tuple(row.get(key) for key in keys): row for row in (*report["evaluation"][kind], *new.get(kind, ()))}
+        evaluation[kind] = list(rows.values())
+    return report | {"evaluation": evaluation}
+
+
+def with_held_out_kl(report: Report, by_rung: Mapping[float, dict[str, float]], reference: str) -> Report:
+    scored = {sparsity: {"held_out_kl": kinds, "kl_from": reference} for sparsity, kinds in by_rung.items()}
+    return report | {"rungs": [rung | scored.get(rung["sparsity"], {}) for rung in report["rungs"]]}
 
 
 def after_fine_tuning(report: Report) -> Report:

@@ -10,12 +10,13 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData, constants
 
+from ..access.calibration.chats import find_chat_format
 from ..access.origin import LICENCE_KEYS, read_licence
 from ..family.report import Report
 from ..sparsity import percent
-from . import tables
+from . import tables, worth
 from .plots import PLOTS, write_plots
-from .summary import method
+from .summary import method, verdict_sentences
 
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")
 _PLOT_FOLDER = "ladder-plots"
@@ -51,7 +52,7 @@ def replaceable_entries(folder: Path) -> list[str] | None:
 
 
 def write_card(
-    folder: Path, report: Report, address: Address, model: Any, has_tokenizer: bool, storage: Storage | None
+    folder: Path, report: Report, address: Address, model: Any, tokenizer: Any, storage: Storage | None
 ) -> None:
     """With no `storage`, the card is for a plain checkpoint of the report's one rung."""
     origin, evaluation = report["model"]["origin"], report["evaluation"]
@@ -87,12 +88,18 @@ def write_card(
         licence=licence,
         address=address,
         storage=storage,
-        has_tokenizer=has_tokenizer,
+        has_tokenizer=tokenizer is not None,
+        is_chat_model=tokenizer is not None and find_chat_format(model, tokenizer) is not None,
+        recommended=worth.recommended(report),
+        worth=worth,
+        verdicts=verdict_sentences(report),
         location=_literal(address.name),
         options="".join(f", {key}={_literal(value)}" for key, value in options.items() if value),
         plots={path.stem: f"{_PLOT_FOLDER}/{path.name}" for path in plots},
         rung_table=_markdown(tables.rungs(report, (storage and storage.needed_bytes) or None)),
         loss_table=evaluation["losses"] and _markdown(tables.losses(evaluation["losses"])),
+        divergence_table=tables.compared(evaluation["losses"]) and _markdown(tables.divergences(evaluation["losses"])),
+        generation_table=evaluation["generations"] and _markdown(tables.generations(evaluation["generations"])),
         task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
         task_limits=sorted({row["limit"] for row in evaluation["tasks"] if row["limit"]}),
         distillation_table=runs and _markdown(tables.distillation(runs[-1])),
@@ -101,6 +108,7 @@ def write_card(
         literal=_literal,
         method=method,
         percent=percent,
+        size=tables.size,
     )
     card.save(folder / constants.REPOCARD_NAME)
 

@@ -38,4 +38,4 @@ def save_plain(
             tokenizer.save_pretrained(staging)
         if report is not None:
             address = address or Address(folder.absolute().name)
-            write_card(staging, restricted(report, [sparsity]), address, model, tokenizer is not None, None)
+            write_card(staging, restricted(report, [sparsity]), address, model, tokenizer, None)

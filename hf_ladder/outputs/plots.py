@@ -109,7 +109,7 @@ def distillation_plot(reports: Reports) -> Any:
     losses.set(xlabel="sparsity (%)", ylabel="loss in nats (lower is better)", title="Before and after distillation")
     losses.legend(frameon=False)
     shares.set_xticks(range(len(sparsities)), [f"{100 * sparsity:g}" for sparsity in sparsities])
-    shares.set(xlabel="sparsity (%)", ylabel="gap to the teacher (%)", title="Recovered by distillation")
+    shares.set(xlabel="sparsity (%)", ylabel="share of the gap recovered (%)", title="Recovered by distillation")
     return figure
 
 

@@ -101,7 +101,7 @@ def _write_card(
 ) -> None:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
     storage = Storage(manifest.shared_values, manifest.needed_bytes(sizes))
-    write_card(destination, report, address, model, manifest.has_tokenizer, storage)
+    write_card(destination, report, address, model, model.ladder.tokenizer, storage)
 
 
 def _write_json(path: Path, content: Any) -> None:

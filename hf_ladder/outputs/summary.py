@@ -1,17 +1,44 @@
 """A family's report as text for a terminal."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..family.report import Report
-from . import tables
+from ..sparsity import percent
+from . import tables, worth
 from .tables import align, printable
+
+#: How much of a sample's prompt and answer is shown.
+_SHOWN_CHARACTERS = 160
 
 
 def rung_table(report: Report, needed_bytes: dict[float, int] | None = None) -> str:
-    text = align(tables.rungs(report, needed_bytes))
+    lines = [align(tables.rungs(report, needed_bytes)), "", *verdict_sentences(report)]
     if len({run["calibration"]["sha256"] for run in report["runs"]}) > 1:
-        text += "\nRungs from different runs were measured on different calibration rows."
-    return "\n\n".join([text, *map(distillation_table, report["distillations"][-1:])])
+        lines.append("Rungs from different runs were calibrated on different rows.")
+    return "\n\n".join(["\n".join(lines), *map(distillation_table, report["distillations"][-1:])])
+
+
+def verdict_sentences(report: Report) -> list[str]:
+    """What the table's figures come to. They hold none of a user's text."""
+
+    def names(rungs: list[dict[str, Any]]) -> str:
+        return ", ".join(percent(rung["sparsity"]) for rung in rungs)
+
+    rungs, sentences = report["rungs"], []
+    for verdict, meaning in worth.MEANINGS.items():
+        if judged := [rung for rung in rungs if worth.verdict(rung) == verdict]:
+            label = "Close to the dense model" if verdict == worth.CLOSE else verdict.capitalize()
+            sentences.append(f"{label}: {names(judged)}. Such a rung {meaning}.")
+    scored = [rung for rung in rungs if worth.mean_kl(rung) is not None]
+    if others := [rung for rung in scored if not worth.is_from_dense(rung)]:
+        sentences.append(
+            f"The KL of {names(others)} is from a pruned input or another teacher, and not from the dense model, "
+            "so the damage may be greater."
+        )
+    if unscored := [rung for rung in rungs if rung not in scored]:
+        sentences.append(f"No held-out KL is known for {names(unscored)}. To measure the damage, run hf-ladder eval.")
+    return sentences
 
 
 def distillation_table(run: dict[str, Any]) -> str:
@@ -19,10 +46,35 @@ def distillation_table(run: dict[str, Any]) -> str:
     return f"Distilled for {run['updates']} updates. On {rows}:\n{align(tables.distillation(run))}"
 
 
-def evaluation_tables(losses: list[dict[str, Any]], tasks: list[dict[str, Any]]) -> str:
-    parts = [f"Loss in nats (perplexity):\n{align(tables.losses(losses))}"] if losses else []
-    parts += [f"Zero-shot tasks, with accuracies in percent:\n{align(tables.tasks(tasks))}"] if tasks else []
+def evaluation_tables(evaluation: Mapping[str, list[dict[str, Any]]]) -> str:
+    losses, generations, tasks = (evaluation[kind] for kind in ("losses", "generations", "tasks"))
+    parts = []
+    if losses:
+        note = ", on the answers' tokens in chats" if any(row.get("chat") for row in losses) else ""
+        parts.append(f"Loss in nats (perplexity){note}:\n{align(tables.losses(losses))}")
+    if tables.compared(losses):
+        heading = "KL from the dense model (at the worst position), and how often the likeliest token is the same"
+        parts.append(f"{heading}:\n{align(tables.divergences(losses))}")
+    if generations:
+        parts.append(f"Greedy answers:\n{align(tables.generations(generations))}")
+        parts += _samples(generations)
+    if tasks:
+        parts.append(f"Zero-shot tasks, with accuracies in percent:\n{align(tables.tasks(tasks))}")
     return "\n\n".join(parts)
+
+
+def _samples(generations: list[dict[str, Any]]) -> list[str]:
+    """Each rung's answer to the first prompt of each corpus."""
+    parts = []
+    for name in dict.fromkeys(row["data"] for row in generations):
+        if rows := [row for row in generations if row["data"] == name and row.get("samples")]:
+            lines = [f"After {rows[0]['samples'][0]['prompt'][-_SHOWN_CHARACTERS:]!r}:"]
+            for row in rows:
+                lines.append(
+                    f"{tables.rung_name(row['sparsity']):>6}  {row['samples'][0]['answer'][:_SHOWN_CHARACTERS]!r}"
+                )
+            parts.append("\n".join(map(printable, lines)))
+    return parts
 
 
 def speed_table(rows: list[dict[str, Any]]) -> str:
@@ -54,7 +106,7 @@ def describe(report: Report, shared_values: bool, total_bytes: int, needed_bytes
     parts = [
         "\n".join(map(printable, lines)),
         rung_table(report, needed_bytes),
-        evaluation_tables(report["evaluation"]["losses"], report["evaluation"]["tasks"]),
+        evaluation_tables(report["evaluation"]),
         speed_table(report["speed"]),
     ]
     return "\n\n".join(filter(None, parts))

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from ..family.report import Report
 from ..sparsity import percent
+from . import worth
 
 Table = list[list[str]]
 MEAN_TASK = "mean"
+_DIVERGENCES = ("kl", "worst_kl", "same_top_token")
 
 
 def rung_name(sparsity: float | None) -> str:
@@ -20,19 +23,29 @@ def size(count: int) -> str:
 
 
 def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table:
+    """A column that no rung has a figure for is left out."""
     model, start = report["model"], report["runs"][0]["start"]
-    table = [["rung", "masked weights", "of targets", "of all weights", "calibration loss", "perplexity"]]
-    for label, rung in [("input", start), *((percent(rung["sparsity"]), rung) for rung in report["rungs"])]:
-        shares = (f"{rung['masked'] / model[total]:.1%}" for total in ("target_weights", "parameters"))
-        loss = rung["calibration_loss"]
-        scores = ["", ""] if loss is None else [f"{loss:.3f}", f"{math.exp(min(loss, 700)):.5g}"]
-        table.append([label, f"{rung['masked']:,}", *shares, *scores])
-    if all(rung["calibration_loss"] is None for rung in report["rungs"]):  # it was trained since
-        table = [row[:-2] for row in table if row[0] != "input"]
-    if needed_bytes:
-        sizes = {percent(rung): size(count) for rung, count in needed_bytes.items()} | {"rung": "to load"}
-        table = [[*row, sizes.get(row[0], "")] for row in table]
-    return table
+    is_dense = start["masked"] < model["target_weights"] / 1000
+    first = start | {"bytes": model.get("bytes") if is_dense else None}
+    rows = [_rung_cells(rung, percent(rung["sparsity"]), model, needed_bytes or {}) for rung in report["rungs"]]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    rows.insert(0, _rung_cells(first, "dense" if is_dense else "input", model, {}))
+    return [columns, *([row[name] for name in columns] for row in rows)]
+
+
+def _rung_cells(rung: dict[str, Any], name: str, model: dict[str, Any], needed: dict[float, int]) -> dict[str, str]:
+    divergence, loss = worth.mean_kl(rung), rung["calibration_loss"]
+    return {
+        "rung": name,
+        "size": size(rung["bytes"]) if rung.get("bytes") else "",
+        "held-out KL": "" if divergence is None else f"{divergence:.3f}",
+        "worst kind of text": "" if divergence is None else "{1:.3f} ({0})".format(*worth.worst_kind(rung)),
+        "verdict": worth.verdict(rung) or "",
+        "masked weights": f"{rung['masked']:,}",
+        "of all": f"{rung['masked'] / model['parameters']:.1%}",
+        "calibration loss": "" if loss is None else f"{loss:.3f}",
+        "to load": size(needed[rung["sparsity"]]) if rung.get("sparsity") in needed else "",
+    }
 
 
 def matrices(report: Report) -> Table:
@@ -61,10 +74,42 @@ def losses(rows: Sequence[dict[str, Any]]) -> Table:
     )
 
 
+def divergences(rows: Sequence[dict[str, Any]]) -> Table:
+    return _by_rung(
+        {
+            (row["sparsity"], corpus_name(row, rows)): "{:.3f} ({:.1f}), {:.0%}".format(*map(row.get, _DIVERGENCES))
+            for row in compared(rows)
+        }
+    )
+
+
+def compared(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows of pruned models that were scored beside the dense one."""
+    return [row for row in rows if row["sparsity"] and all(key in row for key in _DIVERGENCES)]
+
+
+def generations(rows: Sequence[dict[str, Any]]) -> Table:
+    cells = {}
+    for row in rows:
+        name = f"{_distinct_name(row, rows)}, {row['prompts']} prompts"
+        cells[row["sparsity"], name] = f"{row['ended']:.0%} end, {row['looped']:.0%} loop"
+    return _by_rung(cells)
+
+
 def corpus_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
-    sizes = {(other["seq_len"], other["tokens"]) for other in rows if other["data"] == row["data"]}
-    windows = row["tokens"] // max(1, row["seq_len"] - 1)
-    return row["data"] if len(sizes) == 1 else f"{row['data']}, {windows} × {row['seq_len']}"
+    size_of = itemgetter("seq_len", "tokens")
+    name = _distinct_name(row, [other for other in rows if size_of(other) == size_of(row)])
+    if len({size_of(other) for other in rows if other["data"] == row["data"]}) == 1:
+        return name
+    if row.get("chat"):
+        return f"{name}, {row['tokens']:,} tokens"
+    return f"{name}, {row['tokens'] // max(1, row['seq_len'] - 1)} × {row['seq_len']}"
+
+
+def _distinct_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    """Files of one name from different folders are told apart by their tokens' digest."""
+    digests = {other.get("sha256") for other in rows if other["data"] == row["data"]}
+    return f"{row['data']} [{row['sha256'][:6]}]" if len(digests) > 1 and "sha256" in row else row["data"]
 
 
 def task_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:

@@ -28,6 +28,16 @@ def compress(matrix: Tensor) -> Tensors:
     return best if _bytes(best) < matrix.nbytes else {"values": matrix.contiguous()}
 
 
+def compressed_bytes(kept: Tensor, item_size: int) -> int:
+    """What `compress` would give for a matrix with this mask, without building it."""
+    rows, columns = kept.shape
+    starts, mask = 8 * (rows + 1), pack(torch.nn.functional.pad(kept, (0, -columns % WORD)))
+    values = int(kept.count_nonzero()) * item_size + _SLACK_BYTES + starts
+    plain = values + mask.numel()
+    nested = values + int(mask.count_nonzero()) + _SLACK_BYTES + starts + rows * padded(padded(columns) // 8) // 8
+    return min(nested if nested < (1 - _WORTHWHILE_SAVING) * plain else plain, kept.numel() * item_size)
+
+
 def decompress(parts: Tensors, rows: range, columns: int) -> Tensor:
     """Some rows of the matrix, by torch's own operations, on any device."""
     chosen = slice(rows.start, rows.stop)

@@ -8,7 +8,7 @@ from transformers import TrainingArguments, get_scheduler
 
 from ..config import flag_field
 from ..errors import LadderError
-from ..sparsity import parse_sparsity
+from ..sparsity import parse_sparsities
 
 PAPER: dict[str, Any] = {
     "values": "shared",
@@ -18,6 +18,7 @@ PAPER: dict[str, Any] = {
     "rung_weights": "equal",
     "per_rung_vectors": False,
     "train_embeddings": True,
+    "train_on_prompts": True,
     "keep_best": False,
     "precision": "full",
     "learning_rate": 1e-4,
@@ -61,6 +62,9 @@ class LadderDistillationArguments(TrainingArguments):
     )
     per_rung_vectors: bool = flag_field(True, "with shared values, end by giving each rung its own norms and biases")
     train_embeddings: bool = flag_field(False, "with shared values, train the embeddings, head and routers too")
+    train_on_prompts: bool = flag_field(
+        True, "in chats, imitate the teacher on the prompts too, and not only on answers"
+    )
     vector_rate_factor: float = flag_field(12.0, "the learning rate of norms and biases, as a multiple of the other")
     keep_best: bool = flag_field(True, "keep only what leaves no rung worse on the held-out rows")
     precision: str = flag_field(
@@ -118,8 +122,7 @@ class LadderDistillationArguments(TrainingArguments):
         if self.rungs_per_step < 0 or (self.learning_rate or 0) < 0 or self.max_steps == 0:
             raise LadderError("rungs_per_step and learning_rate cannot be negative, nor max_steps 0.")
         if self.sparsities is not None:
-            given = self.sparsities if isinstance(self.sparsities, list | tuple) else [self.sparsities]
-            self.sparsities = [parse_sparsity(value) for value in given]
+            self.sparsities = parse_sparsities(self.sparsities)
         if self.load_best_model_at_end:
             raise LadderError("load_best_model_at_end does not apply: keep_best keeps each rung's best state.")
         if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):

@@ -7,16 +7,14 @@ from transformers import PreTrainedModel
 
 from ..access.layout import is_for_text, is_of_router
 from ..errors import LadderError
-from ..sparsity import percent
+from ..sparsity import find_rung
 from .arguments import LadderDistillationArguments
 from .data import DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS, batch_size, rows_per_update
 
 
 def chosen_rungs(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> list[float]:
     rungs = sorted(rung for model in models for rung in model.ladder.sparsities)
-    if missing := [rung for rung in args.sparsities or () if rung not in rungs]:
-        raise LadderError(f"{percent(missing[0])} is not a rung of this family. Its rungs are {rungs}.")
-    return [rung for rung in rungs if rung in (args.sparsities or rungs)]
+    return sorted({find_rung(sparsity, rungs) for sparsity in args.sparsities or rungs})
 
 
 def trains_shared_values(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> bool:

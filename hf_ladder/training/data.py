@@ -1,52 +1,97 @@
 """The rows to train on, and those that are held out to judge the result."""
 
 import hashlib
+import json
+import logging
 import math
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..access.calibration import calibration_rows, calibration_size
-from ..access.calibration.rows import is_id_table
-from ..access.calibration.sources import open_source
+from ..access.calibration import Calibration, calibration_size
+from ..access.calibration.author import HELD_OUT_TOKENS, Author
+from ..access.calibration.batch import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
+from ..access.calibration.chats import encode_prompt
+from ..access.calibration.gather import held_out_rows
+from ..access.calibration.mixture import training_text
+from ..access.calibration.rows import check_vocabulary, is_id_table, is_self, label, read_rows
+from ..access.calibration.sources import choose_split, open_source
+from ..access.calibration.windows import OnlyPrompts
+from ..access.calibration.writer import CannotWrite
 from ..access.ranks import Ranks
 from ..config import LadderPruningConfig
 from ..errors import LadderError
+from ..progress import Meter, ProgressBar
 from ..seeds import keyed_generator
 from .arguments import LadderDistillationArguments
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_UPDATES = 640
 MAX_DEFAULT_EPOCHS = 5
+#: What transformers calls a label that is not trained on.
+IGNORED = -100
 _BATCH_TOKENS, _MAX_BATCH_ROWS = 2048, 8
 _HELD_OUT_ROWS = 16
 _HELD_OUT_SHARE = 1 / 8
-#: Writing a row takes longer than training on it.
+#: Writing a row takes about as long as training on it.
 _GENERATED_ROWS = 512
+#: With few prompts, each is answered this many times at most.
+_ANSWERS_PER_PROMPT = 4
 _ROWS_FOR_EPOCHS = 100_000
+_ROWS_FILE = "ladder/rows.safetensors"
 
 
-class Rows(torch.utils.data.Dataset[dict[str, Tensor]]):
-    def __init__(self, ids: Tensor) -> None:
-        self.ids = ids
+class RowsDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._has_prompts = bool(rows.is_prompt.any())
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return {"input_ids": self.ids[index]}
+        row = self._rows[index]
+        labels = {"labels": row.ids.masked_fill(row.is_prompt, IGNORED)} if self._has_prompts else {}
+        return {"input_ids": row.ids} | labels
 
 
 @dataclass(frozen=True)
 class Data:
     training: Rows
     judged: Rows
+    #: The teacher's own text of each kind, which measures what a rung is worth.
+    kinds: Kinds
     #: False only if nothing depends on the judged rows, which are then the first training rows.
     is_held_out: bool
-    provenance: dict[str, Any]
+    source: str
+    #: Of the user's rows or prompts. What the teacher writes may differ on other hardware, and is not part of it.
+    identity: str
+    is_written: bool
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self.training.ids.numpy().tobytes() + self.judged.ids.numpy().tobytes()).hexdigest()
+        count, length = self.training.ids.shape
+        return {"source": self.source, "num_samples": count, "seq_len": length, "sha256": digest}
+
+    def save(self, checkpoint: Path) -> None:
+        if self.is_written:
+            save_file(kinds_to_tensors({"training": self.training, "judged": self.judged}), checkpoint / _ROWS_FILE)
+
+    def restored(self, checkpoint: str) -> "Data":
+        """With the written rows that the interrupted run had."""
+        if not self.is_written or not Path(checkpoint, _ROWS_FILE).is_file():
+            return self
+        saved = kinds_from_tensors(load_file(Path(checkpoint, _ROWS_FILE)))
+        return replace(self, training=saved["training"], judged=saved["judged"])
 
 
 def batch_size(args: LadderDistillationArguments, length: int) -> int:
@@ -60,47 +105,129 @@ def rows_per_update(args: LadderDistillationArguments, length: int) -> int:
 def prepare_data(
     teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, train: Any, judged: Any, ranks: Ranks
 ) -> Data:
-    def read(source: Any, count: int, seed: int) -> tuple[Tensor, dict[str, Any]]:
-        config = LadderPruningConfig(num_samples=count, seq_len=args.seq_len, seed=seed, text_column=args.text_column)
-        table = _ready_rows(source, args, count)
-        found = calibration_rows(
-            teacher, config, source if table is None else table, tokenizer, ranks, for_training=True
-        )
-        return found.rows, found.provenance
-
+    reader = _Reader(teacher, tokenizer, args, ranks)
     train = args.data if train is None else train
-    length = args.seq_len or calibration_size(teacher.config, args.device, LadderPruningConfig(), None)[1]
     splits = judged is None and args.keep_best
-    rows, provenance = read(train, _wanted_rows(args, train, length) + splits * _HELD_OUT_ROWS, args.seed)
-    documents = provenance.get("documents")
-    if judged is not None:
-        held_out, theirs = read(judged, 4 * _HELD_OUT_ROWS, args.seed + 1)
-        taken_documents = set(theirs.get("documents", ()))
+    # The text that judges is read first, so that a mistake in it shows before the teacher writes anything.
+    theirs = None if judged is None else reader.read(judged, 4 * _HELD_OUT_ROWS, 0, args.seed + 1)
+    found = reader.read(train, _wanted_rows(args, train, reader.length), splits * _HELD_OUT_ROWS, args.seed)
+    rows, documents = found.rows, found.origin.get("documents")
+    held_out, is_held_out = rows[:_HELD_OUT_ROWS], theirs is not None or splits
+    if theirs is not None:
+        held_out = theirs.rows
+        rows = _without(rows, documents, held_out, set(theirs.origin.get("documents", ())))
     elif splits:
         order = torch.randperm(len(rows), generator=keyed_generator(args.seed, "held out"))
         chosen = order[: min(_HELD_OUT_ROWS, math.ceil(len(rows) * _HELD_OUT_SHARE))]
-        held_out, taken_documents = rows[chosen], {documents[index] for index in chosen} if documents else set()
-    else:
-        return Data(Rows(rows), Rows(rows[:_HELD_OUT_ROWS]), False, provenance)
-    # A table may hold a row twice, and C4's windows overlap within a document.
-    taken = {row.numpy().tobytes() for row in held_out}
-    pairs = zip(rows, documents or [None] * len(rows), strict=True)
-    rows = rows[[row.numpy().tobytes() not in taken and document not in taken_documents for row, document in pairs]]
+        held_out = rows[chosen]
+        rows = _without(rows, documents, held_out, {documents[index] for index in chosen} if documents else set())
+    if args.train_on_prompts:
+        rows, held_out = Rows.plain(rows.ids), Rows.plain(held_out.ids)
+    if rows.is_prompt[:, 1:].all() or held_out.is_prompt[:, 1:].all():
+        raise LadderError(f"No answer begins within a row of {reader.length} tokens: raise seq_len.")
+    kinds = reader.held_out_kinds()
+    return Data(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
+
+
+def _without(rows: Rows, documents: list[int] | None, held_out: Rows, their_documents: set[int]) -> Rows:
+    """A table may hold a row twice, and C4's windows overlap within a document."""
+    taken = {row.numpy().tobytes() for row in held_out.ids}
+    pairs = zip(rows.ids, documents or [None] * len(rows), strict=True)
+    rows = rows[[row.numpy().tobytes() not in taken and document not in their_documents for row, document in pairs]]
     if not len(rows):
         raise LadderError("No row is left to train on once some are held out: give more data, or keep_best=False.")
-    digest = hashlib.sha256(rows.numpy().tobytes() + held_out.numpy().tobytes()).hexdigest()
-    provenance = {"source": provenance["source"], "num_samples": len(rows), "seq_len": rows.shape[1], "sha256": digest}
-    return Data(Rows(rows), Rows(held_out), True, provenance)
+    return rows
+
+
+class _Reader:
+    """Reads a source's rows, or has the teacher write them."""
+
+    def __init__(
+        self, teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, ranks: Ranks
+    ) -> None:
+        self._teacher, self._tokenizer, self._args, self._ranks = teacher, tokenizer, args, ranks
+        self.length = self._checked_length(None)
+        self.has_written = False
+        self._given = hashlib.sha256()
+
+    @property
+    def identity(self) -> str:
+        return self._given.hexdigest()
+
+    def read(self, source: Any, count: int, spare: int, seed: int) -> Calibration:
+        """At most `count` rows, and `spare` more."""
+        if is_self(source):
+            return Calibration(self._write(count + spare, seed, None), {"source": "self"})
+        table = _ready_rows(choose_split(source, "train"), self._args, count + spare)
+        source = source if table is None else table
+        self._checked_length(source)
+        try:
+            found = read_rows(
+                source, self._tokenizer, count + spare, self.length, seed, self._args.text_column, for_training=True
+            )
+        except OnlyPrompts as unanswered:
+            prompts = self._fitting([encode_prompt(chat, self._tokenizer) for chat in unanswered.chats])
+            most = self._args.num_samples or min(count, max(_GENERATED_ROWS, len(prompts)))
+            rows = self._write(min(most + spare, _ANSWERS_PER_PROMPT * len(prompts)), seed, prompts)
+            return Calibration(rows, {"source": label(source)})
+        check_vocabulary(self._teacher, found.rows.ids)
+        self._ranks.require_same(found.rows.digest, "their data")
+        self._given.update(found.rows.digest.encode())
+        return found
+
+    def held_out_kinds(self) -> Kinds:
+        try:
+            with closing(self._bar(HELD_OUT_TOKENS)) as bar:
+                return held_out_rows(self._teacher, self._tokenizer, self._ranks, bar.meter)
+        except CannotWrite as error:
+            logger.warning("%s The rungs get no held-out KL.", error)
+            return {}
+
+    def _checked_length(self, source: Any) -> int:
+        config = LadderPruningConfig(seq_len=self._args.seq_len)
+        return calibration_size(self._teacher.config, self._args.device, config, source)[1]
+
+    def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
+        longest = self.length * 3 // 4
+        fitting = [prompt for prompt in prompts if len(prompt) <= longest]
+        if not fitting:
+            raise LadderError(f"Every prompt is over {longest} tokens, which leaves no room to answer: raise seq_len.")
+        if len(fitting) < len(prompts):
+            logger.warning(
+                "%d of %d prompts are left out: over %d tokens, they leave no room to answer. To use them, raise "
+                "seq_len.",
+                len(prompts) - len(fitting),
+                len(prompts),
+                longest,
+            )
+        check_vocabulary(self._teacher, torch.tensor([token for prompt in fitting for token in prompt]))
+        return fitting
+
+    def _write(self, count: int, seed: int, prompts: list[list[int]] | None) -> Rows:
+        self.has_written = True
+        self._given.update(json.dumps([count, self.length, prompts]).encode())
+        with closing(self._bar(count * self.length)) as bar:
+            author = Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, bar.meter)
+            try:
+                if prompts is None:
+                    return training_text(author, count, self.length)
+                return author.answers(prompts, count, self.length)
+            except CannotWrite as error:
+                raise LadderError(f"{error} Give it text, or chats with their answers, instead.") from error
+
+    def _bar(self, tokens: int) -> ProgressBar:
+        meter = Meter([tokens], {"write": 1.0, "scan": 0.25})
+        return ProgressBar(meter, not self._args.disable_tqdm and self._ranks.is_first, leave=False)
 
 
 def _wanted_rows(args: LadderDistillationArguments, source: Any, length: int) -> int:
     if args.num_samples is not None:
         return args.num_samples
     usable = (args.max_steps if args.max_steps > 0 else DEFAULT_UPDATES) * rows_per_update(args, length)
-    if isinstance(source, str) and source == "self":
+    if is_self(source):
         return min(usable, _GENERATED_ROWS)
     # An epoch of one's own data is all of it. A source without an end is read as far as the default would go.
-    has_end = not isinstance(source, str) and hasattr(source, "__len__")
+    has_end = not isinstance(source, str) and hasattr(choose_split(source, "train"), "__len__")
     return max(usable, _ROWS_FOR_EPOCHS) if args.max_steps < 0 and args.num_train_epochs and has_end else usable
 
 
@@ -109,9 +236,10 @@ def _ready_rows(source: Any, args: LadderDistillationArguments, count: int) -> T
     if isinstance(source, str) or is_id_table(source) or not hasattr(source, "__len__"):
         return None
     limit = count if args.num_samples is not None or len(source) > _ROWS_FOR_EPOCHS else len(source)
+    seed = args.seed if limit < len(source) else None
     rows: list[Tensor] = []
-    for document in islice(open_source(source, args.text_column, args.seed if limit < len(source) else None), limit):
-        if len(document) < 2 or not isinstance(document[0], int):
+    for document in islice(open_source(source, args.text_column, seed), limit):
+        if not isinstance(document, list) or len(document) < 2:
             return None
         if len(document) != (args.seq_len or len(rows[0] if rows else document)):
             return None

@@ -19,18 +19,17 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainerCallback, default_data_collator
 
 from ..access.borrowing import swapped_generation_config
-from ..access.origin import weights_digest
+from ..access.origin import is_dense_origin, weights_digest
 from ..access.ranks import Ranks
 from ..access.sharding import check_strategy
 from ..errors import LadderError
 from ..family.manifest import MANIFEST_FILE
-from ..family.report import without_scores
+from ..family.report import with_held_out_kl, without_scores
 from ..linalg import quick_products
 from ..outputs.saving import check_destination
-from ..outputs.summary import distillation_table
 from .arguments import PAPER, LadderDistillationArguments
 from .choices import chosen_rungs, settle_length, trained_names, trains_shared_values
-from .data import prepare_data
+from .data import IGNORED, RowsDataset, prepare_data
 from .plan import DEFAULT_RATE, Plan
 from .results import Results, check_students
 from .resuming import find_checkpoint, resumed_ledger
@@ -101,7 +100,13 @@ class LadderDistiller(Trainer):
             args._n_gpu = 1
         args.use_cache = getattr(first.config, "use_cache", True)  # Trainer writes this into the model's config
         kwargs.setdefault("data_collator", default_data_collator)
-        super().__init__(first, args, train_dataset=self._data.training, eval_dataset=self._data.judged, **kwargs)
+        super().__init__(
+            first,
+            args,
+            train_dataset=RowsDataset(self._data.training),
+            eval_dataset=RowsDataset(self._data.judged),
+            **kwargs,
+        )
         check_strategy(self.accelerator.state)
         self.add_callback(_Stages(self))
         self._session: Session | None = None
@@ -111,6 +116,9 @@ class LadderDistiller(Trainer):
         began, first = time.monotonic(), self.models[0]
         checkpoint = find_checkpoint(resume_from_checkpoint or self.args.resume_from_checkpoint, self.args.output_dir)
         self._check_output()
+        if checkpoint:
+            self._data = self._data.restored(checkpoint)
+            self.train_dataset = RowsDataset(self._data.training)
         with self._in_session(sharded=self.is_fsdp_enabled) as session:
             if checkpoint:
                 session.ledger = resumed_ledger(session, checkpoint)
@@ -122,22 +130,26 @@ class LadderDistiller(Trainer):
             output = super().train(checkpoint, **kwargs)
             if session.ledger.judged_at != self.state.global_step:  # a callback stopped it early
                 self.evaluate()
-        self._finish(session, self._ranks.gather(time.monotonic() - began)[0])
-        logger.info("Distilled.\n%s", distillation_table(first.ladder.report["distillations"][-1]))
+            worth = session.held_out_divergences(self._data.kinds, self._rungs_to_score(session))
+        self._finish(session, worth, self._ranks.gather(time.monotonic() - began)[0])
+        logger.info("Distilled.\n%s", first.ladder)
         return output
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """A backward pass for each rung, finished before the next mask goes on: checkpointing runs the blocks again."""
         session, update = self._active, self.state.global_step
         stage, weights = self._plan.stage(update), self._plan.weights(update)
-        ids = self._prepare_inputs(inputs)["input_ids"]
+        inputs = self._prepare_inputs(inputs)
+        ids, is_prompt = inputs["input_ids"], None
+        if not self.args.train_on_prompts and "labels" in inputs:
+            is_prompt = inputs["labels"] == IGNORED
         lesson, total = session.teach(ids, update), torch.zeros((), device=self.args.device)
         model.train()
         for index, (rung, weight) in enumerate(weights.items(), 1):
             # FSDP would hold whole gradients until it syncs.
             waits = index < len(weights) and not self.is_fsdp_enabled
             with session.standing_on(rung, stage), self.accelerator.no_sync(model) if waits else nullcontext():
-                loss = session.loss(model, ids, lesson)
+                loss = session.loss(model, ids, is_prompt, lesson)
                 with quick_products(self.args.device, narrow=True) if self._narrows_backward else nullcontext():
                     self.accelerator.backward(loss * weight / self.current_gradient_accumulation_steps)
             self._divergences[rung].append(loss.detach())
@@ -203,6 +215,7 @@ class LadderDistiller(Trainer):
         if _internal_call:
             if self.args.should_save:
                 self._active.results.save(folder, asdict(self._active.ledger))
+                self._data.save(folder)
             super().save_model(output_dir, _internal_call=True)
             return
         for model, place in zip(self.models, family_folders(self.models, folder), strict=True):
@@ -253,9 +266,7 @@ class LadderDistiller(Trainer):
             with lent(student, self._trained, home) as own, teaching(self.teacher, args.device), speed_up:
                 self.model = self.model_wrapped = student
                 results = Results(self.models, own, args.device)
-                self._session = Session(
-                    student, self.teacher, results, self._data.judged.ids, args, self._ranks, sharded
-                )
+                self._session = Session(student, self.teacher, results, self._data.judged, args, self._ranks, sharded)
                 self._session.ledger.identity = identity
                 yield self._session
         finally:
@@ -277,13 +288,18 @@ class LadderDistiller(Trainer):
         settings["learning_rate"] = None if self._scales_rate else self.args.learning_rate
         made = [[model.ladder.report[key] for key in ("rungs", "distillations")] for model in self.models]
         return {name: getattr(value, "value", value) for name, value in settings.items()} | {
-            "data": self._data.provenance["sha256"],
+            "data": self._data.identity,
             "teacher": weights_digest(self.teacher, torch.float32),
             "family": hashlib.sha256(json.dumps(made).encode()).hexdigest(),
             "number of processes": self._ranks.count,
         }
 
-    def _finish(self, session: Session, seconds: float) -> None:
+    def _rungs_to_score(self, session: Session) -> list[float]:
+        entries = [rung for model in self.models for rung in model.ladder.report["rungs"]]
+        changed = session.results.changed_rungs()
+        return [rung["sparsity"] for rung in entries if rung["sparsity"] in changed or not rung.get("held_out_kl")]
+
+    def _finish(self, session: Session, worth: dict[float, dict[str, float]], seconds: float) -> None:
         ledger, results = session.ledger, session.results
         if self._shared and not results.has_shared_values:
             logger.warning(
@@ -305,6 +321,8 @@ class LadderDistiller(Trainer):
                 for rung in family.sparsities
             ]
             report = without_scores(model.ladder.report, results.changed_rungs())
+            is_dense = is_dense_origin(self.teacher, model)
+            report = with_held_out_kl(report, worth, "dense" if is_dense else "teacher")
             report["distillations"] = [*report["distillations"], entry | {"rungs": rungs}]
             model.ladder.replace_family(family, report, base)
 

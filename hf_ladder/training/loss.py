@@ -1,33 +1,22 @@
 """T² · KL(teacher ‖ student), with logits made a few tokens at a time."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..access.comparison import Predictions, divergences
 from ..access.heads import LinearHead, chunks
 from ..access.objective import Reference
 
 
-@dataclass(frozen=True)
-class Predictions:
-    """The student's: its head and that head's inputs or, with no head, its logits."""
-
-    head: LinearHead | None
-    outputs: Tensor
-
-    @property
-    def vocabulary(self) -> int:
-        return self.outputs.shape[-1] if self.head is None else self.head.width
-
-    def logits(self, chunk: slice) -> Tensor:
-        outputs = self.outputs.detach().flatten(0, 1)[chunk]
-        return outputs.float() if self.head is None else self.head.logits(outputs)
-
-
-def distillation_loss(student: Predictions, teacher: Reference, temperature: float) -> Tensor:
-    """The mean over all positions. Its gradient is taken here, so that no chunk's logits need to be kept."""
+def distillation_loss(student: Predictions, teacher: Reference, temperature: float, counted: Tensor | None) -> Tensor:
+    """The mean over the `counted` positions, or over all. Its gradient is taken here, so no logits need be kept."""
+    if counted is not None:
+        if not counted.any():
+            return 0 * student.outputs.sum()
+        student = Predictions(student.head, student.outputs[counted][None])
+        teacher = Reference(teacher.head, teacher.hidden[counted][None])
     loss, gradient = _loss_and_gradient(student, teacher, temperature)
     return _Known.apply(student.outputs, loss, gradient, temperature / len(gradient))
 
@@ -42,28 +31,10 @@ def _loss_and_gradient(student: Predictions, teacher: Reference, temperature: fl
         if temperature != 1:
             ours, theirs = ours / temperature, theirs.div_(temperature)
         goal = theirs.softmax(-1)
-        total += _divergence(ours.log_softmax(-1), theirs, goal)
+        total += divergences(ours.log_softmax(-1), theirs, goal).sum(dtype=torch.float64)
         residual = ours.softmax(-1).sub_(goal)
-        gradient[chunk] = residual if student.head is None else student.head.pull_back(residual)
+        gradient[chunk] = student.head.pull_back(residual) if isinstance(student.head, LinearHead) else residual
     return (total * temperature**2 / len(hidden)).float(), gradient
-
-
-def held_out_sums(student: Predictions, ids: Tensor, teacher: Reference | None = None) -> Tensor:
-    """The summed log-loss of the next tokens and, given the teacher, the summed KL from it."""
-    labels = ids.roll(-1, 1).flatten()
-    has_next = (torch.arange(ids.numel(), device=ids.device) + 1) % ids.shape[1] != 0
-    sums = torch.zeros(2, dtype=torch.float64, device=ids.device)
-    for chunk in chunks(len(labels), student.vocabulary, ids.device):
-        predicted = student.logits(chunk).log_softmax(-1)
-        sums[0] -= predicted.gather(1, labels[chunk, None])[has_next[chunk]].sum(dtype=torch.float64)
-        if teacher is not None:
-            theirs = teacher.head.logits(teacher.hidden.flatten(0, 1)[chunk])
-            sums[1] += _divergence(predicted, theirs, theirs.softmax(-1))
-    return sums
-
-
-def _divergence(log_predicted: Tensor, logits: Tensor, goal: Tensor) -> Tensor:
-    return logits.log_softmax(-1).sub_(log_predicted).mul_(goal).sum(-1).sum(dtype=torch.float64)
 
 
 class _Known(torch.autograd.Function):

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..access.borrowing import without_autocast
+from ..access.calibration.batch import Kinds, Rows
+from ..access.comparison import HeldOut, Predictions, counted_positions, score_positions
 from ..access.heads import LinearHead, find_head, run_to_head
-from ..access.objective import SAMPLED_VOCABULARY, Objective, Reference, head_is_costly
+from ..access.objective import SAMPLED_VOCABULARY, Reference, head_is_costly
 from ..access.ranks import Ranks
 from ..access.sharding import assign, parameters_at_rest, whole
 from ..errors import LadderError
 from ..rounding import round_at_random
 from ..seeds import keyed_generator
 from .arguments import LadderDistillationArguments
-from .loss import Predictions, distillation_loss, held_out_sums
+from .loss import distillation_loss
 from .plan import Stage
 from .results import Results
 from .shortcuts import CheapHeads
@@ -48,7 +50,7 @@ class Session:
         student: PreTrainedModel,
         teacher: PreTrainedModel,
         results: Results,
-        judged_rows: Tensor,
+        judged_rows: Rows,
         args: LadderDistillationArguments,
         ranks: Ranks,
         sharded: bool,
@@ -69,15 +71,27 @@ class Session:
         #: Norms and biases that the rungs already have their own of. Shared training leaves them alone.
         self._own_vectors = [] if args.start == "dense" else [name for name in self._vectors if results.differs(name)]
 
+    @torch.no_grad()
     def measure_input(self) -> None:
         ledger = self.ledger
-        hidden = {index: self._teach(self._rows[batch]).hidden for index, (batch, _) in enumerate(self._batches())}
-        own = ((batch, hidden[index]) for index, (batch, counts) in enumerate(self._batches()) if counts)
-        ledger.teacher_loss = _finite(Objective(self._teacher_head, self._rows).mean(own, self._ranks), "the teacher")
+        lessons = [self._teach(rows.ids) for rows, _ in self._batches()]
+        predictions = (Predictions(lesson.head, lesson.hidden) for lesson in lessons)
+        ledger.teacher_loss = _finite(self._mean_scores(predictions, None)[0], "the teacher")
         for rung in self.results.rungs:
-            self._write({name: self.results.tensor(rung, name) for name in self._trained})
-            ledger.before[str(rung)], ledger.divergences[str(rung)] = self._measure(rung, hidden)
+            self._write_rung(rung)
+            ledger.before[str(rung)], ledger.divergences[str(rung)] = self._measure(rung, lessons)
         ledger.after = dict(ledger.before)
+
+    @torch.no_grad()
+    def held_out_divergences(self, kinds: Kinds, rungs: Sequence[float]) -> dict[float, dict[str, float]]:
+        """Each rung's KL from the teacher on each kind of text, with the values that are kept for it."""
+        tokens = self._args.per_device_eval_batch_size * self._rows.ids.shape[1]
+        held_out, found = HeldOut(kinds, self._teach, tokens, self._ranks, self._args.device), {}
+        for rung in rungs:
+            self._write_rung(rung)
+            with self._evaluating(rung):
+                found[rung] = held_out.measure(lambda ids: self._predict(self._student, ids, self._head)[0])
+        return found
 
     def enter(self, stage: Stage) -> None:
         """Give the student the weights that a stage starts from."""
@@ -117,9 +131,10 @@ class Session:
         heads = self._cheap.draw(update, self._ranks.index) if self._cheap else (self._head, self._teacher_head)
         return heads[0], Reference(heads[1], self._teach(ids).hidden)
 
-    def loss(self, wrapped: nn.Module, ids: Tensor, lesson: Lesson) -> Tensor:
+    def loss(self, wrapped: nn.Module, ids: Tensor, is_prompt: Tensor | None, lesson: Lesson) -> Tensor:
         predicted, anchor = self._predict(wrapped, ids, lesson[0])
-        return distillation_loss(predicted, lesson[1], self._args.temperature) + anchor
+        counted = None if is_prompt is None else counted_positions(is_prompt)
+        return distillation_loss(predicted, lesson[1], self._args.temperature, counted) + anchor
 
     def judge(self, stage: Stage, update: int) -> dict[float, float]:
         """Measure the stage's rungs as they would be saved, and keep their values if they are good enough."""
@@ -157,6 +172,10 @@ class Session:
         for name, tensor in tensors.items():
             assign(parameters[name], tensor)
 
+    def _write_rung(self, rung: float) -> None:
+        for name in self._trained:
+            self._write({name: self.results.tensor(rung, name)})
+
     def _rounded(self, name: str, tensor: Tensor, update: int) -> Tensor:
         dtype = self.results.dtypes[name]
         if dtype == tensor.dtype:
@@ -176,24 +195,34 @@ class Session:
         hidden, logits = run_to_head(self._student, ids, wrapped)
         return Predictions(head, hidden), 0 * logits.flatten()[0]
 
-    def _batches(self) -> Iterator[tuple[Tensor, bool]]:
-        """This process's rows, and whether they count: under FSDP, all must make the same number of passes."""
+    def _batches(self) -> Iterator[tuple[Rows, bool]]:
+        """This process's judged rows, and whether they count."""
         batches = torch.arange(len(self._rows)).split(self._args.per_device_eval_batch_size)
-        for first in range(0, len(batches), self._ranks.count):
-            index = first + self._ranks.index
-            yield batches[index % len(batches)], index < len(batches)
+        return ((self._rows[batches[index]], counts) for index, counts in self._ranks.equal_share(len(batches)))
+
+    @contextmanager
+    def _evaluating(self, rung: float) -> Iterator[None]:
+        with self._masker.masking(self.results.bits(rung)), without_autocast(self._student.eval()):
+            yield
 
     @torch.no_grad()
-    def _measure(self, rung: float, teacher_hidden: Mapping[int, Tensor] | None = None) -> tuple[float, float]:
-        """The loss and, given the teacher's predictions, the KL."""
-        sums = torch.zeros(2, dtype=torch.float64, device=self._rows.device)
-        with self._masker.masking(self.results.bits(rung)), without_autocast(self._student.eval()):
-            for index, (batch, counts) in enumerate(self._batches()):
-                lesson = Reference(self._teacher_head, teacher_hidden[index]) if teacher_hidden else None
-                predicted = self._predict(self._student, self._rows[batch], self._head)[0]
-                sums += counts * held_out_sums(predicted, self._rows[batch], lesson)
-        loss, divergence = self._ranks.sum(sums).tolist()
-        return _finite(loss / self._rows[:, 1:].numel(), f"rung {rung}"), divergence / self._rows.numel()
+    def _measure(self, rung: float, lessons: Sequence[Reference] | None = None) -> tuple[float, float]:
+        """The loss and, given the teacher's predictions for each batch, the KL."""
+        with self._evaluating(rung):
+            predictions = (self._predict(self._student, rows.ids, self._head)[0] for rows, _ in self._batches())
+            loss, divergence = self._mean_scores(predictions, lessons)
+        return _finite(loss, f"rung {rung}"), divergence
+
+    def _mean_scores(
+        self, predictions: Iterator[Predictions], lessons: Sequence[Reference] | None
+    ) -> tuple[float, float]:
+        sums = torch.zeros(2, dtype=torch.float64, device=self._args.device)
+        for index, ((rows, counts), predicted) in enumerate(zip(self._batches(), predictions, strict=True)):
+            scores = score_positions(predicted, rows, lessons[index] if lessons else None)
+            if counts:
+                sums += torch.stack([scores.loss.sum(), scores.kl.sum()])
+        loss, divergence = (self._ranks.sum(sums) / counted_positions(self._rows.is_prompt).sum()).tolist()
+        return loss, divergence
 
 
 def _finite(loss: float, whose: str) -> float:

@@ -1,6 +1,5 @@
 """Choosing the source and the size of the calibration set, and checking it against the model."""
 
-import hashlib
 import logging
 import os
 from dataclasses import dataclass
@@ -14,24 +13,32 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from ...config import LadderPruningConfig
 from ...errors import LadderError
 from ..layout import context_length
-from ..placement import head_device
-from ..ranks import ALONE, Ranks
+from .batch import Rows
 from .c4 import sample_c4
-from .generated import generate_rows
-from .sources import open_source
-from .windows import sample_windows
+from .sources import is_named, open_source
+from .windows import as_the_model_reads, pool_tokens, refusing_prompts, sample_windows
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_SIZES = {"cpu": (32, 256), "cuda": (128, 1024)}
+#: Where the model would fill a small set up anyway, the user's own text should be most of it.
+_LEAST_WITH_SEEDED_ROWS = 96
+_CHARACTERS_PER_TOKEN = 5
 
 
 @dataclass(frozen=True)
 class Calibration:
-    #: Token ids, (rows, tokens), with no padding.
-    rows: Tensor
+    rows: Rows
     #: Where they came from, for the report. It holds no text and no local path.
-    provenance: dict[str, Any]
+    origin: dict[str, Any]
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return self.origin | {
+            "num_samples": len(self.rows),
+            "seq_len": self.rows.ids.shape[1],
+            "sha256": self.rows.digest,
+        }
 
 
 def calibration_size(
@@ -39,7 +46,9 @@ def calibration_size(
 ) -> tuple[int, int]:
     """The rows that are wanted, and their length."""
     context = context_length(model_config)
-    count, length = _DEFAULT_SIZES[device.type]
+    count, length = _DEFAULT_SIZES["cuda" if device.type == "cuda" else "cpu"]
+    if config.covers_all_text and config.seeded_rows is None:
+        count = max(count, _LEAST_WITH_SEEDED_ROWS)
     count, length = config.num_samples or count, config.seq_len or min(length, context or length)
     if is_id_table(data):
         count, length = as_id_table(data).shape
@@ -52,37 +61,34 @@ def is_id_table(data: Any) -> bool:
     return hasattr(data, "__array__") and hasattr(data, "dtype")
 
 
-def calibration_rows(
-    model: PreTrainedModel,
-    config: LadderPruningConfig,
+def is_self(data: Any) -> bool:
+    return isinstance(data, str) and data == "self"
+
+
+def read_rows(
     data: Any,
     tokenizer: Any,
-    ranks: Ranks = ALONE,
+    count: int,
+    length: int,
+    seed: int,
+    column: str | None = None,
+    exact: bool = False,
     for_training: bool = False,
 ) -> Calibration:
-    """With `for_training`, `num_samples` is the most that is wanted."""
-    data = config.calibration if data is None else data
-    count, length = calibration_size(model.config, head_device(model), config, data)
-    provenance: dict[str, Any]
+    """Rows from any source but "self". Unless `exact`, `count` is the most that is wanted.
+
+    `for_training`, a source of prompts alone raises `OnlyPrompts`, so that the caller can have them answered.
+    """
     if is_id_table(data):
-        rows, provenance = as_id_table(data), {"source": "token ids"}
-    elif isinstance(data, str) and data == "self":
-        rows, provenance = generate_rows(model, tokenizer, count, length, config.seed, ranks), {"source": "self"}
-    elif isinstance(data, str) and data == "c4":
-        rows, provenance = sample_c4(tokenizer, count, length, config.seed, not for_training)
-    else:
-        documents = open_source(data, config.text_column, config.seed)
-        exact = config.num_samples is not None and not for_training
-        rows, provenance = (
-            sample_windows(documents, tokenizer, count, length, config.seed, exact),
-            {"source": label(data)},
-        )
-        if len(rows) < count and not for_training:
-            logger.warning("The calibration data fills only %d of %d rows; more would prune better.", len(rows), count)
-    check_vocabulary(model, rows)
-    digest = hashlib.sha256(rows.numpy().tobytes()).hexdigest()
-    ranks.require_same(digest, "their data")
-    return Calibration(rows, provenance | {"num_samples": len(rows), "seq_len": rows.shape[1], "sha256": digest})
+        return Calibration(Rows.plain(as_id_table(data)), {"source": "token ids"})
+    if is_named(data, ["c4"]):
+        ids, origin = sample_c4(tokenizer, count, length, seed, not for_training)
+        return Calibration(Rows.plain(ids), origin)
+    documents = open_source(data, column, seed, _CHARACTERS_PER_TOKEN * pool_tokens(count, length))
+    documents = as_the_model_reads(documents, tokenizer)
+    if for_training:
+        documents = refusing_prompts(documents, 2 * count)
+    return Calibration(sample_windows(documents, tokenizer, count, length, seed, exact), {"source": label(data)})
 
 
 def label(data: Any) -> str:

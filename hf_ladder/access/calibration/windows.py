@@ -1,52 +1,129 @@
-"""Joining documents into one run of tokens and cutting rows from it, so that nothing is padded."""
+"""Cutting rows from documents, so that nothing is padded."""
 
 import random
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
-from torch import Tensor
 
 from ...errors import LadderError
-from .sources import Document
+from .batch import Rows
+from .chats import Chat, encode_chat, encode_text
+from .files import PIECE_CHARACTERS
+from .records import Document, is_blank
+from .vocabulary import start_tokens
+
+#: Token ids, and for each whether it is part of a prompt.
+Marked = tuple[list[int], list[bool]]
 
 #: Rows are drawn from this many times the tokens needed, so that they come from many documents.
 _POOL_FACTOR = 16
 _MAX_SPARE_TOKENS = 16_000_000
-_PASSAGE_CHARACTERS = 100_000
 #: An endless stream of empty rows must not hang the run.
 _MAX_DOCUMENTS = 1_000_000
 
 
+class OnlyPrompts(Exception):
+    """The documents are all chats that await an answer."""
+
+    def __init__(self, chats: list[Chat]) -> None:
+        self.chats = chats
+
+
+def pool_tokens(count: int, length: int) -> int:
+    """How much is read, to draw `count` rows from."""
+    return min(_POOL_FACTOR * count * length, count * length + _MAX_SPARE_TOKENS)
+
+
+def as_the_model_reads(documents: Iterable[Document], tokenizer: Any) -> Iterator[Document]:
+    """A model with no chat template reads a prompt and its answer as text."""
+    for document in islice(documents, _MAX_DOCUMENTS):
+        if not isinstance(document, list) and not is_blank(document):
+            require_tokenizer(tokenizer)
+        if isinstance(document, Chat) and document.reads_as_text and not tokenizer.chat_template:
+            yield document.text
+        else:
+            yield document
+
+
+def refusing_prompts(documents: Iterator[Document], enough: int) -> Iterator[Document]:
+    """The same documents, unless all of them, or the first `enough`, await an answer."""
+    prompts = []
+    for document in documents:
+        if isinstance(document, Chat) and not document.is_answered:
+            prompts.append(document)
+            if len(prompts) >= enough:
+                break
+        elif not is_blank(document):
+            return chain(prompts, [document], documents)
+    if prompts:
+        raise OnlyPrompts(prompts)
+    return documents
+
+
 def sample_windows(
     documents: Iterable[Document], tokenizer: Any, count: int, length: int, seed: int, exact: bool
-) -> Tensor:
-    """`count` random windows that do not overlap. Unless `exact`, fewer will do when the text runs out."""
+) -> Rows:
+    """`count` random rows that do not overlap. Unless `exact`, fewer will do when the text runs out."""
     draws = random.Random(seed)
-    pool: list[int] = []
-    is_text = False
-    for document in _passages(islice(documents, _MAX_DOCUMENTS), draws):
-        is_text |= isinstance(document, str)
-        if pool and isinstance(document, str):
-            pool += encode("\n\n", tokenizer)
-        pool += encode(document, tokenizer)
-        if len(pool) >= min(_POOL_FACTOR * count * length, count * length + _MAX_SPARE_TOKENS):
-            break
-    # Models trained with a start token go wrong on text that lacks it.
-    start = [] if tokenizer is None else _start_tokens(tokenizer)
-    if not is_text and 2 <= len(pool) < length and not exact:
-        length = len(pool)
-    body = length - len(start)
-    available = len(pool) // body
-    if available < (count if exact else 1):
+    pool, chats, is_text = _read_tokens(_passages(documents, draws), tokenizer, length, pool_tokens(count, length))
+    found = len(pool) + sum(len(ids) for ids, _ in chats)
+    start = start_tokens(tokenizer) if tokenizer is not None and pool else []
+    if not is_text and 2 <= found < length and not exact and not (pool and chats):
+        length = found
+    rows, body = _packed(chats, length), length - len(start)
+    for offset in range(0, len(pool) - body + 1, body):
+        rows.append((start + pool[offset : offset + body], [False] * length))
+    if len(rows) < (count if exact else 1):
         raise LadderError(
-            f"Too little text: {len(pool)} tokens, but {count if exact else 1} × {length} are needed. "
+            f"Too little text: {found} tokens, but {count if exact else 1} × {length} are needed. "
             "Give more text, or lower num_samples or seq_len."
         )
-    chosen = draws.sample(range(available), min(count, available))
-    return torch.tensor([start + pool[index * body : (index + 1) * body] for index in chosen])
+    ids, is_prompt = zip(*draws.sample(rows, min(count, len(rows))), strict=True)
+    return Rows(torch.tensor(ids), torch.tensor(is_prompt))
+
+
+def _read_tokens(
+    documents: Iterable[Document], tokenizer: Any, length: int, wanted: int
+) -> tuple[list[int], list[Marked], bool]:
+    """One run of tokens that may be cut anywhere, the documents that must start a row, and whether any was text."""
+    pool: list[int] = []
+    chats: list[Marked] = []
+    size, is_text = 0, False
+    for document in documents:
+        if isinstance(document, Chat):
+            ids, is_prompt = encode_chat(document, tokenizer)
+            chats.append((ids[:length], is_prompt[:length]))
+            size += len(chats[-1][0])
+        elif isinstance(document, str):
+            pool += encode_text("\n\n", tokenizer) if pool else []
+            pool += encode_text(document, tokenizer)
+            is_text = True
+        elif len(document) == length:  # a row already
+            chats.append((document, [False] * length))
+            size += length
+        else:
+            pool += document
+        if len(pool) + size >= wanted:
+            break
+    return pool, chats, is_text
+
+
+def _packed(chats: Iterable[Marked], length: int) -> list[Marked]:
+    """Rows that each start where a conversation does. One that a row's end cuts starts the next row again."""
+    rows: list[Marked] = []
+    ids: list[int] = []
+    is_prompt: list[bool] = []
+    for own_ids, own_marks in chats:
+        if len(ids) + len(own_ids) > length:
+            rows.append(((ids + own_ids)[:length], (is_prompt + own_marks)[:length]))
+            ids, is_prompt = [], []
+        ids, is_prompt = ids + own_ids, is_prompt + own_marks
+        if len(ids) == length:
+            rows.append((ids, is_prompt))
+            ids, is_prompt = [], []
+    return rows
 
 
 def require_tokenizer(tokenizer: Any) -> None:
@@ -60,27 +137,8 @@ def _passages(documents: Iterable[Document], draws: random.Random) -> Iterator[D
         if not isinstance(document, str):
             yield document
         elif document.strip():
-            starts = range(0, len(document), _PASSAGE_CHARACTERS)
+            starts = range(0, len(document), PIECE_CHARACTERS)
             if len(starts) <= 20:
                 yield document
             else:
-                yield from (document[at : at + _PASSAGE_CHARACTERS] for at in draws.sample(starts, len(starts)))
-
-
-def encode(document: Document, tokenizer: Any) -> list[int]:
-    if not isinstance(document, str) and (not document or isinstance(document[0], int)):
-        return document
-    require_tokenizer(tokenizer)
-    if not isinstance(document, str):
-        if not tokenizer.chat_template:
-            raise LadderError("The data holds chat messages, but the tokenizer has no chat template.")
-        try:
-            document = tokenizer.apply_chat_template(document, tokenize=False)
-        except (TemplateError, TypeError) as error:
-            raise LadderError(f"The model's chat template refuses a chat: {error}") from None
-    return tokenizer(document, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def _start_tokens(tokenizer: Any) -> list[int]:
-    first = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] != encode("a", tokenizer)[:1] else []
+                yield from (document[at : at + PIECE_CHARACTERS] for at in draws.sample(starts, len(starts)))

@@ -1,0 +1,95 @@
+"""The dense model that a family or a checkpoint is compared with."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .access.origin import is_dense_origin, was_pruned_from_dense
+from .access.placement import real_tensors
+from .errors import LadderError
+from .loading import find_base_model, load_dense
+
+logger = logging.getLogger(__name__)
+
+#: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
+_LEAST_SIMILARITY = 0.9
+_COMPARED_VALUES = 1 << 20
+
+
+@contextmanager
+def dense_counterpart(model: PreTrainedModel, given: Any, trust: bool) -> Iterator[PreTrainedModel | None]:
+    """`given` is a model, a name, True to find the family's base, or False for none.
+
+    One that is loaded here takes the model's place on its device for a while, so that a GPU holds only one.
+    """
+    if given is False or given is None or (given is True and not hasattr(model, "ladder")):
+        yield None
+        return
+    if isinstance(given, PreTrainedModel):
+        require_related(given, model)
+        yield given
+        return
+    if given is True:
+        try:
+            advice = "It is left out; name it with dense_model= (--dense-model)."
+            dense = find_dense_model(model, advice, trust_remote_code=trust)
+        except LadderError as error:
+            logger.warning("%s", error)
+            yield None
+            return
+    else:
+        dense = load_dense(os.fspath(given), "cpu", trust_remote_code=trust)
+        require_related(dense, model)
+    is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+    if not hasattr(dense, "ladder") and (is_spread or dense.dtype != model.dtype):
+        name, revision = dense.name_or_path, getattr(dense.config, "_commit_hash", None)
+        del dense
+        dense = load_dense(
+            name, "auto" if is_spread else "cpu", dtype=model.dtype, revision=revision, trust_remote_code=trust
+        )
+    if is_spread or (device := model.device).type != "cuda":
+        yield dense
+        return
+    try:
+        model.cpu()
+        yield dense.to(device)
+    finally:
+        dense.cpu()
+        model.to(device)
+
+
+def find_dense_model(model: PreTrainedModel, advice: str, **options: Any) -> PreTrainedModel:
+    if not was_pruned_from_dense(model.ladder.report):
+        raise LadderError(f"The family was made from a checkpoint that was pruned already, not a dense one. {advice}")
+    return find_base_model(model, advice, **options)
+
+
+def require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
+    """Any other model's scores would pass for those of the dense model."""
+    report = model.ladder.report if hasattr(model, "ladder") else None
+    if report and was_pruned_from_dense(report) and not report["fine_tuned"]:
+        is_related = is_dense_origin(dense, model)
+    else:
+        is_related = _have_similar_embeddings(dense, model)
+    if not is_related:
+        raise LadderError(
+            f"{dense.name_or_path or 'The dense model given'} is not the model that this one was pruned from: it has "
+            "other weights. To compare with it all the same, score it by itself."
+        )
+
+
+def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) -> bool:
+    def embeddings(model: PreTrainedModel) -> torch.Tensor:
+        module = model.get_input_embeddings()
+        return real_tensors(module)["weight"]
+
+    ours, theirs = embeddings(first), embeddings(second)
+    if ours.shape != theirs.shape:
+        return False
+    samples = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))
+    return bool(torch.cosine_similarity(*samples, dim=0) > _LEAST_SIMILARITY)
