@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from .jobs import LLM_COMPRESSOR, RELEASE, SUITES, Job
+from .protocol import SYMBOLS_FILE
 from .results import write_results
 
 
@@ -26,8 +27,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=1, help="jobs to run at once")
     parser.add_argument("--threads", type=int, default=1, help="threads for each job")
     args = parser.parse_args()
-    if not (args.data / "c4/train.jsonl").is_file():
-        parser.error(f"{args.data} has no c4/train.jsonl; docs/benchmarks.md lists the files")
+    for name in ("c4/train.jsonl", "domains/chat-test.jsonl", SYMBOLS_FILE):
+        if not (args.data / name).is_file():
+            parser.error(f"{args.data} has no {name}; docs/benchmarks.md lists the files")
 
     conditions = {"split": args.split, "seed": args.seed, "threads": args.threads}
     folder = args.output / "jobs" / "-".join(f"{key}-{value}" for key, value in conditions.items())

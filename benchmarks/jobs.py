@@ -119,10 +119,10 @@ def _ablations() -> list[Job]:
 
 
 def _scaling() -> list[Job]:
-    """With no remixed rows, which only the smaller set would get."""
+    """With no seeded rows, of which the smaller set would get a larger share."""
     sizes = {"3 blocks, 16 rows": (3, 16), "12 blocks, 16 rows": (12, 16), "3 blocks, 160 rows": (3, 160)}
     return [
-        nested(name, (0.5,), {"remixed_rows": 0}, blocks=blocks, rows=rows, scored=())
+        nested(name, (0.5,), {"seeded_rows": 0}, blocks=blocks, rows=rows, scored=())
         for name, (blocks, rows) in sizes.items()
     ]
 

@@ -21,6 +21,7 @@ CORPORA = {
     "valid": ("wikitext2/valid.txt", "ptb/valid.txt"),
 }
 DOMAINS = ("chat", "code", "math", "languages")
+SYMBOLS_FILE = "../inputs/symbols.txt"
 #: C4 has no file for tuning, so windows of its training file stand in.
 C4_FILE = {"test": "c4/validation.jsonl", "valid": "c4/train.jsonl"}
 
@@ -66,7 +67,7 @@ def rare_token_rows(data: Path, tokenizer: Any, split: str) -> list[torch.Tensor
         return []
     c4 = read_tokens(data / C4_FILE[split], tokenizer, "\n")
     last_whole_window = c4.unfold(0, WINDOW, WINDOW)[-1]
-    return [last_whole_window, c4[-WINDOW:], read_tokens(data.parent / "inputs/symbols.txt", tokenizer)]
+    return [last_whole_window, c4[-WINDOW:], read_tokens(data / SYMBOLS_FILE, tokenizer)]
 
 
 def _even_windows(tokens: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .jobs import LLM_COMPRESSOR, NINE, SCORED, SUITES, Job
+from .protocol import DOMAINS
 
 Row = dict[str, Any]
 
@@ -32,10 +33,18 @@ def table_rows(suite: list[Job], jobs: Path) -> list[Row]:
     for job in suite:
         if (path := jobs / f"{job.name}.json").exists():
             result = json.loads(path.read_text())
-            empty = {"model": job.model, "method": job.method, "sparsities": [], "losses": {}, "runs": []}
+            empty = {
+                "model": job.model,
+                "method": job.method,
+                "sparsities": [],
+                "losses": {},
+                "divergences": {},
+                "runs": [],
+            }
             row = rows.setdefault((job.model, job.method), empty)
             row["sparsities"] += job.sparsities
             row["losses"] |= result.pop("losses")
+            row["divergences"] |= result.pop("divergences", {})
             row["runs"] += [{"sparsities": job.sparsities, **result}] if result else []
     return list(rows.values())
 
@@ -55,7 +64,18 @@ def markdown(rows: list[Row]) -> str:
         losses = [f"{row['losses'][column]['mean']:.2f}" if column in row["losses"] else "" for column in columns]
         peak = max(run["peak_mb"] for run in row["runs"])
         lines.append([row["method"], *losses, str(len(row["sparsities"])), f"{cpu_seconds(row):.0f}", f"{peak:.0f}"])
-    return dense + markdown_table(lines)
+    return "\n\n".join(filter(None, [dense + markdown_table(lines), divergence_table(rows)]))
+
+
+def divergence_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        for sparsity, found in row["divergences"].items():
+            kinds, worst = found["kinds"], found["worst_position"]
+            cells = [*(f"{value:.2f}" for value in kinds.values()), f"{max(kinds.values()) / kinds['c4']:.1f}×"]
+            lines.append([row["method"], f"{float(sparsity):.0%}", *cells, f"{worst:.0f}"])
+    header = ["KL by kind of text", "rung", "c4", *DOMAINS, "worst kind, to C4", "worst position"]
+    return markdown_table([header, *lines]) if lines else ""
 
 
 def markdown_table(lines: list[list[str]]) -> str:
@@ -75,7 +95,7 @@ def plot(rows: list[Row], path: Path) -> None:
             quality.axhline(points[0][1], color="grey", linestyle=":", label="dense")
             continue
         is_ours = row["method"] in ("default", "quick")
-        colour = "black" if row["method"] == LLM_COMPRESSOR else f"C{index - 1}"
+        colour = "black" if row["method"] == LLM_COMPRESSOR else f"C{index}"
         style = {"linewidth": 2.5, "marker": "o"} if is_ours else {"linewidth": 1.2, "marker": ".", "linestyle": "--"}
         quality.plot(*zip(*points, strict=True), color=colour, label=row["method"], **style)
         if tuple(row["sparsities"]) == NINE:

@@ -36,7 +36,11 @@ def run(job: dict[str, Any], data: Path, split: str) -> dict[str, Any]:
         )
     scored = sparsity in job["scored"]
     losses = {sparsity: protocol.losses(model, protocol.evaluation_rows(data, tokenizer, split))} if scored else {}
-    return result | {"losses": losses}
+    divergences = {}
+    if job["kinds"]:
+        dense = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+        divergences[sparsity] = protocol.divergences(dense, model, data, tokenizer, split)
+    return result | {"losses": losses, "divergences": divergences}
 
 
 if __name__ == "__main__":

@@ -51,7 +51,12 @@ def score(models, name, path):
     for model in models:
         dense = model is models[0] and name
         results = hf_ladder.evaluate_ladder(
-            model.to(DEVICE), args.corpora, tasks=args.tasks, seq_len=args.seq_len, dense_model=dense
+            model.to(DEVICE),
+            args.corpora,
+            tasks=args.tasks,
+            seq_len=args.seq_len,
+            paper_windows=True,
+            dense_model=dense,
         )
         model.cpu()
         rows = {kind: rows[kind] + found for kind, found in results.to_dict().items()}

@@ -40,7 +40,7 @@ def bench_ladder(
         raise LadderError("new_tokens must be at least 2, and prompt_tokens and repeats at least 1.")
     options |= {"device_map": usable_device(device), "dtype": dtype or "auto"}
     dense = load_ladder(family, **options)
-    rungs = sorted(set(map(dense.ladder.family.find, sparsities or dense.ladder.sparsities)))
+    rungs = dense.ladder.family.chosen(sparsities)
     context = context_length(dense.config) or float("inf")
     length = prompt_tokens or int(min(_LONG_PROMPT, context - 1))
     if max(length + 1, _SHORT_PROMPT + new_tokens) > context:

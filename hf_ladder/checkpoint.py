@@ -6,12 +6,12 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -22,7 +22,7 @@ from .allocation.state import Ledger, SearchState
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .family.files import read_shards, write_shards
-from .family.staging import WORKING_PREFIX, check_writable, is_vacant, staged
+from .family.staging import is_vacant, staged, taking_turns
 from .store import Store, Tensors
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,6 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
-        check_writable(folder)
         self._ranks = ranks
         self._folder = folder
         self._identity: dict[str, Any] = {}
@@ -48,8 +47,6 @@ class Checkpoint:
         self._due = time.monotonic() + _MIN_SECONDS
         if (folder / _INDEX_FILE).is_file():
             self._open()
-        elif not is_vacant(folder) and not _is_unsealed(folder):
-            raise LadderError(f"{folder} exists, and is neither an empty folder nor a checkpoint: choose another.")
         ranks.require_same(self._index["digests"], f"what they find in {folder}, which must be on a shared disk")
 
     def _open(self) -> None:
@@ -62,7 +59,7 @@ class Checkpoint:
             is_whole = False
         if not is_whole:
             raise LadderError(f"The checkpoint in {folder} is damaged: delete that folder to start afresh.")
-        for leftover in (*folder.glob(f"{WORKING_PREFIX}staging-*"), *folder.glob("state-[0-9]*")):
+        for leftover in folder.glob("state-[0-9]*"):
             if leftover.name != current and self._ranks.is_first:
                 shutil.rmtree(leftover, ignore_errors=True)
 
@@ -110,7 +107,7 @@ class Checkpoint:
         began = time.monotonic()
         try:
             self._write(state, builder)
-        except (OSError, SafetensorError) as error:  # the run itself is worth more than its insurance
+        except OSError as error:  # the run itself is worth more than its insurance
             logger.warning("No checkpoint could be written to %s; the run goes on: %s", self._folder, error)
         self._due = began + max(_MIN_SECONDS, (time.monotonic() - began) / _MAX_TIME_SHARE)
 
@@ -152,6 +149,16 @@ class Checkpoint:
             yield name, {key: tensor.clone() for key, tensor in bundle.items()}
 
 
+@contextmanager
+def reserved(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """Hold a checkpoint's folder for one run, since two would replace each other's state."""
+    if not (folder / _INDEX_FILE).is_file() and not is_vacant(folder):
+        raise LadderError(f"{folder} exists, and is neither an empty folder nor a checkpoint: choose another.")
+    with taking_turns(folder, waits=False) if ranks.is_first else nullcontext():
+        ranks.gather(None)  # the first process may have had a killed save to undo
+        yield
+
+
 def fingerprint(model: PreTrainedModel) -> str:
     settings = json.loads(model.config.to_json_string())
     settings.pop("transformers_version", None)
@@ -159,11 +166,6 @@ def fingerprint(model: PreTrainedModel) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _is_unsealed(folder: Path) -> bool:
-    """Whether the very first checkpoint was killed while it was being moved into place."""
-    return any(folder.glob(f"{WORKING_PREFIX}staging-*/new/{_INDEX_FILE}"))
 
 
 def _digest(path: Path) -> str:

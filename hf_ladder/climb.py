@@ -20,22 +20,18 @@ class Reporter:
         self.sparsity, self.loss = 0.0, math.nan
         self._meter, self._callbacks, self._criterion_name = meter, callbacks, criterion_name
         self._bar = ProgressBar(meter, show_bar)
-        meter.listeners.append(lambda: self.notify("step"))
 
     def notify(self, event: Literal["step", "rung"], criterion: float | None = None) -> None:
-        details = [f"sparsity {self.sparsity:.1%}"]
-        if not math.isnan(self.loss):
-            details.append(f"loss {self.loss:.3f}")
+        details = [f"sparsity {self.sparsity:.1%}", f"loss {self.loss:.3f}"]
         if criterion is not None:
             details.append(f"{self._criterion_name} {criterion:.3f}")
         self._bar.details = ", ".join(details)
-        progress = Progress(event, self.sparsity, self._meter.done, self.loss, criterion, self._meter.phase)
+        progress = Progress(event, self.sparsity, self._meter.done, self.loss, criterion)
         for callback in self._callbacks:
             callback(progress)
 
     def close(self) -> None:
         self._bar.close()
-        self._meter.listeners.clear()
 
 
 def climb(
@@ -55,6 +51,7 @@ def climb(
     reporter.loss = rungs[-1]["calibration_loss"] if rungs else state.initial_loss
     reporter.sparsity = state.masked / state.total
     allocation = make_allocation(state)
+    reporter.notify("step")
     for sparsity in sparsities[len(rungs) :]:
         if (budget := masked_count(sparsity, state.total)) > state.masked:
             masked = state.masked

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from .access.checkpoint_files import loaded_commit
 from .access.origin import is_dense_origin, was_pruned_from_dense
-from .access.placement import real_tensors
+from .access.placement import head_device, real_tensors
 from .errors import LadderError
 from .loading import find_base_model, load_dense
 
@@ -45,13 +46,9 @@ def dense_counterpart(model: PreTrainedModel, given: Any, trust: bool) -> Iterat
     else:
         dense = load_dense(os.fspath(given), "cpu", trust_remote_code=trust)
         require_related(dense, model)
-    is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+    is_spread = _is_spread(model)
     if not hasattr(dense, "ladder") and (is_spread or dense.dtype != model.dtype):
-        name, revision = dense.name_or_path, getattr(dense.config, "_commit_hash", None)
-        del dense
-        dense = load_dense(
-            name, "auto" if is_spread else "cpu", dtype=model.dtype, revision=revision, trust_remote_code=trust
-        )
+        dense = _loaded_again(dense, "auto" if is_spread else "cpu", model.dtype, trust_remote_code=trust)
     if is_spread or (device := model.device).type != "cuda":
         yield dense
         return
@@ -61,6 +58,34 @@ def dense_counterpart(model: PreTrainedModel, given: Any, trust: bool) -> Iterat
     finally:
         dense.cpu()
         model.to(device)
+
+
+def dense_model_to_go_on_with(model: PreTrainedModel, **options: Any) -> PreTrainedModel | None:
+    """For pruning a family further: its base model, where the model is. None if it has none that it should imitate."""
+    if not hasattr(model, "ladder") or model.ladder.runtime != "dense" or model.ladder.sparsity == 0:
+        return None
+    model.ladder.forget_stale_scores()
+    if model.ladder.report["fine_tuned"] or model.ladder.changed_tensor():
+        return None
+    advice = (
+        "The pruned model takes its place, so its damage is not won back. Name it with dense_model= (--dense-model)."
+    )
+    try:
+        dense = find_dense_model(model, advice, **options)
+    except LadderError as error:
+        logger.warning("%s", error)
+        return None
+    if _is_spread(model) and not hasattr(dense, "ladder"):
+        return _loaded_again(dense, "auto", dense.dtype, **options)
+    return dense.to(head_device(model))
+
+
+def _is_spread(model: PreTrainedModel) -> bool:
+    return len(set(getattr(model, "hf_device_map", {}).values())) > 1
+
+
+def _loaded_again(dense: PreTrainedModel, device: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+    return load_dense(dense.config.name_or_path, device, dtype=dtype, revision=loaded_commit(dense), **options)
 
 
 def find_dense_model(model: PreTrainedModel, advice: str, **options: Any) -> PreTrainedModel:
@@ -91,5 +116,5 @@ def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) ->
     ours, theirs = embeddings(first), embeddings(second)
     if ours.shape != theirs.shape:
         return False
-    samples = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))
-    return bool(torch.cosine_similarity(*samples, dim=0) > _LEAST_SIMILARITY)
+    ours, theirs = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))
+    return bool(torch.cosine_similarity(ours, theirs, dim=0) > _LEAST_SIMILARITY)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .access.calibration import find_tokenizer
+from .access.calibration import tokenizer_of
 from .access.calibration.rows import check_vocabulary
 from .access.calibration.sources import is_local
 from .access.checks import check_model
@@ -28,10 +28,10 @@ from .family.report import with_evaluation
 from .loading import load_model
 from .outputs.summary import evaluation_tables
 from .source import HUB_ERRORS
-from .sparsity import parse_sparsities
 
 logger = logging.getLogger(__name__)
 
+_UNREACHABLE: tuple[type[Exception], ...] = (LadderError, *HUB_ERRORS)
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 #: The dense model's own row.
 _NO_DIVERGENCE = {"kl": 0.0, "worst_kl": 0.0, "same_top_token": 1.0}
@@ -95,16 +95,13 @@ def evaluate_ladder(
     elif sparsities is not None:
         raise LadderError("The model is not a family, so it has no rungs to choose from.")
     if tokenizer is None:
-        tokenizer = find_tokenizer(model.name_or_path) if ladder is None else ladder.tokenizer
+        tokenizer = tokenizer_of(model) if ladder is None else ladder.tokenizer
     for name, value, least in (("seq_len", seq_len, 2), ("max_windows", max_windows, 1), ("batch_size", batch_size, 1)):
         if value is not None and value < least:
             raise LadderError(f"{name} must be at least {least}, got {value}.")
     if generate and tokenizer is None:
         raise LadderError("generate needs a tokenizer, and this model has none: pass tokenizer=.")
-    rungs = []
-    if ladder is not None:
-        wanted = [] if sparsities is None else parse_sparsities(sparsities)
-        rungs = sorted(set(map(ladder.family.find, wanted or ladder.sparsities)))
+    rungs = [] if ladder is None else ladder.family.chosen(sparsities)
     names = [tasks] if isinstance(tasks, str) else list(tasks)
     length = seq_len or min(PAPER_WINDOW, context_length(model.config) or PAPER_WINDOW)
     cutting = Cutting(tokenizer, length, max_windows, text_column, paper_windows)
@@ -184,7 +181,7 @@ def _paper_corpora(cutting: Cutting) -> list[Corpus]:
     for name in PAPER_CORPORA:
         try:
             corpora.append(replace(read_corpus(name, cutting), public_name=name))
-        except (LadderError, *HUB_ERRORS) as error:
+        except _UNREACHABLE as error:
             errors.append(f"{name} is left out: {error}")
     if not corpora:
         raise LadderError(f"None of the default corpora can be read, so name your own with --data. {errors[0]}")

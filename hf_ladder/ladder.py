@@ -1,5 +1,6 @@
 """`model.ladder`: moving a model between its rungs, and saving them."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,20 +12,26 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .access.base_checkpoint import recover_original
 from .access.placement import materialised, real_tensors
 from .access.targets import Target, find_targets
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .family.family import Family
+from .family.original import Original
 from .family.report import Report, after_fine_tuning, restricted
+from .family.staging import write_errors
 from .family.verify import verify_shapes
-from .outputs.card import CARD_FILES
+from .outputs.card_file import CARD
 from .outputs.hub import Repo, plain_branch
 from .outputs.plain import save_plain
-from .outputs.saving import save_family
+from .outputs.saving import Contents, save_family, write_family
 from .outputs.summary import rung_table
+from .rounding import is_cast_of
 from .sparse.size import held_bytes, rung_bytes
 from .store import Workspace
+
+logger = logging.getLogger(__name__)
 
 _SAMPLED_VALUES = 1021
 
@@ -35,7 +42,15 @@ class Ladder:
     #: How the model holds its targets.
     runtime = "dense"
 
-    def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        family: Family,
+        sparsity: float,
+        report: Report,
+        tokenizer: Any,
+        original: Original | None = None,
+    ) -> None:
         self._model = model
         self._sparsity = sparsity
         self.family = family
@@ -43,7 +58,10 @@ class Ladder:
         self.report = report
         #: Saved with the family. None if the model came without one.
         self.tokenizer = tokenizer
+        #: What the family carries of its base checkpoint.
+        self.original = original
         self._base_samples = self._sample_base()
+        self._tensor_names = set(model.state_dict())
 
     @property
     def sparsities(self) -> tuple[float, ...]:
@@ -113,14 +131,14 @@ class Ladder:
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write every rung, the model's config, the tokenizer, the report and a card. `load_ladder` reads them."""
         self.require_unchanged()
-        self.forget_stale_scores()
-        save_family(Path(folder).expanduser(), self.family, self._model, self.tokenizer, self.sized_report(), overwrite)
+        save_family(Path(folder).expanduser(), self._contents(), overwrite)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as it stands, with its tokenizer, as a checkpoint that needs no hf_ladder."""
-        self.forget_stale_scores()
-        report = None if self.changed_tensor() else self.report
-        save_plain(Path(folder).expanduser(), self._model, self.tokenizer, report, self._sparsity)
+        is_changed = self.changed_tensor() is not None
+        if is_changed:
+            self._require_zeros()
+        save_plain(Path(folder).expanduser(), self._contents(), None if is_changed else self._sparsity)
 
     def push_to_hub(
         self,
@@ -136,31 +154,43 @@ class Ladder:
         """Publish the family in one commit, and return the Hub's `CommitInfo`.
 
         Args:
+            private: by default, a new repo is private unless the base model is known to be public and ungated.
             revision: the branch to push to, which is made if need be.
             plain_rungs: rungs to publish as plain checkpoints too, each on a branch such as `sparsity-0.7`.
             card: a Markdown file to publish in place of the generated card.
         """
         self.require_unchanged()
-        self.forget_stale_scores()
+        contents = self._contents()
         branches = {rung: plain_branch(rung, revision) for rung in map(self.family.find, plain_rungs)}
         own_card = None if card is None else Path(card).expanduser().read_bytes()
-        repo = Repo(repo_id, private, token, revision)
+        repo = Repo(repo_id, private, token, revision, self.report["model"]["origin"])
+        if private is None and repo.is_private:
+            logger.warning("%s is private. To open it to all, change its settings on the Hub.", repo.name)
+        # Plain rungs of an earlier push must not go on serving the old weights.
+        earlier = repo.plain_rungs()
+        branches |= {rung: branch for rung, branch in earlier.items() if rung in self.sparsities}
         # The branches go first, so that the card never names one that is not there.
         for rung, branch in branches.items():
             with tempfile.TemporaryDirectory() as folder, self.visiting(rung):
-                save_plain(Path(folder), self._model, self.tokenizer, self.report, rung, repo.address(branch))
+                save_plain(Path(folder), contents, rung, repo.address(branch))
                 repo.replace_branch(branch, Path(folder), f"Upload rung {rung} as a plain checkpoint")
         with tempfile.TemporaryDirectory() as folder:
-            address = repo.address(revision, branches)
-            save_family(Path(folder), self.family, self._model, self.tokenizer, self.sized_report(), False, address)
+            old_card = repo.card if own_card is None else None
+            with write_errors(Path(folder)):
+                write_family(
+                    Path(folder), contents, repo.address(revision, branches), old_card, "weights-1", repo.own_files
+                )
             if own_card is not None:
-                Path(folder, CARD_FILES[0]).write_bytes(own_card)
-            return repo.replace_family(Path(folder), commit_message or "Upload a family of pruned models")
+                Path(folder, CARD).write_bytes(own_card)
+            commit = repo.replace_family(Path(folder), commit_message or "Upload a family of pruned models")
+        for rung in earlier.keys() - branches.keys():
+            repo.withdraw(earlier[rung])
+        return commit
 
     def changed_tensor(self) -> str | None:
         """The name of a tensor that no longer holds the current rung's values, if there is one."""
         for name, tensor in self._tensors_of(self._model).items():
-            if not torch.equal(tensor, self.family.tensor(self._sparsity, name, tensor.device).to(tensor.dtype)):
+            if not is_cast_of(tensor, self.family.tensor(self._sparsity, name, tensor.device)):
                 return name
         return None
 
@@ -168,15 +198,16 @@ class Ladder:
         if name := self.changed_tensor():
             raise LadderError(
                 f"{name} was changed after rung {self._sparsity} was selected, and the family does not hold the new "
-                "values. Keep them with model.ladder.adopt_weights() or model.save_pretrained(), or drop them with "
-                "model.ladder.select(sparsity, discard_changes=True)."
+                "values. Save them with model.save_pretrained(). Then either go back to the family's own, with "
+                "model.ladder.select(sparsity, discard_changes=True), or drop the other rungs and keep this one, "
+                "with model.ladder.adopt_weights()."
             )
 
     def forget_stale_scores(self) -> None:
         """Training may change only what the rungs share, such as the embeddings. The report then describes none."""
         now = self._sample_base()
         pairs = ((earlier, now[name]) for name, earlier in self._base_samples.items() if name in now)
-        if not all(torch.equal(earlier.to(later.dtype), later) for earlier, later in pairs):
+        if not all(is_cast_of(later, earlier) for earlier, later in pairs):
             self.report = after_fine_tuning(self.report)
         self._base_samples = now
 
@@ -221,6 +252,26 @@ class Ladder:
     def _targets(self) -> list[Target]:
         with materialised(self._model):
             return [target for target in find_targets(self._model) if target.name in self.family.shapes]
+
+    def _contents(self) -> Contents:
+        if strangers := self._model.state_dict().keys() - self._tensor_names:
+            raise LadderError(
+                f"The model has gained tensors, such as {min(strangers)}, that its config does not describe, so it "
+                "would not load again. If they are an adapter's, merge it first, with merge_and_unload()."
+            )
+        self.forget_stale_scores()
+        self.original = self.original or recover_original(self._model, self.report["model"]["origin"])
+        return Contents(self._model, self.family, self.tokenizer, self.sized_report(), self.original)
+
+    def _require_zeros(self) -> None:
+        tensors = self._tensors_of(self._model)
+        for name in self.family.shapes:
+            if tensors[name].masked_select(~self.family.mask(self._sparsity, name, tensors[name].device)).any():
+                raise LadderError(
+                    f"{name} has lost the zeros of rung {self._sparsity}, as after merging an adapter, so the export "
+                    "would not be that sparse. To write the model as it is, use model.save_pretrained(). To mask it "
+                    "again first, which drops the other rungs, call model.ladder.adopt_weights()."
+                )
 
     def _sample_base(self) -> dict[str, Tensor]:
         own = set(self.family.names)

@@ -12,11 +12,13 @@ from safetensors import SafetensorError
 from transformers import CONFIG_NAME, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from .access.calibration import find_tokenizer
+from .access.checkpoint_files import cached_folder
 from .access.checks import check_checkpoint
-from .access.origin import is_origin
+from .access.origin import is_origin, local_namesakes
+from .access.tensor_names import NameMap
 from .errors import LadderError
 from .family.family import Family
-from .family.files import open_family, read_shards
+from .family.files import open_family, open_original
 from .family.manifest import MANIFEST_FILE
 from .family.verify import verify_shapes
 from .ladder import Ladder
@@ -24,6 +26,10 @@ from .source import Source
 from .sparse_ladder import SparseLadder, sparse_device
 from .store import Tensors
 from .stored import StoredFamily
+
+#: transformers would otherwise download CUDA kernels from the Hub into a model. They fail offline and on a CPU, and
+#: two models that are compared must run the same code.
+USE_KERNELS = False
 
 
 def load_ladder(
@@ -55,7 +61,8 @@ def load_ladder(
         kwargs.setdefault("generation_config", GenerationConfig.from_pretrained(stored.folder))
     with _reading("tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(stored.folder, **trust) if stored.manifest.has_tokenizer else None
-    tensors = read_shards(stored.fetch, stored.manifest.base)
+    kwargs.setdefault("use_kernels", USE_KERNELS)
+    tensors = stored.base_tensors()
     _verify(skeleton, rungs, rung, tensors)
 
     def build(targets: Tensors) -> PreTrainedModel:
@@ -77,7 +84,11 @@ def load_ladder(
         model.ladder = SparseLadder(model, rungs, rung, stored.report, tokenizer)
         return model.to(device)
     model = build({name: rungs.tensor(rung, name) for name in rungs.shapes})
-    model.ladder = Ladder(model, rungs, rung, stored.report, tokenizer)
+    original = open_original(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
+    # What `save_pretrained` undoes. transformers has just noted that the family's names needed no conversion.
+    names = original.tensor_names if original else ()
+    model._weight_conversions = NameMap(model, names).conversions if names else None
+    model.ladder = Ladder(model, rungs, rung, stored.report, tokenizer, original)
     return model
 
 
@@ -122,12 +133,14 @@ def load_model(
     try:
         load_config(name, **kwargs)
         model, loading = AutoModelForCausalLM.from_pretrained(
-            name, device_map=place, output_loading_info=True, **kwargs
+            name, device_map=place, use_kernels=USE_KERNELS, output_loading_info=True, **kwargs
         )
     except (ValueError, SafetensorError) as error:
         raise LadderError(f"Cannot load {name}: {str(error).splitlines()[0]}") from error
     if loading["missing_keys"]:  # transformers would fill them with random values
         raise LadderError(f"{name} is not a whole causal language model: it lacks {min(loading['missing_keys'])}.")
+    if kwargs.get("revision") and not Path(name).exists() and (folder := cached_folder(name, kwargs["revision"])):
+        model.base_commit = folder.name  # for `loaded_commit`, since two commits may have the same weights
     kwargs.pop("dtype", None)
     return model, find_tokenizer(name, **kwargs)
 
@@ -156,19 +169,16 @@ def is_family(name: str, **kwargs: Any) -> bool:
 
 def find_base_model(model: PreTrainedModel, advice: str, **options: Any) -> PreTrainedModel:
     """Load the model that a family was pruned from, on the CPU. A namesake with other weights will not do."""
-    origin, own = model.ladder.report["model"]["origin"], Path(model.name_or_path)
+    origin = model.ladder.report["model"]["origin"]
     if 0 in model.ladder.sparsities and model.ladder.runtime == "dense" and not model.ladder.changed_tensor():
         dense = copy.deepcopy(model)
         dense.ladder.select(0)
         if is_origin(dense, origin, model):
             return dense
-    # A family records only the last part of a local path.
-    folders = [own, Path(Path(origin["name"]).name), own.parent / Path(origin["name"]).name] if origin["name"] else []
-    names = [str(each) for each in folders if (each / CONFIG_NAME).is_file() and not (each / MANIFEST_FILE).exists()]
     problem = "is not here"
-    for name in dict.fromkeys([origin["name"]] if origin["on_hub"] else names):
+    for name in [origin["name"]] if origin["on_hub"] else local_namesakes(model, origin):
         try:
-            dense = load_dense(name, "cpu", **options)
+            dense = load_dense(name, "cpu", revision=origin.get("revision"), **options)
         except (LadderError, OSError) as error:
             problem = f"does not load ({error})"
         else:

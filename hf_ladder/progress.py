@@ -25,17 +25,15 @@ PHASES = {
 
 @dataclass(frozen=True)
 class Progress:
-    #: "step" as a phase begins and after each sweep, round or block; "rung" when the model stands on a finished rung.
+    #: "step" after each sweep, round or block; "rung" when the model stands on a finished rung.
     event: Literal["step", "rung"]
     sparsity: float
     #: The share of the work that is done, from 0 to 1.
     done: float
-    #: The calibration loss of the last finished rung, or of the input model. NaN until that is known.
+    #: The calibration loss of the last finished rung, or of the input model.
     loss: float
     #: The search's latest value of its criterion.
     criterion: float | None = None
-    #: What the run is doing, such as "Writing text" or "Repairing".
-    phase: str = "Pruning"
 
 
 class Meter:
@@ -96,6 +94,7 @@ class ProgressBar:
     def close(self) -> None:
         self._closed.set()
         self._clock.join()
+        self.meter.listeners.remove(self._draw)
         self._draw()
         self._bar.close()
 

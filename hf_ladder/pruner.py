@@ -4,19 +4,20 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import PreTrainedModel
 from transformers.utils.logging import is_progress_bar_enabled
 
 from . import __version__
+from .access.base_checkpoint import read_original
 from .access.borrowing import is_worked_on_a_copy, restored_on_failure, working_mode
-from .access.calibration import Calibration, find_tokenizer
+from .access.calibration import Calibration, tokenizer_of
 from .access.calibration.batch import check_rows_file, save_rows
 from .access.calibration.gather import RunRows, complete_rows, given_rows
 from .access.checks import check_dense_model, check_model, check_targets, check_weights
@@ -26,10 +27,11 @@ from .access.ranks import ALONE, Ranks
 from .access.targets import Target, find_targets
 from .access.tracing import working_targets
 from .allocation.setup import prepare_search
-from .checkpoint import Checkpoint, fingerprint
+from .checkpoint import Checkpoint, fingerprint, reserved
 from .climb import Reporter, climb
 from .config import LadderPruningConfig
 from .continuation import find_start
+from .dense_model import dense_model_to_go_on_with
 from .errors import LadderError
 from .family.builder import FamilyBuilder
 from .family.staging import check_writable
@@ -84,17 +86,23 @@ class LadderPruner:
         model: PreTrainedModel,
         calibration_data: Any = None,
         tokenizer: Any = None,
-        dense_model: PreTrainedModel | None = None,
+        dense_model: PreTrainedModel | Literal[False] | None = None,
     ) -> PreTrainedModel:
         """Prune `model` in place, as `apply_ladder` describes."""
         check_model(model)
-        if dense_model is not None:
-            check_model(dense_model)
-        with materialised(model), materialised(dense_model or model):
-            return self._prune(model, calibration_data, tokenizer, dense_model)
+        dense = dense_model_to_go_on_with(model) if dense_model is None else dense_model or None
+        if dense is not None:
+            check_model(dense)
+        with materialised(model), materialised(dense or model), ExitStack() as until_done:
+            return self._prune(model, calibration_data, tokenizer, dense, until_done)
 
     def _prune(
-        self, model: PreTrainedModel, data: Any, tokenizer: Any, dense_model: PreTrainedModel | None
+        self,
+        model: PreTrainedModel,
+        data: Any,
+        tokenizer: Any,
+        dense_model: PreTrainedModel | None,
+        until_done: ExitStack,
     ) -> PreTrainedModel:
         began = time.monotonic()
         check_weights(model)
@@ -107,10 +115,12 @@ class LadderPruner:
         targets = _usable_targets(model, config)
         dense = None if dense_model is None else (dense_model, _usable_targets(dense_model, config))
         start = find_start(model, targets, config.sparsities)
-        tokenizer = _tokenizer_of(model, tokenizer)
+        tokenizer = _checked_tokenizer(model, tokenizer)
         ranks = self._join_ranks(config, model, targets)
         given = given_rows(dense_model or model, config, data, tokenizer)
         ranks.require_same(given and given.rows.digest, "their data")
+        if self.checkpoint_dir is not None:
+            until_done.enter_context(reserved(Path(self.checkpoint_dir).expanduser(), ranks))
         checkpoint = self._open_checkpoint(config, model, dense_model, ranks)
         if checkpoint:
             checkpoint.require(calibration_set=given and given.rows.digest)
@@ -125,6 +135,7 @@ class LadderPruner:
         start.carry_rungs(builder, targets)
         earlier = start.earlier_report()
         summary = model_entry(model, targets, dense_model, earlier.get("model"))
+        original = model.ladder.original if hasattr(model, "ladder") else read_original(model)
         criterion = config.criterion if isinstance(config.criterion, str) else "criterion"
         meter = meter_for(estimate, min(start.sparsity, start.sparsities[0]), start.sparsities)
         kl_from = "dense" if dense_model is not None or start.is_dense else "input"
@@ -133,7 +144,6 @@ class LadderPruner:
         with restored_on_failure([target for target in targets if target not in copied], workspace.host_store()):
             reporter = Reporter(meter, self.callbacks, self.progress_bar and ranks.is_first, criterion)
             with closing(reporter), working_mode(model, targets), working_mode(*dense) if dense else nullcontext():
-                reporter.sparsity = start.sparsity
                 rows = self._rows(dense_model or model, config, given, tokenizer, ranks, meter, checkpoint)
                 state = prepare_search(model, dense, targets, rows, config, workspace, ranks, meter)
                 for target in targets:
@@ -151,9 +161,11 @@ class LadderPruner:
             with restored_on_failure(copied, workspace.host_store()):
                 for target in targets:
                     target.parameter.data.copy_(family.tensor(family.sparsities[-1], target.name, target.device))
-                ladder = Ladder(model, family, family.sparsities[-1], report, tokenizer)
+                ladder = Ladder(model, family, family.sparsities[-1], report, tokenizer, original)
                 logger.info("Pruned in %.0f s.\n%s", time.monotonic() - began, ladder)
                 model.ladder = ladder
+        # PEFT records this name as an adapter's base, and would load the adapter onto the dense model.
+        model.name_or_path = ""
         return model
 
     def _settings(self, model: PreTrainedModel) -> LadderPruningConfig:
@@ -211,9 +223,9 @@ def _usable_targets(model: PreTrainedModel, config: LadderPruningConfig) -> list
         return working_targets(model, targets)
 
 
-def _tokenizer_of(model: PreTrainedModel, given: Any) -> Any:
+def _checked_tokenizer(model: PreTrainedModel, given: Any) -> Any:
     if given is None:
-        return model.ladder.tokenizer if hasattr(model, "ladder") else find_tokenizer(model.name_or_path)
+        return model.ladder.tokenizer if hasattr(model, "ladder") else tokenizer_of(model)
     if not hasattr(given, "save_pretrained"):
         raise LadderError(f"tokenizer must be a transformers tokenizer, got {type(given).__name__}.")
     return given
@@ -225,7 +237,7 @@ def apply_ladder(
     calibration_data: Any = None,
     tokenizer: Any = None,
     *,
-    dense_model: PreTrainedModel | None = None,
+    dense_model: PreTrainedModel | Literal[False] | None = None,
 ) -> PreTrainedModel:
     """Prune `model` in place to a nested family, and return it, standing on the sparsest rung.
 
@@ -236,7 +248,7 @@ def apply_ladder(
         calibration_data: a 2-D tensor of token ids, a list of strings, a `datasets` data set, a file or a
             Hub data set id. By default, `config.calibration`.
         tokenizer: by default, the one saved under the model's name.
-        dense_model: when `model` is pruned already, the model that it should stay close to. By default,
-            `model` as it was passed.
+        dense_model: when `model` is pruned already, the model that it should stay close to. By default, a
+            family's base model if that can be found. Otherwise, or with False, `model` as it was passed.
     """
     return LadderPruner(config).prune(model, calibration_data, tokenizer, dense_model)

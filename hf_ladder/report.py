@@ -25,7 +25,7 @@ def model_entry(
 ) -> dict[str, Any]:
     return {
         "origin": earlier["origin"] if earlier else describe_origin(dense_model or model),
-        "name": earlier["name"] if earlier else public_name(model.name_or_path),
+        "name": earlier["name"] if earlier else public_name(model.config.name_or_path),
         "class": type(model).__name__,
         "dtype": _short(model.dtype),
         "parameters": model.num_parameters(),

@@ -1,5 +1,7 @@
 """From float32 to a checkpoint's dtype."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,13 @@ def saturate(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Round to the nearest finite value. Only float16 ends where a weight that makes up for others can reach."""
     limit = torch.finfo(dtype).max
     return (weight.clamp(-limit, limit) if dtype == torch.float16 else weight).to(dtype)
+
+
+def is_cast_of(tensor: Tensor, source: Tensor) -> bool:
+    """Whether `tensor` is `source` after conversions of its dtype alone, such as `.half().float()`."""
+    half, bfloat = torch.float16, torch.bfloat16
+    ways = ([], [half], [bfloat], [half, bfloat], [bfloat, half])
+    return any(torch.equal(reduce(Tensor.to, way, source).to(tensor.dtype), tensor) for way in ways)
 
 
 def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

@@ -10,11 +10,12 @@ from transformers import CONFIG_NAME
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from .errors import LadderError
-from .family.files import open_family, read_shards
+from .family.files import StoredShards, open_family, open_original
 from .family.manifest import MANIFEST_FILE, Manifest
 from .family.report import REPORT_FILE, read_report
 from .family.staging import displaced
 from .source import Source
+from .store import Tensors
 from .untrusted import check_settings
 
 
@@ -51,10 +52,15 @@ class StoredFamily:
             if path.name in (CONFIG_NAME, GENERATION_CONFIG_NAME, "tokenizer_config.json"):
                 check_settings(path)
 
+    def base_tensors(self) -> Tensors:
+        return StoredShards(self.manifest.base, self.fetch, self.manifest.checksums).read()
+
     def verify_local_tensors(self) -> None:
         """Check every rung of a folder. A repo's are checked as they are downloaded."""
         if self.source.is_local:
-            read_shards(self.fetch, self.manifest.base)
+            self.base_tensors()
+            if original := open_original(self.manifest, self.fetch, eagerly=True):
+                original.unloaded()
             family = open_family(self.manifest, self.fetch, eagerly=True)
             for sparsity in family.sparsities:
                 family.part(sparsity, family.names[0], "values")

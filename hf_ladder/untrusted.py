@@ -1,7 +1,7 @@
 """The JSON files of a family that transformers reads. They must not make it run code, or build a huge model."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ _MAX_REPEATS = 4096
 _MAX_SIZE = 1 << 31
 
 
-def check_settings(path: Path) -> None:
+def check_settings(path: Path, allowed: Collection[str] = ()) -> None:
     """`path` is config.json, generation_config.json or tokenizer_config.json."""
     try:
         if path.stat().st_size > _MAX_BYTES:
@@ -29,7 +29,7 @@ def check_settings(path: Path) -> None:
         raise LadderError(f"The family's {path.name} is damaged: {error}") from None
     for key, value in entries:
         names_kernel = any(word in key for word in _KERNEL_SETTINGS) and "/" in str(value)
-        if names_kernel or (value and key in _FORBIDDEN):
+        if names_kernel or (value and key in _FORBIDDEN and key not in allowed):
             raise LadderError(f"The family's {path.name} sets {key}, which a family may not: it could run code.")
         if key in _VOCABULARY_FILES and isinstance(value, str) and Path(value).name != value:
             raise LadderError(f"The family's {path.name} names a file outside the family: {value!r}.")

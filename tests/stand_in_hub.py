@@ -78,7 +78,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files(repo, revision).items()]
         sha = hub.repos[repo]["branches"].get(revision, revision)
-        return self.answer(200, {"id": repo, "sha": sha, "private": hub.repos[repo]["private"], "siblings": siblings})
+        access = {"private": hub.repos[repo]["private"], "gated": hub.repos[repo].get("gated", False)}
+        return self.answer(200, {"id": repo, "sha": sha, "siblings": siblings, **access})
+
+    def on_refs(self, hub, repo, rest, body):
+        branches = hub.repos[repo]["branches"].items()
+        refs = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": sha} for name, sha in branches]
+        self.answer(200, {"branches": refs, "converts": [], "tags": []})
 
     def on_tree(self, hub, repo, rest, body):
         revision, _, folder = rest.partition("/")

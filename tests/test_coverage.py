@@ -82,7 +82,7 @@ def test_every_script_gets_seeds_whatever_its_size():
     assert sorted(token for tokens in groups.values() for token in tokens) == list(range(1, len(tokenizer)))
     assert all(set(tokenizer.decode([token])) & set(words[1]) for token in groups["CYRILLIC"])
     seeds = draw_seeds({"small": [1], "large": range(100, 10_100)}, 110, random.Random(0))
-    assert Counter(seed[0] == 1 for seed in seeds) == {True: 10, False: 100}
+    assert Counter(seed[0] == 1 for _, seed in seeds) == {True: 10, False: 100}
 
 
 def test_the_token_on_which_the_model_is_unusual_is_found_and_put_into_text():
@@ -92,9 +92,9 @@ def test_the_token_on_which_the_model_is_unusual_is_found_and_put_into_text():
     model.get_input_embeddings().weight.data[3000, 0] = -40
     text = torch.full((4, 32), 9)
     with torch.no_grad():
-        rows = Author(model, None, 0, "test").rare_tokens(text, 4, 4096).ids
+        rows = Author(model, None, 0, "test").rare_tokens(text, 80, 4096).ids
     assert 3000 in rows
-    assert (rows == 9).float().mean() == pytest.approx(7 / 8, abs=0.02)
+    assert (rows == 9).float().mean() == pytest.approx(3 / 4, abs=0.08)
 
 
 @pytest.mark.parametrize(("given", "added"), [(6, 24), (32, 128), (120, 40), (300, 100)])

@@ -34,7 +34,10 @@ def plain_loop(model, tokenizer, text, length):
 
 
 def test_loss_equals_a_plain_loop(family, tokenizer, capsys):
-    assert main("eval family --data text.txt --seq-len 13 --batch-size 4 --output scores.json".split()) == 0
+    assert (
+        main("eval family --data text.txt --seq-len 13 --batch-size 4 --paper-windows --output scores.json".split())
+        == 0
+    )
     assert "dense" in capsys.readouterr().out
     rows = json.loads(Path("scores.json").read_text())["losses"]
     dense = transformers.AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
@@ -46,7 +49,7 @@ def test_loss_equals_a_plain_loop(family, tokenizer, capsys):
         "losses"
     ]
     assert main("export family --sparsity 0.6 --output plain".split()) == 0
-    (row,) = evaluate_ladder("plain", "text.txt", seq_len=13).losses
+    (row,) = evaluate_ladder("plain", "text.txt", seq_len=13, paper_windows=True).losses
     assert (row["sparsity"], row["loss"]) == pytest.approx((0.6, rows[2]["loss"]), rel=1e-5)
 
 
@@ -58,7 +61,7 @@ def test_the_papers_corpora(tokenizer, monkeypatch):
         return {"train": None, "test": datasets.Dataset.from_dict({"text": texts}).to_iterable_dataset()}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    rows = evaluate_ladder(make_model(), seq_len=8, tokenizer=tokenizer, batch_size=256).losses
+    rows = evaluate_ladder(make_model(), seq_len=8, tokenizer=tokenizer, batch_size=256, paper_windows=True).losses
     assert {row["data"]: row["tokens"] // 7 for row in rows} == {"wikitext2": 450, "ptb": 450, "c4": 256}
     assert asked == [
         ("Salesforce/wikitext", "wikitext-2-raw-v1", None),

@@ -33,6 +33,11 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def zero_some(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-600] + bytes(500) + content[-100:])
+
+
 def edit_manifest(folder, **changes):
     path = folder / "ladder.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -134,7 +139,7 @@ def test_no_path_or_text_is_saved(tokenizer, tmp_path):
     apply_ladder(model, LadderPruningConfig(sparsities=0.2, calibration=private / "notes.txt"))
     model.ladder.save_pretrained(tmp_path / "family")
     for path, content in contents(tmp_path / "family").items():
-        assert path.suffix in (".json", ".safetensors", ".jinja", ".md")
+        assert path.suffix in (".json", ".safetensors", ".jinja", ".md") or not content
         assert b"private-folder" not in content and make_texts()[0].encode() not in content
     assert load_ladder(tmp_path / "family").ladder.tokenizer.chat_template == tokenizer.chat_template
 
@@ -174,7 +179,11 @@ def test_a_failed_save_leaves_the_old_family(folder, failing_move, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_manifest(folder, format_version=2), "format version 2"),
+        (lambda folder: edit_manifest(folder, format_version=3), "format version 3.*upgrade"),
+        (lambda folder: edit_manifest(folder, format_version="2"), "damaged"),
+        (lambda folder: edit_manifest(folder, new_idea=1), "'new_idea'.*upgrade"),
+        (lambda folder: zero_some(next(folder.rglob("rung-0.3-values*"))), "checksum"),
+        (lambda folder: zero_some(next(folder.rglob("base*"))), "checksum"),
         (lambda folder: edit_manifest(folder, base=["../x.safetensors"]), "outside the family"),
         (lambda folder: edit_manifest(folder, base=[]), "lacks"),
         (lambda folder: edit_manifest(folder, shared_values=True), "do not fit"),

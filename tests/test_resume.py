@@ -82,15 +82,15 @@ def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog):
     command = ["prune", str(tmp_path / "base"), "--sparsities", "0.3", "0.6", "--num-samples", "4", "--device", "cpu"]
     command.append("--output")
     killed_in_second_rung = (
-        "import os, sys, torch, hf_ladder.cli, hf_ladder.progress\n"
+        "import os, sys, torch, hf_ladder.cli, hf_ladder.climb\n"
         "torch.set_num_threads(1)\n"
-        "hf_ladder.progress.ProgressBar.show = lambda bar, at: at.sparsity > 0.4 and os.kill(os.getpid(), 9)\n"
+        "hf_ladder.climb.Reporter.notify = lambda at, *args: at.sparsity > 0.4 and os.kill(os.getpid(), 9)\n"
         "hf_ladder.cli.main(sys.argv[1:])"
     )
     arguments = [sys.executable, "-c", killed_in_second_rung, *command, str(tmp_path / "broken")]
     assert subprocess.run(arguments, cwd=request.config.rootpath).returncode == -signal.SIGKILL
     assert main([*command, str(tmp_path / "broken")]) == main([*command, str(tmp_path / "whole")]) == 0
-    assert caplog.text.count("Resuming") == 1 and not list((tmp_path / "broken").glob(".*"))
+    assert caplog.text.count("Resuming") == 1 and not list((tmp_path / "broken").glob(".*/"))
     assert_same_family(load_ladder(tmp_path / "broken"), load_ladder(tmp_path / "whole"))
 
 

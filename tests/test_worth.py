@@ -113,30 +113,30 @@ def test_a_chat_models_snippet_uses_its_template(tmp_path, monkeypatch, capsys):
 
 
 def test_progress_names_each_phase_and_reaches_its_end_only_when_the_run_does():
-    seen = []
-    LadderPruner(LadderPruningConfig(sparsities=[0.5, 0.9], num_samples=8), callbacks=[seen.append]).prune(
-        sharp_model()
-    )
-    phases = list(dict.fromkeys(progress.phase for progress in seen))
-    assert phases[0] == "Writing text"
+    seen, screen = [], io.StringIO()
+    config = LadderPruningConfig(sparsities=[0.5, 0.9], num_samples=8)
+    with redirect_stderr(screen):
+        LadderPruner(config, callbacks=[seen.append], progress_bar=True).prune(sharp_model())
+    frames = [(phase.strip(), int(share)) for phase, share in re.findall(r"\r([A-Za-z ]+?) +(\d+)%", screen.getvalue())]
+    phases = list(dict.fromkeys(phase for phase, _ in frames))
+    assert phases[1] == "Writing text"
     assert {"Gathering statistics", "Pruning", "Repairing", "Scoring"} < set(phases)
-    shares = [progress.done for progress in seen]
-    assert shares == sorted(shares)
-    assert shares[-2] < shares[-1] == 1
-    assert next(progress.done for progress in seen if progress.phase == "Pruning") > 0
-    last_repair = max(place for place, progress in enumerate(seen) if progress.phase == "Repairing")
-    assert shares[last_repair] < shares[last_repair + 1]
+    assert [share for _, share in frames] == sorted(share for _, share in frames)
+    assert max(share for phase, share in frames if phase == "Repairing") < 95
+    assert frames[-1][1] == 100
+    assert 0 < seen[0].done < seen[-2].done < seen[-1].done == 1
 
 
-def test_the_clock_runs_while_nothing_else_happens():
-    screen = io.StringIO()
+def test_the_clock_runs_while_nothing_else_happens(monkeypatch):
+    screen, model = io.StringIO(), make_model()
 
-    def stall(progress):
+    def stall(*args, **kwargs):
         deadline = time.monotonic() + 30
-        while "00:01 elapsed" not in screen.getvalue() and time.monotonic() < deadline:
+        while "00:02 elapsed" not in screen.getvalue() and time.monotonic() < deadline:
             time.sleep(0.05)
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(model, "generate", stall)
     with redirect_stderr(screen), pytest.raises(KeyboardInterrupt):
-        LadderPruner(callbacks=[stall], progress_bar=True).prune(make_model())
-    assert re.search(r"Writing text +0%[^\r]*00:01 elapsed[^\r]*\r", screen.getvalue())
+        LadderPruner(progress_bar=True).prune(model)
+    assert re.search(r"Writing text[^\r]*00:01 elapsed", screen.getvalue())

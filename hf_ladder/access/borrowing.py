@@ -53,6 +53,16 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def without_hub_kernels(model: PreTrainedModel) -> Iterator[None]:
+    """transformers puts kernels from the Hub into a model. One may lack a backward pass, or run on one device only."""
+    with ExitStack() as undo:
+        if getattr(model, "use_kernels", False):
+            undo.callback(model.set_use_kernels, True, getattr(model, "kernel_config", None), model.kernels_mode)
+            model.reset_kernels()
+        yield
+
+
+@contextmanager
 def swapped_data(swaps: Sequence[tuple[Tensor, torch.device, torch.dtype]]) -> Iterator[None]:
     """Hold each tensor on another device or in another dtype. What is written to such a copy is gone on exit."""
     with ExitStack() as undo:
@@ -97,6 +107,7 @@ def working_mode(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[
     fetched = [t for t in staying if t.parameter.device != t.device or working_dtype(t.dtype, t.device) != t.dtype]
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(without_hub_kernels(model))
         for parameter in model.parameters():
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)

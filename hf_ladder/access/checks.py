@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
@@ -13,6 +14,7 @@ from .targets import Target, find_targets
 
 _NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
 INFERENCE_ONLY = 'A model with runtime="sparse" is for inference. Load it with runtime="dense" for this.'
+_DEQUANTIZERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -27,12 +29,23 @@ def check_checkpoint(config: PreTrainedConfig) -> None:
 
 
 def _check_settings(config: PreTrainedConfig) -> None:
-    if getattr(config, "quantization_config", None):
-        raise LadderError("The model is quantized. Prune the unquantized checkpoint, then quantize a rung.")
+    if quantization := getattr(config, "quantization_config", None):
+        raise LadderError(f"The model is quantized. {_how_to_dequantize(quantization)}")
     if getattr(config, "rescale_every", 0):
         raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
     if config.is_encoder_decoder:
         raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
+
+
+def _how_to_dequantize(settings: Any) -> str:
+    """Many models are published only as FP8 or MXFP4."""
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
+    if (name := _DEQUANTIZERS.get(getattr(method, "value", method))) is None:
+        return "Prune the unquantized checkpoint, then quantize a rung."
+    return (
+        f"Dequantize it as it loads: AutoModelForCausalLM.from_pretrained(name, quantization_config={name}"
+        "(dequantize=True)). Pass that to apply_ladder, or save it with save_pretrained for the command line."
+    )
 
 
 def check_model(model: object) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..linalg import matmul
+from .placement import head_device, input_device, real_tensors
 
 #: Takes a gradient at the logits back to the head's input.
 Pullback = Callable[[Tensor], Tensor]
@@ -66,7 +67,9 @@ class ModelHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda module, args: (hidden[None].to(self.model.dtype),)):
+        with head.register_forward_pre_hook(
+            lambda module, args: (hidden[None].to(head_device(self.model), self.model.dtype),)
+        ):
             return _one_token_logits(self.model)[0].float().to(hidden.device)
 
     def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
@@ -80,13 +83,14 @@ Head = LinearHead | ModelHead
 
 
 def find_head(model: PreTrainedModel) -> Head:
-    head = model.get_output_embeddings()
+    head, device = model.get_output_embeddings(), head_device(model)
     if type(head) is nn.Linear:
         # A cap leaves small logits almost as they are, so the test uses large ones.
-        marker = torch.linspace(-100, 100, head.out_features, device=head.weight.device).to(head.weight.dtype)
+        marker = torch.linspace(-100, 100, head.out_features, device=device).to(head.weight.dtype)
         with head.register_forward_hook(lambda module, args, output: marker.expand_as(output).clone()):
             if torch.equal(_one_token_logits(model).flatten().float().cpu(), marker.float().cpu()):
-                return LinearHead(head.weight.data, None if head.bias is None else head.bias.data)
+                tensors = real_tensors(head)  # an offloaded weight is fetched once, and not for each batch
+                return LinearHead(tensors["weight"], tensors.get("bias")).to(device)
     return ModelHead(model, _one_token_logits(model).shape[-1])
 
 
@@ -104,7 +108,7 @@ def run_to_head(model: PreTrainedModel, ids: Tensor, wrapped: nn.Module | None =
 
 
 def _one_token_logits(model: PreTrainedModel) -> Tensor:
-    return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)[0]
+    return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(model)), use_cache=False)[0]
 
 
 def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:

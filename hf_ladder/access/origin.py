@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import ModelCard, constants, hf_hub_download
-from transformers import PreTrainedModel
+from transformers import CONFIG_NAME, PreTrainedModel
 from yaml import YAMLError
 
+from ..family.manifest import MANIFEST_FILE
 from ..source import HUB_ERRORS
 from .calibration.rows import public_name
+from .checkpoint_files import loaded_commit
 from .placement import real_tensors
 
 _SAMPLED_VALUES = 1024
@@ -21,20 +23,31 @@ LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def describe_origin(model: PreTrainedModel) -> dict[str, Any]:
-    name = model.name_or_path
+    name = model.config.name_or_path
     on_hub = bool(name) and public_name(name) == name and not Path(name).exists()
+    revision = loaded_commit(model) if on_hub else None
     return {
         "name": public_name(name),
         "on_hub": on_hub,
+        "revision": revision,
         "dtype": str(model.dtype).removeprefix("torch."),
         "digest": weights_digest(model, model.dtype),
-        "licence": read_licence(name, on_hub),
+        "licence": read_licence(name, on_hub, revision),
     }
+
+
+def local_namesakes(model: PreTrainedModel, origin: dict[str, Any]) -> list[str]:
+    """The folders that may hold a family's base. It records only the last part of a local path."""
+    if not origin["name"]:
+        return []
+    own, name = Path(model.config.name_or_path), Path(origin["name"]).name
+    folders = dict.fromkeys([own, Path(name), own.parent / name])
+    return [str(each) for each in folders if (each / CONFIG_NAME).is_file() and not (each / MANIFEST_FILE).exists()]
 
 
 def is_origin(model: PreTrainedModel, origin: dict[str, Any], pruned: PreTrainedModel) -> bool:
     if origin["digest"] is None:  # pruning leaves the embeddings, so they are the next best sign
-        theirs, ours = (each.get_input_embeddings().weight.cpu() for each in (model, pruned))
+        theirs, ours = (real_tensors(each.get_input_embeddings())["weight"].cpu() for each in (model, pruned))
         return torch.equal(theirs.to(ours.dtype), ours)
     dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(origin["dtype"], torch.float32)
     return origin["digest"] == weights_digest(model, dtype)
@@ -61,12 +74,16 @@ def weights_digest(model: PreTrainedModel, dtype: torch.dtype) -> str:
     return digest.hexdigest()
 
 
-def read_licence(name: str, on_hub: bool) -> dict[str, Any]:
+def read_licence(name: str, on_hub: bool, revision: str | None = None) -> dict[str, Any]:
     """What the model's own card says, or nothing if that cannot be read."""
     if not name:
         return {}
     try:
-        path = hf_hub_download(name, constants.REPOCARD_NAME) if on_hub else Path(name, constants.REPOCARD_NAME)
+        path = (
+            hf_hub_download(name, constants.REPOCARD_NAME, revision=revision)
+            if on_hub
+            else Path(name, constants.REPOCARD_NAME)
+        )
         card = ModelCard(Path(path).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data
     except _UNREADABLE:
         return {}

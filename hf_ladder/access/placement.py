@@ -53,12 +53,17 @@ def execution_devices(module: nn.Module, inherited: torch.device | None = None) 
 
 
 def head_device(model: Any) -> torch.device:
-    return execution_devices(model)[id(model.get_output_embeddings().weight)]
+    return _device_of(model, model.get_output_embeddings())
 
 
 def input_device(model: Any) -> torch.device:
     """Where token ids go. `model.device` says "meta" if the embeddings are offloaded."""
-    return execution_devices(model)[id(model.get_input_embeddings().weight)]
+    return _device_of(model, model.get_input_embeddings())
+
+
+def _device_of(model: Any, module: Any) -> torch.device:
+    is_dispatched = hasattr(model, "_hf_hook") or hasattr(module, "_hf_hook")
+    return execution_devices(model)[id(module.weight)] if is_dispatched else module.weight.device
 
 
 def _hooks(module: nn.Module) -> list[AlignDevicesHook]:

@@ -72,4 +72,7 @@ def _trial_rows(rows: Tensor) -> Tensor:
 
 
 def _narrowed(head: Head, hidden: Tensor) -> Head:
-    return head.narrowed(torch.bfloat16, hidden.mean((0, 1))) if isinstance(head, LinearHead) else head
+    # A dense model may be in a narrow dtype already.
+    if isinstance(head, LinearHead) and hidden.dtype == torch.float32:
+        return head.narrowed(torch.bfloat16, hidden.mean((0, 1)))
+    return head

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -22,8 +23,10 @@ ACCEPTED_SHARE = 0.43
 #: better spent on more rows than on more refreshes.
 REFRESH_AT_SHARE = 0.55
 #: A sweep sees this share of the rows, and at least this many tokens.
-SLICE_SHARE = 1 / 16
+SLICE_SHARE = 1 / 10
 SLICE_TOKENS = 2048
+#: Older estimates of a candidate were made on a model that has changed too much since.
+_AVERAGED_SWEEPS = 3
 #: Most of a block's factorising is for one wide input, so processes need several blocks to share.
 _MAX_PENDING_BLOCKS = 4
 
@@ -56,14 +59,21 @@ class FastSearch(Allocation):
             self._candidates[target.name] = candidate
             state.meter.count("solve", missing[target])
         criterion, damages = probe(state, self._slice(), lambda t: self._candidates.get(t.name, {}).get("change"))
+        damages = {target: self._averaged(target, damages.get(target, 0)) for target in steps}
 
         goal = self._goal(budget)
-        for target in sorted(steps, key=lambda t: (damages.get(t, 0) / steps[t], damages.get(t, 0), -steps[t])):
-            self._commit(target, min(steps[target], budget - state.masked), damages.get(target, 0))
+        for target in sorted(steps, key=lambda t: (damages[t] / steps[t], damages[t], -steps[t])):
+            self._commit(target, min(steps[target], budget - state.masked), damages[target])
             if state.masked >= goal:
                 break
         state.ledger.round += 1
         return criterion
+
+    def _averaged(self, target: Target, damage: float) -> float:
+        """One slice's estimate is noisy, and a candidate that waits gets another with each sweep."""
+        estimates = self._state.ledger.estimates.setdefault(target.name, [])
+        estimates.append(damage)
+        return fmean(estimates[-_AVERAGED_SWEEPS:])
 
     def _goal(self, budget: int) -> int:
         """The sweeps that are left before the rung share the way evenly, so none is spent on a remainder."""
@@ -82,6 +92,7 @@ class FastSearch(Allocation):
 
     def _commit(self, target: Target, count: int, damage: float) -> None:
         candidate = self._candidates.pop(target.name)
+        del self._state.ledger.estimates[target.name]
         if count < self._step(target):  # the rung's boundary cuts the step short
             self._state.prune({target: count})
         else:

@@ -23,7 +23,10 @@ from .state import SearchState
 _KL_PER_PASS = 0.6
 _NEGLIGIBLE_KL = 0.1
 _STEP_TOKENS = 256
-_FIRST_STEP = 2.5
+#: Steps of up to this size gain more, since the curvature is below what the diagonals give. But a few directions are
+#: far steeper, and overshoot once a step times its tokens passes the share of the survivors that is given below.
+_LONGEST_STEP = 2.5
+_MOST_TOKENS_PER_SURVIVOR = 1.2e-4
 _ATTEMPTS = 3
 _STEPS_PER_MEETING = 4
 #: Times the mean of the processes' changes. Where they all made the same full correction, 2 would undo its worth.
@@ -41,7 +44,7 @@ def repair(state: SearchState) -> None:
     for target in state.targets:
         undo[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
     for attempt in range(_ATTEMPTS):
-        _descend(state, passes, _FIRST_STEP * 3.0**-attempt)
+        _descend(state, passes, _first_step(state) * 3.0**-attempt)
         after = _divergence(state, judge)
         entry = {"masked": state.masked, "passes": passes, "before": before, "kept": after < before}
         state.ledger.repairs.append(entry | {"after": after if math.isfinite(after) else None})
@@ -50,6 +53,11 @@ def repair(state: SearchState) -> None:
         for target in state.targets:
             target.write(undo[target.name]["weight"])
     undo.clear()
+
+
+def _first_step(state: SearchState) -> float:
+    tokens = max(_STEP_TOKENS, state.runner.rows.shape[1])
+    return min(_LONGEST_STEP, max(1.0, _MOST_TOKENS_PER_SURVIVOR * (state.total - state.masked) / tokens))
 
 
 def _descend(state: SearchState, passes: float, step: float) -> None:

@@ -36,6 +36,8 @@ class Ledger:
     round: int = 0
     #: Masked weights at the last refresh of the statistics.
     refreshed_at: int | None = None
+    #: The damage that each sweep has estimated for a matrix's waiting candidate.
+    estimates: dict[str, list[float]] = field(default_factory=dict)
     #: The report's entry for each finished rung.
     rungs: list[dict[str, Any]] = field(default_factory=list)
     steps: list[dict[str, Any]] = field(default_factory=list)

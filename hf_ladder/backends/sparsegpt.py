@@ -30,14 +30,15 @@ class SparseGpt(Backend):
 
     def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
         spread, pivots = factors["spread"], factors["pivots"]
-        weight, mask = weight * ~factors["dead"], mask.clone()
+        # A weight whose input is dead goes first. One that survives keeps its value, or there would be extra zeros.
+        given, weight, mask = weight, weight * ~factors["dead"], mask.clone()
         survivors = torch.stack([group.sum() for group in mask.split(self.group_width, dim=1)])
         for index, share in enumerate(apportion(count, survivors).tolist()):
             group = slice(index * self.group_width, (index + 1) * self.group_width)
             mask[:, group] = drop_lowest((weight[:, group] / pivots[group]).square(), mask[:, group], share)
             errors = _removal_errors(weight[:, group], ~mask[:, group], spread[group, group])
             weight[:, group.start :] -= matmul(errors, spread[group, group.start :].contiguous())
-        return weight * mask, mask
+        return torch.where(factors["dead"], given, weight) * mask, mask
 
 
 def _removal_errors(weight: Tensor, removed: Tensor, spread: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The `hf-ladder` command. Heavy libraries are imported only once a command needs them."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from . import distill, measure, prune, share, show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page lacks some of our signs, and of users' text
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="hf-ladder", description="Prune a causal language model to a nested family of sparsities."
     )

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from ..errors import LadderError
 
 FAMILY_HELP = "a folder or a Hub id"
+#: How a file of results begins, unless it is empty.
+_RESULTS = re.compile(rb'\Z|\{\s*"(losses|speed)": \[')
 
 
 def command(commands: Any, name: str, run: Callable[[argparse.Namespace], None], help: str, **options: Any) -> Any:
@@ -49,39 +52,51 @@ def require_one_process(name: str) -> None:
         raise LadderError(f"{name} runs in one process: start it without a launcher.")
 
 
-def check_result_flags(args: argparse.Namespace) -> None:
-    from ..family.manifest import MANIFEST_FILE
+def check_result_flags(args: argparse.Namespace) -> Any:
+    """With --save, returns the manifest of the family that is about to be measured."""
+    from ..family.manifest import MANIFEST_FILE, Manifest
     from ..family.staging import check_writable
 
     if args.output and args.output.is_dir():
         raise LadderError(f"--output names a JSON file, but {args.output} is a folder.")
-    if args.output and args.output.exists() and args.output.resolve().parent == path(args.family).resolve():
-        raise LadderError(f"{args.output} is in the family's folder, and exists: choose another name.")
+    if args.output and args.output.exists() and not _holds_results(args.output):
+        raise LadderError(f"{args.output} exists, and does not hold earlier results: choose another name.")
     if args.output:
         check_writable(args.output.parent)
-    if args.save and not (path(args.family) / MANIFEST_FILE).is_file():
+    if not args.save:
+        return None
+    if not (path(args.family) / MANIFEST_FILE).is_file():
         raise LadderError(f"--save needs a family in a local folder, and {args.family} is not one.")
-    if args.save:
-        check_writable(path(args.family))
+    check_writable(path(args.family))
+    return Manifest.read(path(args.family) / MANIFEST_FILE)
 
 
-def write_results(args: argparse.Namespace, content: Any, model: Any) -> None:
-    from ..outputs.saving import save_report
+def _holds_results(file: Path) -> bool:
+    """Only those may be written over: any other file may be the data, or a part of the family."""
+    if not file.is_file():  # such as /dev/stdout
+        return True
+    with file.open("rb") as opened:
+        return _RESULTS.match(opened.read(64)) is not None
+
+
+def write_results(
+    args: argparse.Namespace, content: Any, model: Any, scored: Any, change: Callable[[Any], Any]
+) -> None:
+    """`scored` is what `check_result_flags` gave, and `change` adds the results to a report."""
+    from ..outputs.saving import update_report
 
     if args.output:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         args.output.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     if args.save:
-        save_report(path(args.family), model.ladder.report, model)
+        update_report(path(args.family), scored, change, model)
         print(f"Added the results to the report and the card in {args.family}")
 
 
 def save_or_rescue(model: Any, folder: Path, overwrite: bool) -> None:
-    from safetensors import SafetensorError
-
     try:
         model.ladder.save_pretrained(folder, overwrite=overwrite)
-    except (LadderError, OSError, SafetensorError) as error:  # the folder was taken meanwhile, or its disk is full
+    except (LadderError, OSError) as error:  # the folder was taken meanwhile, or its disk is full
         rescue = tempfile.mkdtemp(prefix="hf-ladder-family-")
         model.ladder.save_pretrained(rescue)
         raise LadderError(f"{error} The family was saved to {rescue} instead.") from error

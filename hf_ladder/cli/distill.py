@@ -59,7 +59,7 @@ def _arguments(args: argparse.Namespace) -> Any:
     parser = _trainer_parser()
     own = {name: value for name in ("data", "values", "sparsities", "overwrite") if (value := getattr(args, name))}
     # Without use_cpu, launched processes on a CPU would not connect.
-    parser.set_defaults(**PAPER if args.preset else {}, use_cpu=not torch.accelerator.is_available())
+    parser.set_defaults(**PAPER if args.preset else {}, use_cpu=not torch.cuda.is_available())
     given = vars(parser.parse_args(args.trainer_flags))
     try:
         return LadderDistillationArguments(**given | own | {"output_dir": str(args.output)})

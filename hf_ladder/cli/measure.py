@@ -51,13 +51,16 @@ def register(commands: Any) -> None:
 
 def _eval(args: argparse.Namespace) -> None:
     require_one_process("eval")
-    check_result_flags(args)
+    scored = check_result_flags(args)
 
     from ..evaluating import evaluate_ladder
+    from ..family.report import empty_report, with_evaluation
     from ..loading import load_model
 
     model, tokenizer = load_model(args.family, device=args.device, dtype=args.dtype or "auto", **source_options(args))
     same = ("sparsities", "seq_len", "max_windows", "text_column", "limit", "include_path", "task_data", "batch_size")
+    if args.save:  # so that its report ends with the new results alone
+        model.ladder.report["evaluation"] = empty_report()["evaluation"]
     results = evaluate_ladder(
         model,
         args.data,
@@ -70,12 +73,18 @@ def _eval(args: argparse.Namespace) -> None:
         **{name: getattr(args, name) for name in same},
     )
     print(results)
-    write_results(args, results.to_dict(), model)
+    write_results(
+        args,
+        results.to_dict(),
+        model,
+        scored,
+        lambda report: with_evaluation(report, model.ladder.report["evaluation"]),
+    )
 
 
 def _bench(args: argparse.Namespace) -> None:
     require_one_process("bench")
-    check_result_flags(args)
+    scored = check_result_flags(args)
 
     from ..benchmarking import bench_ladder
     from ..loading import load_ladder
@@ -87,6 +96,4 @@ def _bench(args: argparse.Namespace) -> None:
     )
     print(speed_table(rows))
     model = load_ladder(args.family, **source_options(args)) if args.save else None
-    if model is not None:
-        model.ladder.report["speed"] = rows
-    write_results(args, {"speed": rows}, model)
+    write_results(args, {"speed": rows}, model, scored, lambda report: report | {"speed": rows})

@@ -20,7 +20,11 @@ def register(commands: Any) -> None:
     parser.add_argument("--offload", metavar="cpu|DIR", help="where to keep statistics and finished rungs")
     parser.add_argument("--no-memory-check", action="store_true", help="start even if the run is not expected to fit")
     parser.add_argument("--from-sparsity", metavar="S", help="the rung of a family to go on from (default: its last)")
-    parser.add_argument("--dense-model", metavar="MODEL", help="the model that a pruned MODEL should stay close to")
+    dense = parser.add_mutually_exclusive_group()
+    dense.add_argument(
+        "--dense-model", metavar="MODEL", help="the model that a pruned MODEL should stay close to (default: its base)"
+    )
+    dense.add_argument("--no-dense", action="store_true", help="go on from a family without loading its base")
     parser.add_argument("--no-checkpoint", action="store_true", help="keep nothing in DIR to resume from")
     parser.add_argument(
         "--save-rows", type=path, metavar="FILE.jsonl", help="write the calibration rows, with their text"
@@ -69,6 +73,7 @@ def _prune(args: argparse.Namespace) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from ..access.ranks import Ranks
+    from ..dense_model import dense_model_to_go_on_with
     from ..family.staging import WORKING_PREFIX
     from ..loading import load_dense, load_model, usable_device
     from ..outputs.saving import check_destination
@@ -83,7 +88,11 @@ def _prune(args: argparse.Namespace) -> None:
         disable_progress_bar()
     options = {"device": str(ranks.device) if ranks.count > 1 else args.device, "dtype": args.dtype or "auto"}
     model, tokenizer = load_model(args.model, args.from_sparsity, **options, **source_options(args))
-    dense_model = args.dense_model and load_dense(args.dense_model, trust_remote_code=args.trust_remote_code, **options)
+    trust = {"trust_remote_code": args.trust_remote_code}
+    if args.dense_model:
+        dense_model = load_dense(args.dense_model, **trust, **options)
+    else:
+        dense_model = None if args.no_dense else dense_model_to_go_on_with(model, **trust)
     working_files = None if args.no_checkpoint else args.output / f"{WORKING_PREFIX}checkpoint"
     pruner = LadderPruner(
         config,
@@ -92,7 +101,7 @@ def _prune(args: argparse.Namespace) -> None:
         check_memory=not args.no_memory_check,
         rows_file=args.save_rows,
     )
-    pruner.prune(model, tokenizer=tokenizer, dense_model=dense_model)
+    pruner.prune(model, tokenizer=tokenizer, dense_model=dense_model or False)
     if ranks.is_first:
         print(model.ladder)
         save_or_rescue(model, args.output, args.overwrite)

@@ -19,7 +19,15 @@ def register(commands: Any) -> None:
     push = command(commands, "push", _push, "publish a family on the Hugging Face Hub")
     push.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
     push.add_argument("repo_id", metavar="REPO_ID", help="such as me/family")
-    push.add_argument("--private", action="store_true", default=None, help="refuse to publish in the open")
+    privacy = push.add_mutually_exclusive_group()
+    privacy.add_argument("--private", action="store_true", default=None, help="refuse to publish in the open")
+    privacy.add_argument(
+        "--public",
+        action="store_false",
+        dest="private",
+        default=None,
+        help="make a new repo public (default: only if the base model is public and ungated)",
+    )
     push.add_argument("--token", help="default: HF_TOKEN, or the one from `hf auth login`")
     push.add_argument("--revision", help="the branch to push to")
     push.add_argument("--commit-message")
@@ -44,10 +52,13 @@ def _push(args: argparse.Namespace) -> None:
     require_one_process("push")
 
     from ..loading import load_ladder
-    from ..outputs.card import replaceable_entries
+    from ..outputs.card_file import CARD, has_own_text
 
-    if args.card is None and replaceable_entries(path(args.family)) is None:
-        logger.warning("The family's README.md is your own, and is not pushed. To publish it, give it as --card.")
+    local_card = path(args.family) / CARD
+    if args.card is None and local_card.is_file() and has_own_text(local_card.read_bytes()):
+        logger.warning(
+            "The family's README.md has your own text, which is not pushed. To publish it, give it as --card."
+        )
     model = load_ladder(args.family, trust_remote_code=args.trust_remote_code)
     options = {
         name: getattr(args, name) for name in ("private", "token", "revision", "commit_message", "plain_rungs", "card")

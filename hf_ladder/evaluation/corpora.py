@@ -86,7 +86,8 @@ def read_corpus(source: Any, cutting: Cutting) -> Corpus:
 
 
 def _windows(documents: list[Document], separator: str, name: str, cutting: Cutting) -> torch.Tensor:
-    tokenizer, tokens = cutting.tokenizer, []
+    tokenizer = cutting.tokenizer
+    tokens: list[int] = []
     start = start_tokens(tokenizer) if tokenizer is not None and not cutting.as_in_paper else []
     for is_text, run in groupby(documents, key=lambda document: isinstance(document, str)):
         if is_text:

@@ -28,7 +28,8 @@ def generation_scores(model: PreTrainedModel, tokenizer: Any, corpus: Corpus, ba
     if corpus.is_chat and (form := find_chat_format(model, tokenizer)):
         stops |= set(form.closing[:1]) & special_tokens(tokenizer)
     order = sorted(range(len(corpus.prompts)), key=lambda number: len(corpus.prompts[number]))
-    size, answers = batch_size or _PROMPTS_AT_ONCE, {}
+    size = batch_size or _PROMPTS_AT_ONCE
+    answers: dict[int, list[int]] = {}
     for start in range(0, len(order), size):
         numbers = order[start : start + size]
         answers |= dict(zip(numbers, _answer(model, [corpus.prompts[n] for n in numbers], stops), strict=True))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..access.borrowing import evaluation_mode, swapped_data
+from ..access.borrowing import evaluation_mode, swapped_data, without_hub_kernels
 from ..access.comparison import Predictions, score_positions
-from ..access.heads import Head, LinearHead, find_head, run_to_head
+from ..access.heads import Head, find_head, run_to_head
 from ..access.objective import Reference
-from ..access.placement import head_device, input_device, materialised, real_tensors
+from ..access.placement import head_device, input_device, real_tensors
 from ..errors import LadderError
 from ..linalg import quick_products
 from .corpora import Corpus
@@ -30,7 +30,7 @@ def scoring_mode(model: PreTrainedModel) -> Iterator[None]:
     """In the model's own dtype, but for float16 on a CPU, which is emulated and far too slow."""
     tensors = chain(model.parameters(), model.buffers())
     swaps = [(each, each.device, torch.float32) for each in tensors if each.is_cpu and each.dtype == torch.float16]
-    with swapped_data(swaps), evaluation_mode(model), quick_products(head_device(model)):
+    with without_hub_kernels(model), swapped_data(swaps), evaluation_mode(model), quick_products(head_device(model)):
         yield
 
 
@@ -62,12 +62,12 @@ def corpus_scores(
     keep: list[Tensor] | None = None,
 ) -> dict[str, Any]:
     """The loss and, beside the `dense` model, the KL from it. The head's inputs are appended to `keep`."""
-    length, device, head = corpus.rows.ids.shape[1], head_device(model), _head_of(model)
+    length, device, head = corpus.rows.ids.shape[1], head_device(model), find_head(model)
     default = 1 if device.type == "cpu" else max(1, _BATCH_TOKENS // length)
     parts = []
     for index, rows in enumerate(corpus.batches(batch_size or default)):
         hidden = run_to_head(model, rows.ids.to(input_device(model)))[0].to(device)
-        reference = dense and Reference(dense.head or head, dense.hidden[corpus.name][index].to(device))
+        reference = Reference(dense.head or head, dense.hidden[corpus.name][index].to(device)) if dense else None
         parts.append(score_positions(Predictions(head, hidden), rows.to(device), reference))
         if keep is not None:
             keep.append(hidden.cpu())
@@ -89,11 +89,4 @@ def dense_head(dense: PreTrainedModel, model: PreTrainedModel) -> Head | None:
     is_same = theirs.keys() == ours.keys() and all(
         torch.equal(tensor.cpu(), ours[name].to("cpu", tensor.dtype)) for name, tensor in theirs.items()
     )
-    return None if is_same and type(dense) is type(model) else _head_of(dense)
-
-
-def _head_of(model: PreTrainedModel) -> Head:
-    """The model's own, with an offloaded weight fetched once and not for each batch."""
-    with materialised(model):
-        head = find_head(model)
-    return head.to(head_device(model)) if isinstance(head, LinearHead) else head
+    return None if is_same and type(dense) is type(model) else find_head(dense)

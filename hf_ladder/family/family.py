@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..bits import unpack
-from ..sparsity import find_rung
+from ..sparsity import find_rung, parse_sparsities
 
 Part = Literal["positions", "values"]
 _CPU = torch.device("cpu")
@@ -37,6 +37,11 @@ class Family:
 
     def find(self, sparsity: object) -> float:
         return find_rung(sparsity, self.sparsities)
+
+    def chosen(self, sparsities: Any) -> list[float]:
+        """The rungs that a user names, in order. By default, all."""
+        wanted = [] if sparsities is None else parse_sparsities(sparsities)
+        return sorted(set(map(self.find, wanted or self.sparsities)))
 
     def mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """True where the rung keeps a weight."""

@@ -1,9 +1,12 @@
 """A family's tensors as safetensors files."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -12,6 +15,7 @@ from ..errors import LadderError
 from ..store import Tensors
 from .family import Family, Part
 from .manifest import Manifest, RungFiles
+from .original import FOLDER, Original
 from .verify import VerifiedParts
 
 #: Gives the local path of a file of the family, downloading it if need be.
@@ -20,26 +24,52 @@ Fetch = Callable[[str], Path]
 SHARD_BYTES = 2 << 30
 
 
-def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """Write one shard at a time, so that no more than that is held. Returns the files' names."""
-    names: list[str] = []
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    """SHA-256 of each tensor's name, dtype, shape and bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def shards(stem: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensors]]:
+    """Each file's name and tensors, one at a time, so that no more than that is held."""
     shard: Tensors = {}
-    size = 0
-
-    def flush() -> None:
-        names.append(f"{stem}-{len(names) + 1:05d}.safetensors")
-        (folder / names[-1]).parent.mkdir(exist_ok=True)
-        save_file(shard, folder / names[-1])
-        shard.clear()
-
+    size, number = 0, 1
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
+            yield f"{stem}-{number:05d}.safetensors", shard
+            shard, size, number = {}, 0, number + 1
         shard[name] = tensor.cpu().contiguous()
         size += tensor.nbytes
-    flush()
-    return names
+    yield f"{stem}-{number:05d}.safetensors", shard
+
+
+def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """Returns the files' names."""
+    return [_write(folder, name, shard) for name, shard in shards(stem, tensors)]
+
+
+def _write(folder: Path, name: str, shard: Tensors) -> str:
+    (folder / name).parent.mkdir(exist_ok=True)
+    save_file(shard, folder / name)
+    return name
+
+
+class ShardWriter:
+    """Writes a family's tensors and notes their checksums. With no `folder`, it only notes them."""
+
+    def __init__(self, folder: Path | None, subfolder: str) -> None:
+        self._folder, self._subfolder = folder, subfolder
+        self.checksums: dict[str, str] = {}
+
+    def __call__(self, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+        names = []
+        for name, shard in shards(f"{self._subfolder}/{stem}", tensors):
+            self.checksums[name] = checksum(shard)
+            names.append(name if self._folder is None else _write(self._folder, name, shard))
+        return names
 
 
 def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
@@ -53,49 +83,81 @@ def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
     return tensors
 
 
-def write_rungs(family: Family, folder: Path, subfolder: str, like: Mapping[str, Tensor]) -> list[RungFiles]:
+def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) -> list[RungFiles]:
     """Write every rung, with values in the dtypes of the tensors in `like`."""
     rungs = []
     for sparsity in family.sparsities:
-        stem = f"{subfolder}/rung-{sparsity}"
+        stem = f"rung-{sparsity}"
         positions = ((name, family.part(sparsity, name, "positions")) for name in family.shapes)
         values = ((name, family.part(sparsity, name, "values").to(like[name].dtype)) for name in family.names)
-        rungs.append(
-            RungFiles(
-                sparsity,
-                write_shards(folder, f"{stem}-positions", positions),
-                write_shards(folder, f"{stem}-values", values),
-            )
-        )
+        rungs.append(RungFiles(sparsity, write(f"{stem}-positions", positions), write(f"{stem}-values", values)))
     return rungs
 
 
-class StoredParts:
-    """Opens a rung's files when they are first needed."""
+class StoredShards:
+    """Some of a family's files. They are mapped when first needed, and checked when first read."""
 
-    def __init__(self, rungs: Sequence[RungFiles], fetch: Fetch) -> None:
-        self._rungs = {rung.sparsity: rung for rung in rungs}
-        self._fetch = fetch
-        self._opened: dict[tuple[float, Part], Tensors] = {}
+    def __init__(self, names: Sequence[str], fetch: Fetch, checksums: Mapping[str, str]) -> None:
+        self._names, self._fetch, self._checksums = names, fetch, checksums
+        self._mapped: dict[str, Tensors] = {}
+
+    def map_now(self) -> dict[str, Tensors]:
+        if not self._mapped:
+            self._mapped = {name: read_shards(self._fetch, [name]) for name in self._names}
+        return self._mapped
+
+    @cached_property
+    def _checked(self) -> Tensors:
+        for name, tensors in self.map_now().items():
+            if self._checksums and checksum(tensors) != self._checksums.get(name):
+                raise LadderError(
+                    f"The family's file {name} is damaged: its checksum differs. Copy or download it again."
+                )
+        return {key: tensor for tensors in self.map_now().values() for key, tensor in tensors.items()}
+
+    def read(self) -> Tensors:
+        return dict(self._checked)
+
+    def get(self, name: str) -> Tensor | None:
+        return self._checked.get(name)
+
+
+class StoredParts:
+    def __init__(self, manifest: Manifest, fetch: Fetch) -> None:
+        self.shards = {
+            (rung.sparsity, part): StoredShards(getattr(rung, part), fetch, manifest.checksums)
+            for rung in manifest.rungs
+            for part in ("positions", "values")
+        }
 
     def __call__(self, sparsity: float, name: str, part: Part) -> Tensor:
-        tensors = self.open(sparsity, part)
-        if name not in tensors:
+        if (tensor := self.shards[sparsity, part].get(name)) is None:
             raise LadderError(f"The family is damaged: rung {sparsity} lacks the {part} of {name}.")
-        return tensors[name]
-
-    def open(self, sparsity: float, part: Part) -> Tensors:
-        if (sparsity, part) not in self._opened:
-            self._opened[sparsity, part] = read_shards(self._fetch, getattr(self._rungs[sparsity], part))
-        return self._opened[sparsity, part]
+        return tensor
 
 
 def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
     """With `eagerly`, every file is mapped now, so the family survives its folder being replaced."""
-    parts = StoredParts(manifest.rungs, fetch)
+    parts = StoredParts(manifest, fetch)
+    if eagerly:
+        for files in parts.shards.values():
+            files.map_now()
     sparsities = tuple(sorted(rung.sparsity for rung in manifest.rungs))
-    for sparsity in sparsities if eagerly else ():
-        parts.open(sparsity, "positions")
-        parts.open(sparsity, "values")
     unchecked = Family(sparsities, manifest.shapes, parts, manifest.shared_values, tuple(manifest.overrides))
     return replace(unchecked, part=VerifiedParts(unchecked))
+
+
+def open_original(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Original | None:
+    stored = manifest.original
+    if not stored.files:
+        return None
+    unloaded = StoredShards(stored.tensors, fetch, manifest.checksums)
+    files: Callable[[], dict[str, bytes]] = partial(_read_original_files, stored.files, fetch)
+    if eagerly:
+        unloaded.map_now()
+        files = partial(dict, files())
+    return Original(tuple(stored.tensor_names), files, unloaded.read)
+
+
+def _read_original_files(names: Sequence[str], fetch: Fetch) -> dict[str, bytes]:
+    return {name.removeprefix(f"{FOLDER}/"): fetch(name).read_bytes() for name in names}

@@ -2,24 +2,29 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Any, Self
 
 from ..errors import LadderError
+from .original import FOLDER, is_carried
 from .schema import check_shape
 
 MANIFEST_FILE = "ladder.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: How a rung's values files hold its values. Only one way is known yet: in a floating-point dtype.
+ENCODINGS = ("float",)
 _MAX_BYTES = 16 << 20
 _SHAPE = {
     "shapes": {str: [int]},
     "overrides": [str],
     "shared_values": bool,
     "base": [str],
-    "rungs": [{"sparsity": int | float, "positions": [str], "values": [str]}],
+    "rungs": [{"sparsity": int | float, "positions": [str], "values": [str], "encoding": str}],
     "metadata": [str],
     "has_tokenizer": bool,
+    "checksums": {str: str},
+    "original": {"files": [str], "tensors": [str], "tensor_names": [str]},
 }
 
 
@@ -28,6 +33,17 @@ class RungFiles:
     sparsity: float
     positions: list[str]
     values: list[str]
+    encoding: str = ENCODINGS[0]
+
+
+@dataclass(frozen=True)
+class OriginalFiles:
+    """Where a family keeps what it carries of its base checkpoint. Loading a rung reads none of it."""
+
+    files: list[str] = field(default_factory=list)
+    #: The files of the tensors that the model does not load.
+    tensors: list[str] = field(default_factory=list)
+    tensor_names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -41,12 +57,17 @@ class Manifest:
     #: The config, tokenizer and report files.
     metadata: list[str]
     has_tokenizer: bool
+    #: Of the tensors in each safetensors file. Format 1 has none.
+    checksums: dict[str, str]
+    original: OriginalFiles
 
     @property
     def files(self) -> list[str]:
         return [
             *self.metadata,
             *self.base,
+            *self.original.files,
+            *self.original.tensors,
             *(name for rung in self.rungs for name in rung.positions + rung.values),
         ]
 
@@ -69,13 +90,17 @@ class Manifest:
             if path.stat().st_size > _MAX_BYTES:
                 raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
             content = json.loads(path.read_bytes())
-            if (version := content.pop("format_version")) != FORMAT_VERSION:
-                raise LadderError(
-                    f"The family has format version {version!r}, and this hf-ladder reads {FORMAT_VERSION}: upgrade it."
-                )
+            content = _in_current_format(content)
             check_shape(content, _SHAPE, MANIFEST_FILE)
+            _require_known(content, cls)
+            for rung in content["rungs"]:
+                _require_known(rung, RungFiles)
+                if rung["encoding"] not in ENCODINGS:
+                    raise _from_a_newer_version(f"holds its values as {rung['encoding']!r}")
+            _require_known(content["original"], OriginalFiles)
             content["shapes"] = {name: tuple(shape) for name, shape in content["shapes"].items()}
             content["rungs"] = [RungFiles(**r | {"sparsity": float(r["sparsity"])}) for r in content["rungs"]]
+            content["original"] = OriginalFiles(**content["original"])
             manifest = cls(**content)
             manifest._check()
         except LadderError:
@@ -89,6 +114,8 @@ class Manifest:
             parts = PurePosixPath(name).parts
             if not parts or name.startswith("/") or ".." in parts or set(name) & set("\\:") or not name.isprintable():
                 raise LadderError(f"{MANIFEST_FILE} names a file outside the family: {name!r}.")
+        if strange := [name for name in self.original.files if not is_carried(name.removeprefix(f"{FOLDER}/"))]:
+            raise ValueError(f"{strange[0]!r} is not among the files that a family carries of its base")
         sparsities = {rung.sparsity for rung in self.rungs}
         if not 0 < len(sparsities) == len(self.rungs) or not all(0 <= sparsity < 1 for sparsity in sparsities):
             raise ValueError("its rungs must be different sparsities in [0, 1)")
@@ -96,3 +123,24 @@ class Manifest:
             raise ValueError("it names a file twice")
         if not self.shapes or self.shapes.keys() & set(self.overrides):
             raise ValueError("it must have targets, and none may be an override too")
+
+
+def _in_current_format(content: dict[str, Any]) -> dict[str, Any]:
+    version = content.pop("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{version!r} is no format version")
+    if version > FORMAT_VERSION:
+        raise _from_a_newer_version(f"has format version {version}")
+    if version == 1:
+        content |= {"checksums": {}, "original": asdict(OriginalFiles())}
+        content["rungs"] = [rung | {"encoding": ENCODINGS[0]} for rung in content["rungs"]]
+    return content
+
+
+def _require_known(content: dict[str, Any], kind: Any) -> None:
+    if unknown := content.keys() - {each.name for each in fields(kind)}:
+        raise _from_a_newer_version(f"has the key {min(unknown)!r} in {MANIFEST_FILE}")
+
+
+def _from_a_newer_version(sign: str) -> LadderError:
+    return LadderError(f"The family {sign}, which this hf-ladder does not know: upgrade it.")

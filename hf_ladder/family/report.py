@@ -24,7 +24,14 @@ _SHAPE = {
         "parameters": int,
         "target_weights": int,
         "bytes?": int,
-        "origin": {"name": str, "on_hub": bool, "dtype": str, "digest": str | None, "licence": dict},
+        "origin": {
+            "name": str,
+            "on_hub": bool,
+            "dtype": str,
+            "digest": str | None,
+            "licence": dict,
+            "revision?": str | None,
+        },
     },
     "rungs": [
         {
@@ -139,7 +146,7 @@ def restricted(report: Report, sparsities: Collection[float]) -> Report:
 def without_scores(report: Report, changed: Collection[float]) -> Report:
     """The report once some rungs have new values, which their scores no longer describe."""
     evaluation = report["evaluation"].items()
-    unscored = {"calibration_loss": None, "held_out_kl": {}}
+    unscored: dict[str, Any] = {"calibration_loss": None, "held_out_kl": {}}
     return report | {
         "rungs": [rung | unscored if rung["sparsity"] in changed else rung for rung in report["rungs"]],
         "evaluation": {kind: [row for row in rows if row["sparsity"] not in changed] for kind, rows in evaluation},

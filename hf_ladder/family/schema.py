@@ -16,8 +16,8 @@ def check_shape(value: Any, shape: Any, name: str) -> None:
         for item in value:
             check_shape(item, shape[0], name)
     elif isinstance(shape, dict) and str in shape:
-        for key, item in value.items():
-            check_shape(item, shape[str], key)
+        for key in value:
+            check_shape(value[key], shape[str], key)
     elif isinstance(shape, dict):
         for written, inner in shape.items():
             key = written.removesuffix("?")

@@ -8,21 +8,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import EvalResult, ModelCard, ModelCardData, constants
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ..access.calibration.chats import find_chat_format
 from ..access.origin import LICENCE_KEYS, read_licence
 from ..family.report import Report
 from ..sparsity import percent
 from . import tables, worth
+from .card_file import MARK, place_card, with_digest
 from .plots import PLOTS, write_plots
 from .summary import method, verdict_sentences
 
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")
-_PLOT_FOLDER = "ladder-plots"
-CARD_FILES = (constants.REPOCARD_NAME, *(f"{_PLOT_FOLDER}/{name}.png" for name in PLOTS))
-#: In a card that may be written over.
-_MARK = "<!-- Written by hf-ladder. Delete this line to keep your own changes when the family is saved again. -->"
+PLOT_FOLDER = "ladder-plots"
+PLOT_FILES = tuple(f"{PLOT_FOLDER}/{name}.png" for name in PLOTS)
 _REPO_ID = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?", re.ASCII)
 
 
@@ -43,16 +42,14 @@ class Storage:
     needed_bytes: dict[float, int]
 
 
-def replaceable_entries(folder: Path) -> list[str] | None:
-    """What an earlier card left in a folder, or None if the card there is the user's own."""
-    card = folder / constants.REPOCARD_NAME
-    if card.exists() and _MARK.encode() not in card.read_bytes():
-        return None
-    return [constants.REPOCARD_NAME, _PLOT_FOLDER]
-
-
 def write_card(
-    folder: Path, report: Report, address: Address, model: Any, tokenizer: Any, storage: Storage | None
+    folder: Path,
+    report: Report,
+    address: Address,
+    model: Any,
+    tokenizer: Any,
+    storage: Storage | None,
+    old_card: bytes | None,
 ) -> None:
     """With no `storage`, the card is for a plain checkpoint of the report's one rung."""
     origin, evaluation = report["model"]["origin"], report["evaluation"]
@@ -75,13 +72,13 @@ def write_card(
         **licence,
     )
     draws = storage is not None and find_spec("matplotlib") is not None
-    plots = write_plots({title: report}, folder / _PLOT_FOLDER) if draws else []
+    plots = write_plots({title: report}, folder / PLOT_FOLDER) if draws else []
     options = {"revision": address.revision, "trust_remote_code": True if model._auto_class else None}
     runs = report["distillations"]
     card = ModelCard.from_template(
         data,
         template_path=str(_TEMPLATE),
-        mark=_MARK,
+        mark=MARK,
         title=title,
         report=report,
         base_model=base_model,
@@ -95,7 +92,7 @@ def write_card(
         verdicts=verdict_sentences(report),
         location=_literal(address.name),
         options="".join(f", {key}={_literal(value)}" for key, value in options.items() if value),
-        plots={path.stem: f"{_PLOT_FOLDER}/{path.name}" for path in plots},
+        plots={path.stem: f"{PLOT_FOLDER}/{path.name}" for path in plots},
         rung_table=_markdown(tables.rungs(report, (storage and storage.needed_bytes) or None)),
         loss_table=evaluation["losses"] and _markdown(tables.losses(evaluation["losses"])),
         divergence_table=tables.compared(evaluation["losses"]) and _markdown(tables.divergences(evaluation["losses"])),
@@ -110,7 +107,8 @@ def write_card(
         percent=percent,
         size=tables.size,
     )
-    card.save(folder / constants.REPOCARD_NAME)
+    for name, content in place_card(with_digest(str(card)), old_card).items():
+        (folder / name).write_bytes(content)
 
 
 def _licence(stated: Mapping[str, Any], base_model: str | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Publishing to a Hub repo. Each push is one commit, so a reader sees the old files or the new ones."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import RevisionNotFoundError
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
 from ..errors import LadderError
 from ..family.manifest import MANIFEST_FILE, Manifest
 from ..family.staging import WORKING_PREFIX
 from ..source import HUB_ERRORS
-from .card import CARD_FILES, Address
+from .card import PLOT_FILES, Address
+from .card_file import CARD, MARK
 
 #: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
 _FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
@@ -28,20 +30,52 @@ def plain_branch(sparsity: float, revision: str | None) -> str:
 class Repo:
     """Making one checks the token, the privacy and what the repo holds, before anything large is written."""
 
-    def __init__(self, repo_id: str, private: bool | None, token: str | bool | None, revision: str | None) -> None:
+    def __init__(
+        self, repo_id: str, private: bool | None, token: str | bool | None, revision: str | None, origin: dict[str, Any]
+    ) -> None:
+        """`origin` is the base model's entry in the report."""
         self._api, self._branch, self.name = HfApi(token=token), revision, repo_id
         with self._reporting():
-            self.name = self._api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            is_open = self._is_open(origin) if private is None else None
+            creates_private = not is_open if private is None else private
+            self.name = self._api.create_repo(repo_id, private=creates_private, exist_ok=True).repo_id
             # create_repo leaves an existing repo as public as it was.
-            if private and not self._api.model_info(self.name).private:
+            self.is_private = bool(self._api.model_info(self.name).private)
+            if private and not self.is_private:
                 raise LadderError(f"{self.name} exists and is public. Make it private on the Hub, or choose another.")
+            if is_open is False and not self.is_private:
+                raise LadderError(
+                    f"{self.name} is public, but the base model, {origin['name']}, is private or gated. To publish the "
+                    "family all the same, pass private=False (--public)."
+                )
             self._head, files = self._look(revision)
             if plain := [name for name in files if any(fnmatch(name, pattern) for pattern in _PLAIN_WEIGHTS)]:
                 raise LadderError(
                     f"{self.name} holds a plain checkpoint ({plain[0]}), which from_pretrained would give in place of "
                     "a rung. Push the family to another repo."
                 )
-            self._old_files = set(files) & {*self._family_files(files), *CARD_FILES[1:]}
+            self._old_files = set(files) & {*self._family_files(files), *PLOT_FILES}
+            #: What the repo holds that is not a family's.
+            self.own_files = {name.partition("/")[0] for name in set(files) - self._old_files}
+            self.card = self._download(CARD, self._head) if CARD in files else None
+
+    def plain_rungs(self) -> dict[float, str]:
+        """The branches that earlier pushes to this revision filled with plain checkpoints, by sparsity."""
+        prefix, found = plain_branch(0.5, self._branch).removesuffix("0.5"), {}
+        with self._reporting():
+            for branch in self._api.list_repo_refs(self.name).branches:
+                if rung := re.fullmatch(rf"{re.escape(prefix)}(0\.\d+|\de-\d+)", branch.name):
+                    head, files = self._look(branch.name)
+                    has_weights = any(fnmatch(name, _PLAIN_WEIGHTS[0]) for name in files)
+                    if has_weights and CARD in files and MARK.encode() in self._download(CARD, head):
+                        found[float(rung[1])] = branch.name
+        return found
+
+    def withdraw(self, branch: str) -> None:
+        """Empty the branch of a rung that is gone. Its history keeps the weights."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, CARD).write_text("The family in this repo no longer has this rung.\n", encoding="utf-8")
+            self.replace_branch(branch, Path(folder), "Withdraw a rung that the family no longer has")
 
     def address(self, revision: str | None, branches: Mapping[float, str] | None = None) -> Address:
         return Address(self.name, None if revision == "main" else revision, branches or {}, on_hub=True)
@@ -55,6 +89,22 @@ class Repo:
         with self._reporting():
             head, files = self._look(branch)
             self._commit(folder, set(files) - {".gitattributes"}, branch, head, message)
+
+    def _is_open(self, origin: dict[str, Any]) -> bool | None:
+        """Whether anyone may download the base model. None if that is not known, as for a local one."""
+        if not origin["on_hub"]:
+            return None
+        try:
+            info = self._api.model_info(origin["name"])
+        except RepositoryNotFoundError:  # which is how a private repo looks to others
+            return False
+        except HUB_ERRORS:
+            return None
+        return not (info.private or info.gated)
+
+    def _download(self, name: str, commit: str | None) -> bytes:
+        with tempfile.TemporaryDirectory() as cache:
+            return Path(self._api.hf_hub_download(self.name, name, revision=commit, cache_dir=cache)).read_bytes()
 
     def _look(self, branch: str | None) -> tuple[str | None, list[str]]:
         """A branch's commit and files. A new one will start from main's."""

@@ -1,17 +1,24 @@
-"""Writing one rung as a checkpoint that needs no plugin."""
+"""Writing one rung as a checkpoint that needs no plugin: its base checkpoint, with other values."""
 
+import logging
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from huggingface_hub import save_torch_state_dict
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 
 from ..access.borrowing import swapped_generation_config
 from ..access.placement import materialised
+from ..access.tensor_names import NameMap
 from ..errors import LadderError
-from ..family.report import Report, restricted
-from ..family.staging import check_writable, is_vacant, staged
+from ..family.original import Original
+from ..family.report import restricted
+from ..family.staging import LOCK_FILE, check_writable, is_vacant, staged, taking_turns
 from .card import Address, write_card
-from .saving import write_generation_config
+from .metadata import write_anew, write_as_original
+from .saving import Contents
+
+logger = logging.getLogger(__name__)
 
 
 def check_export_folder(folder: Path) -> None:
@@ -20,22 +27,47 @@ def check_export_folder(folder: Path) -> None:
         raise LadderError(f"{folder} exists and is not an empty folder: choose another.")
 
 
-def save_plain(
-    folder: Path,
-    model: PreTrainedModel,
-    tokenizer: Any,
-    report: Report | None,
-    sparsity: float,
-    address: Address | None = None,
-) -> None:
-    """With no `report`, the weights are no longer a rung's, and there is no card."""
+def save_plain(folder: Path, contents: Contents, sparsity: float | None, address: Address | None = None) -> None:
+    """With no `sparsity`, the weights are no longer a rung's, and there is no card."""
     check_export_folder(folder)
-    with staged(folder, CONFIG_NAME) as staging:
+    model, tokenizer, original = contents.model, contents.tokenizer, contents.original
+    with taking_turns(folder):
+        check_export_folder(folder)
+        with staged(folder, CONFIG_NAME) as staging:
+            _write_weights(staging, model, original)
+            if original is None:
+                _warn_of_missing_base(contents.report["model"]["origin"]["name"])
+                write_anew(staging, model, tokenizer)
+            else:
+                write_as_original(staging, original.files(), model, tokenizer)
+            if sparsity is not None:
+                report = restricted(contents.report, [sparsity])
+                write_card(staging, report, address or Address(folder.absolute().name), model, tokenizer, None, None)
+    # Whoever still waits for the lock will find the folder taken.
+    with suppress(OSError):
+        (folder / LOCK_FILE).unlink()
+
+
+def _write_weights(folder: Path, model: PreTrainedModel, original: Original | None) -> None:
+    if original is None or not original.tensor_names:
         with swapped_generation_config(model, GenerationConfig()), materialised(model):
-            model.save_pretrained(staging)
-        write_generation_config(model.generation_config, staging)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
-        if report is not None:
-            address = address or Address(folder.absolute().name)
-            write_card(staging, restricted(report, [sparsity]), address, model, tokenizer, None)
+            model.save_pretrained(folder)
+        return
+    tensors = original.unloaded() | NameMap(model, original.tensor_names).checkpoint_tensors()
+    seen = set()
+    for name, tensor in tensors.items():
+        # safetensors takes no two tensors that share memory, as tied weights and slices of fused experts do.
+        if tensor.untyped_storage().data_ptr() in seen or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            tensors[name] = tensor.to("cpu", copy=True)
+        seen.add(tensor.untyped_storage().data_ptr())
+    save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
+
+
+def _warn_of_missing_base(name: str) -> None:
+    if name:
+        logger.warning(
+            "The family does not carry the files of its base, %s, and that is not on this machine. The export's "
+            "config and tokenizer are written anew, so older versions of transformers may misread them. To avoid "
+            "that, download the base or put it beside the family, and export again.",
+            name,
+        )

@@ -1,31 +1,42 @@
 """Writing a family's folder."""
 
-import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from filelock import FileLock
 from torch import Tensor, distributed
-from transformers import GenerationConfig, PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers import PreTrainedModel
 
 from ..access.placement import real_tensors
 from ..config import CONFIG_FILE
 from ..errors import LadderError
 from ..family.family import Family
-from ..family.files import write_rungs, write_shards
-from ..family.manifest import MANIFEST_FILE, Manifest
-from ..family.report import REPORT_FILE, Report
-from ..family.staging import WORKING_PREFIX, check_writable, is_vacant, staged
-from .card import Address, Storage, replaceable_entries, write_card
+from ..family.files import ShardWriter, write_rungs
+from ..family.manifest import MANIFEST_FILE, Manifest, OriginalFiles
+from ..family.original import FOLDER, LICENCE_FILE, Original
+from ..family.report import REPORT_FILE, Report, read_report
+from ..family.staging import check_writable, is_vacant, staged, taking_turns
+from .card import PLOT_FOLDER, Address, Storage, write_card
+from .card_file import CARD
+from .metadata import write_anew
 
 #: A family may be saved beside what a Trainer leaves in its output folder.
 _TRAINER_ENTRIES = ("checkpoint-[0-9]*", "runs", "trainer_state.json", "*_results.json")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that is saved or exported."""
+
+    model: PreTrainedModel
+    family: Family
+    tokenizer: Any
+    report: Report
+    original: Original | None
 
 
 def check_destination(folder: Path, overwrite: bool) -> list[str]:
@@ -42,44 +53,44 @@ def check_destination(folder: Path, overwrite: bool) -> list[str]:
     return sorted({PurePosixPath(name).parts[0] for name in Manifest.read(folder / MANIFEST_FILE).files})
 
 
-def save_family(
-    folder: Path,
-    family: Family,
-    model: PreTrainedModel,
-    tokenizer: Any,
-    report: Report,
-    overwrite: bool,
-    address: Address | None = None,
-) -> None:
-    with _taking_turns(folder) as is_shared:
+def save_family(folder: Path, contents: Contents, overwrite: bool) -> None:
+    # A lock, and not a barrier, since a script may or may not save from its first process alone.
+    with taking_turns(folder):
         # Of the processes that save one family to one folder, the first to come writes it.
-        if is_shared and _holds(folder, report) and not (overwrite and distributed.get_rank() == 0):
+        if distributed.is_initialized() and _holds(folder, contents):
             return
-        replaced, card_entries = check_destination(folder, overwrite), replaceable_entries(folder)
+        replaced = check_destination(folder, overwrite)
+        own_files = {entry.name for entry in folder.iterdir()} - set(replaced)
         # A name that is not in use, so the old family's tensors stay whole until the manifest is replaced.
         subfolder = next(name for number in count(1) if not (folder / (name := f"weights-{number}")).exists())
-        with staged(folder, MANIFEST_FILE, [*replaced, *(card_entries or ())]) as staging:
-            manifest = _write_contents(staging, subfolder, family, model, tokenizer, report)
-            if card_entries is not None:
-                _write_card(staging, staging, manifest, report, address or Address(folder.absolute().name), model)
+        with staged(folder, MANIFEST_FILE, [*replaced, PLOT_FOLDER]) as staging:
+            write_family(staging, contents, Address(folder.absolute().name), _card_in(folder), subfolder, own_files)
 
 
-def save_report(folder: Path, report: Report, model: PreTrainedModel) -> None:
-    """Bring a saved family's report and card up to date, and leave its tensors."""
-    manifest, card_entries = Manifest.read(folder / MANIFEST_FILE), replaceable_entries(folder)
-    with staged(folder, REPORT_FILE, card_entries or ()) as staging:
-        _write_json(staging / REPORT_FILE, report)
-        if card_entries is not None:
-            _write_card(staging, folder, manifest, report, Address(folder.absolute().name), model)
+def write_family(
+    folder: Path, contents: Contents, address: Address, old_card: bytes | None, subfolder: str, own_files: set[str]
+) -> None:
+    """Fill an empty folder, whose entries are then to go beside the user's `own_files` and `old_card`."""
+    manifest = _write_contents(folder, ShardWriter(folder, subfolder), contents, own_files)
+    _write_card(folder, folder, manifest, contents.report, address, contents.model, contents.tokenizer, old_card)
 
 
-def _write_contents(
-    folder: Path, subfolder: str, family: Family, model: PreTrainedModel, tokenizer: Any, report: Report
-) -> Manifest:
-    tensors = real_tensors(model)
-    _write_model_config(model, folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Report], model: PreTrainedModel) -> None:
+    """Add to a saved family's report and card, as they are by now. `scored` is the manifest that was measured."""
+    with taking_turns(folder):
+        manifest = Manifest.read(folder / MANIFEST_FILE)
+        if manifest != scored:
+            raise LadderError(f"The family in {folder} was replaced meanwhile, so these results were not added to it.")
+        report = change(read_report(folder / REPORT_FILE))
+        with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
+            _write_json(staging / REPORT_FILE, report)
+            address, tokenizer = Address(folder.absolute().name), model.ladder.tokenizer
+            _write_card(staging, folder, manifest, report, address, model, tokenizer, _card_in(folder))
+
+
+def _write_contents(folder: Path, write: ShardWriter, contents: Contents, own_files: set[str]) -> Manifest:
+    family, report, tensors = contents.family, contents.report, real_tensors(contents.model)
+    write_anew(folder, contents.model, contents.tokenizer)
     _write_json(folder / REPORT_FILE, report)
     _write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
     metadata = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
@@ -87,56 +98,67 @@ def _write_contents(
         shapes=dict(family.shapes),
         overrides=list(family.overrides),
         shared_values=family.shared_values,
-        base=write_shards(folder, f"{subfolder}/base", _base_tensors(tensors, family)),
-        rungs=write_rungs(family, folder, subfolder, tensors),
+        base=write("base", _base_tensors(tensors, family)),
+        rungs=write_rungs(family, write, tensors),
         metadata=metadata,
-        has_tokenizer=tokenizer is not None,
+        has_tokenizer=contents.tokenizer is not None,
+        original=_write_original(folder, write, contents.original, own_files),
+        checksums=write.checksums,
     )
     manifest.write(folder)
     return manifest
 
 
+def _write_original(folder: Path, write: ShardWriter, original: Original | None, own_files: set[str]) -> OriginalFiles:
+    if original is None:
+        return OriginalFiles()
+    if FOLDER in own_files:
+        raise LadderError(f"A family keeps its base's files in a folder named {FOLDER}: move yours out of the way.")
+    names = []
+    for name, content in original.files().items():
+        # A licence goes where people look for it.
+        names.append(name if LICENCE_FILE.fullmatch(name) and name not in own_files else f"{FOLDER}/{name}")
+        (folder / names[-1]).parent.mkdir(parents=True, exist_ok=True)
+        (folder / names[-1]).write_bytes(content)
+    # Copies, since a checkpoint's tensors may share memory.
+    unloaded = original.unloaded()
+    tensors = write("unloaded", ((name, tensor.clone()) for name, tensor in unloaded.items())) if unloaded else []
+    return OriginalFiles(names, tensors, list(original.tensor_names))
+
+
 def _write_card(
-    destination: Path, folder: Path, manifest: Manifest, report: Report, address: Address, model: PreTrainedModel
+    destination: Path,
+    folder: Path,
+    manifest: Manifest,
+    report: Report,
+    address: Address,
+    model: PreTrainedModel,
+    tokenizer: Any,
+    old_card: bytes | None,
 ) -> None:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
     storage = Storage(manifest.shared_values, manifest.needed_bytes(sizes))
-    write_card(destination, report, address, model, model.ladder.tokenizer, storage)
+    write_card(destination, report, address, model, tokenizer, storage, old_card)
+
+
+def _card_in(folder: Path) -> bytes | None:
+    return (folder / CARD).read_bytes() if (folder / CARD).is_file() else None
 
 
 def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-@contextmanager
-def _taking_turns(folder: Path) -> Iterator[bool]:
-    """A lock, and not a barrier, since a script may or may not save from its first process alone."""
-    if not distributed.is_initialized():
-        yield False
-        return
-    check_writable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / f"{WORKING_PREFIX}lock"):
-        yield True
-
-
-def _holds(folder: Path, report: Report) -> bool:
-    return (folder / MANIFEST_FILE).is_file() and json.loads((folder / REPORT_FILE).read_bytes()) == report
-
-
-def write_generation_config(settings: GenerationConfig, folder: Path) -> None:
-    # Its save_pretrained refuses settings that many published checkpoints have, such as an unused temperature.
-    settings.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
-
-
-def _write_model_config(model: PreTrainedModel, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.dtype = model.dtype
-    config.architectures = [type(model).__name__]
-    if model._auto_class is not None:
-        custom_object_save(model, folder, config=config)
-    config.save_pretrained(folder)
-    write_generation_config(model.generation_config, folder)
+def _holds(folder: Path, contents: Contents) -> bool:
+    """Whether saving would give the very tensors, config, tokenizer and report that are there."""
+    if not (folder / MANIFEST_FILE).is_file():
+        return False
+    there = Manifest.read(folder / MANIFEST_FILE)
+    with tempfile.TemporaryDirectory() as name:
+        ours = _write_contents(Path(name), ShardWriter(None, "weights"), contents, set())
+        if list(ours.checksums.values()) != list(there.checksums.values()) or ours.metadata != there.metadata:
+            return False
+        return all(Path(name, file).read_bytes() == (folder / file).read_bytes() for file in ours.metadata)
 
 
 def _base_tensors(tensors: dict[str, Tensor], family: Family) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,6 @@
 """The settings of a distillation."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from ..config import flag_field
 from ..errors import LadderError
 from ..sparsity import parse_sparsities
 
+logger = logging.getLogger(__name__)
+
 PAPER: dict[str, Any] = {
     "values": "shared",
     "start": "dense",
@@ -19,6 +22,7 @@ PAPER: dict[str, Any] = {
     "per_rung_vectors": False,
     "train_embeddings": True,
     "train_on_prompts": True,
+    "varied_text": False,
     "keep_best": False,
     "precision": "full",
     "learning_rate": 1e-4,
@@ -73,6 +77,7 @@ class LadderDistillationArguments(TrainingArguments):
     data: str = flag_field(
         "self", "without a train_dataset: self, c4, wikitext2, a file, a folder or a Hub data set id"
     )
+    varied_text: bool = flag_field(True, "with self: chats and seeded rows too, and not only plain samples")
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
     num_samples: int | None = flag_field(None, "the most rows to train on (as many as the updates can use)")
     seq_len: int | None = flag_field(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
@@ -90,10 +95,16 @@ class LadderDistillationArguments(TrainingArguments):
     logging_steps: float = flag_field(10, "updates between logs")
     save_steps: float = flag_field(200, "updates between checkpoints")
     save_total_limit: int | None = flag_field(2, "the most checkpoints to keep")
+    use_cpu: bool = flag_field(False, "use the CPU even if there is a GPU")
     hub_strategy: str = flag_field("end", "only the finished family is pushed", choices=("end",))
 
     def __post_init__(self) -> None:
         self._check_own()
+        has_other_device = torch.accelerator.is_available() or torch.backends.mps.is_available()
+        if has_other_device and not torch.cuda.is_available() and not self.use_cpu:
+            # Apple's GPUs, for one, have no float64, in which the losses are summed.
+            logger.warning("Distillation runs on CUDA devices and CPUs only, so it will use the CPU.")
+            self.use_cpu = True
         super().__post_init__()
         try:
             optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)

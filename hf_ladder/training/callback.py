@@ -1,7 +1,9 @@
 """`LadderCallback`: fine-tuning that keeps a rung's zeros."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -57,12 +59,14 @@ class LadderCallback(TrainerCallback):
         #: Packed, and only this process's part of a sharded parameter.
         self._masks: dict[str, Tensor] = {}
         self._hooks = ExitStack()
+        self._is_training: Callable[[], bool] = lambda: False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         check_strategy(AcceleratorState())
         check_dense_runtime(model)
         self._schedule = self._checked_schedule(args, state, model)
         self._masks = {}
+        self._is_training = partial(_is_inside_train, threading.get_ident(), state)
         passed = [sparsity for step, sparsity in self._schedule.items() if step <= state.global_step]
         if self._config is not None and passed:
             # On resuming, the checkpoint's zeros already make up this sparsity, so nothing more is removed.
@@ -140,9 +144,11 @@ class LadderCallback(TrainerCallback):
         if not hasattr(model, "ladder") or model.ladder.sparsity != sparsity:
             pruner = LadderPruner(replace(self._config, sparsities=(sparsity,)), progress_bar=False)
             with without_autocast(model):
-                pruner.prune(model, self._calibration_data, getattr(tokenizer, "tokenizer", tokenizer))
+                pruner.prune(
+                    model, self._calibration_data, getattr(tokenizer, "tokenizer", tokenizer), dense_model=False
+                )
         if earlier is not None:
-            model.ladder.report["model"] = earlier.report["model"]
+            model.ladder.report["model"], model.ladder.original = earlier.report["model"], earlier.original
         model.ladder.report["fine_tuned"] = True
         self._stand_on(model, sparsity)
 
@@ -167,6 +173,9 @@ class LadderCallback(TrainerCallback):
         self._zero_masked(model, frozen_too=True)
 
     def _masked(self, name: str, tensor: Tensor) -> Tensor:
+        if not self._is_training():  # Trainer tells no callback of Ctrl-C or an error, so the hooks find out here
+            self._hooks.close()
+            return tensor
         return tensor.masked_fill(~unpack(self._masks[name], tensor.shape), 0)
 
     def _zero_masked(self, model: Any, frozen_too: bool = False) -> None:
@@ -182,3 +191,13 @@ class LadderCallback(TrainerCallback):
         for name, bits in self._masks.items():
             weight = local(parameters[name])
             weight.masked_fill_(unpack(bits, weight.shape) & (weight == 0), torch.finfo(weight.dtype).tiny)
+
+
+def _is_inside_train(thread: int, state: Any) -> bool:
+    """Whether the thread is still in the `train` call that has this `state`. A GPU's backward pass has its own."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        if frame.f_code.co_name == "train" and getattr(frame.f_locals.get("self"), "state", None) is state:
+            return True
+        frame = frame.f_back
+    return False

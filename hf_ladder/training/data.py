@@ -31,6 +31,7 @@ from ..errors import LadderError
 from ..progress import Meter, ProgressBar
 from ..seeds import keyed_generator
 from .arguments import LadderDistillationArguments
+from .results import CHECKPOINT_FOLDER
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +47,12 @@ _GENERATED_ROWS = 512
 #: With few prompts, each is answered this many times at most.
 _ANSWERS_PER_PROMPT = 4
 _ROWS_FOR_EPOCHS = 100_000
-_ROWS_FILE = "ladder/rows.safetensors"
+_ROWS_FILE = f"{CHECKPOINT_FOLDER}/rows.safetensors"
 
 
 class RowsDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
     def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+        self._rows, self.ids = rows, rows.ids
         self._has_prompts = bool(rows.is_prompt.any())
 
     def __len__(self) -> int:
@@ -132,7 +133,7 @@ def prepare_data(
 def _without(rows: Rows, documents: list[int] | None, held_out: Rows, their_documents: set[int]) -> Rows:
     """A table may hold a row twice, and C4's windows overlap within a document."""
     taken = {row.numpy().tobytes() for row in held_out.ids}
-    pairs = zip(rows.ids, documents or [None] * len(rows), strict=True)
+    pairs = zip(rows.ids, documents or [-1] * len(rows), strict=True)
     rows = rows[[row.numpy().tobytes() not in taken and document not in their_documents for row, document in pairs]]
     if not len(rows):
         raise LadderError("No row is left to train on once some are held out: give more data, or keep_best=False.")
@@ -146,7 +147,7 @@ class _Reader:
         self, teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, ranks: Ranks
     ) -> None:
         self._teacher, self._tokenizer, self._args, self._ranks = teacher, tokenizer, args, ranks
-        self.length = self._checked_length(None)
+        self.length = args.seq_len or self._checked_length(None)
         self.has_written = False
         self._given = hashlib.sha256()
 
@@ -157,6 +158,7 @@ class _Reader:
     def read(self, source: Any, count: int, spare: int, seed: int) -> Calibration:
         """At most `count` rows, and `spare` more."""
         if is_self(source):
+            self._checked_length(source)
             return Calibration(self._write(count + spare, seed, None), {"source": "self"})
         table = _ready_rows(choose_split(source, "train"), self._args, count + spare)
         source = source if table is None else table
@@ -209,9 +211,11 @@ class _Reader:
         with closing(self._bar(count * self.length)) as bar:
             author = Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, bar.meter)
             try:
-                if prompts is None:
+                if prompts is not None:
+                    return author.answers(prompts, count, self.length)
+                if self._args.varied_text:
                     return training_text(author, count, self.length)
-                return author.answers(prompts, count, self.length)
+                return author.from_start_token(count, self.length)
             except CannotWrite as error:
                 raise LadderError(f"{error} Give it text, or chats with their answers, instead.") from error
 

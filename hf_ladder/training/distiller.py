@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ from ..access.sharding import check_strategy
 from ..errors import LadderError
 from ..family.manifest import MANIFEST_FILE
 from ..family.report import with_held_out_kl, without_scores
+from ..family.staging import write_errors
 from ..linalg import quick_products
 from ..outputs.saving import check_destination
 from .arguments import PAPER, LadderDistillationArguments
@@ -32,7 +34,7 @@ from .choices import chosen_rungs, settle_length, trained_names, trains_shared_v
 from .data import IGNORED, RowsDataset, prepare_data
 from .plan import DEFAULT_RATE, Plan
 from .results import Results, check_students
-from .resuming import find_checkpoint, resumed_ledger
+from .resuming import find_checkpoint, require_no_foreign_checkpoints, resumed_ledger
 from .session import Session
 from .student import detached_copy, lent
 from .teacher import find_teacher, teaching
@@ -84,6 +86,8 @@ class LadderDistiller(Trainer):
         if args.push_to_hub and len(self.models) > 1:
             raise LadderError(_ONE_REPO_EACH)
         first = self.models[0]
+        if args.save_strategy != "no":
+            require_no_foreign_checkpoints(Path(args.output_dir))
         self._ranks = Ranks.launched(on_cpu=args.device.type == "cpu")
         self._rungs = chosen_rungs(self.models, args)
         self._shared = trains_shared_values(self.models, args)
@@ -236,6 +240,18 @@ class LadderDistiller(Trainer):
             repo = args.hub_model_id or Path(args.output_dir).absolute().name
             return self.models[0].ladder.push_to_hub(repo, commit_message=commit_message, **options)
         return None
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The run itself is worth more than its insurance, so a full disk does not end it."""
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        try:
+            with write_errors(folder):
+                super()._save_checkpoint(*args, **kwargs)
+        except (OSError, RuntimeError) as error:  # torch.save raises the latter
+            if self.is_fsdp_enabled:  # the other processes are waiting for this one's shards
+                raise
+            logger.warning("No checkpoint could be written to %s; the run goes on: %s", folder, error)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """A checkpoint's weights, under the names that resuming looks for. Trainer would also pickle the Hub token."""

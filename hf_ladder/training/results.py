@@ -20,7 +20,7 @@ from ..family.files import read_shards, write_shards
 from ..store import Tensors, Workspace
 
 SHARED = "shared"
-_FOLDER, _INDEX_FILE = "ladder", "distillation.json"
+CHECKPOINT_FOLDER, _INDEX_FILE = "ladder", "distillation.json"
 
 
 def check_students(models: Sequence[Any]) -> None:
@@ -115,14 +115,14 @@ class Results:
         return builder.build(self._device), base
 
     def save(self, checkpoint: str | os.PathLike[str], ledger: dict[str, Any]) -> None:
-        folder = Path(checkpoint, _FOLDER)
+        folder = Path(checkpoint, CHECKPOINT_FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         files = {key: write_shards(folder, f"kept-{key}", kept.items()) for key, kept in self._kept.items()}
         (folder / _INDEX_FILE).write_text(json.dumps({"ledger": ledger, "files": files}), encoding="utf-8")
 
     def restore(self, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
         """Returns the ledger that was saved."""
-        folder = Path(checkpoint, _FOLDER)
+        folder = Path(checkpoint, CHECKPOINT_FOLDER)
         if not (folder / _INDEX_FILE).is_file():
             raise LadderError(f"{checkpoint} is not a checkpoint of a distillation.")
         index = json.loads((folder / _INDEX_FILE).read_bytes())

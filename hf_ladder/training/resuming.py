@@ -3,7 +3,18 @@
 from pathlib import Path
 
 from ..errors import LadderError
+from .results import CHECKPOINT_FOLDER
 from .session import Ledger, Session
+
+
+def require_no_foreign_checkpoints(folder: Path) -> None:
+    """Trainer writes over, and deletes, any `checkpoint-*` in its output folder."""
+    for checkpoint in sorted(folder.glob("checkpoint-[0-9]*")):
+        if not (checkpoint / CHECKPOINT_FOLDER).is_dir() and any(checkpoint.glob("*")):
+            raise LadderError(
+                f"{checkpoint} is not from a distillation, and this one's checkpoints would replace it. Choose "
+                "another output folder, or write no checkpoints, with save_strategy='no'."
+            )
 
 
 def find_checkpoint(wanted: str | bool | None, folder: str) -> str | None:
@@ -16,7 +27,11 @@ def find_checkpoint(wanted: str | bool | None, folder: str) -> str | None:
 
 def last_checkpoint(folder: Path, after: float = 0) -> str | None:
     """Trainer writes its state last, so a checkpoint that was cut short has none."""
-    states = [path for path in folder.glob("checkpoint-[0-9]*/trainer_state.json") if path.stat().st_mtime > after]
+    states = [
+        path
+        for path in folder.glob("checkpoint-[0-9]*/trainer_state.json")
+        if path.with_name(CHECKPOINT_FOLDER).is_dir() and path.stat().st_mtime > after
+    ]
     return str(max(states, key=lambda path: path.stat().st_mtime).parent) if states else None
 
 

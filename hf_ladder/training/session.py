@@ -15,6 +15,7 @@ from ..access.calibration.batch import Kinds, Rows
 from ..access.comparison import HeldOut, Predictions, counted_positions, score_positions
 from ..access.heads import LinearHead, find_head, run_to_head
 from ..access.objective import SAMPLED_VOCABULARY, Reference, head_is_costly
+from ..access.placement import input_device
 from ..access.ranks import Ranks
 from ..access.sharding import assign, parameters_at_rest, whole
 from ..errors import LadderError
@@ -64,6 +65,8 @@ class Session:
         self._vectors = [name for name in self._trained if student.get_parameter(name).ndim < 2]
         with torch.no_grad():
             head, self._teacher_head = find_head(student.eval()), find_head(teacher)
+        if isinstance(self._teacher_head, LinearHead):  # a device map may have put it elsewhere
+            self._teacher_head = self._teacher_head.to(args.device)
         is_fixed = not student.get_output_embeddings().weight.requires_grad
         #: Any other head has to run in the model, on all the tokens.
         self._head = head.to(args.device) if isinstance(head, LinearHead) and is_fixed else None
@@ -117,6 +120,7 @@ class Session:
         with self._masker.masking(self.results.bits(rung)):
             yield
 
+    @torch.no_grad()
     def take_shortcuts(self, rows: Tensor) -> None:
         """`rows` are some training rows."""
         if self._head is None or self._head.width < 2 * SAMPLED_VOCABULARY:
@@ -127,6 +131,7 @@ class Session:
         samples = self._args.temperature == 1 and head_is_costly(self._head.weight.numel(), targets)
         self._cheap = CheapHeads(self._head, Reference(self._teacher_head, hidden), rows, samples, self._args.seed)
 
+    @torch.no_grad()
     def teach(self, ids: Tensor, update: int) -> Lesson:
         heads = self._cheap.draw(update, self._ranks.index) if self._cheap else (self._head, self._teacher_head)
         return heads[0], Reference(heads[1], self._teach(ids).hidden)
@@ -185,7 +190,7 @@ class Session:
 
     def _teach(self, ids: Tensor) -> Reference:
         with torch.no_grad():
-            hidden = run_to_head(self._teacher, ids.to(self._teacher.device))[0]
+            hidden = run_to_head(self._teacher, ids.to(input_device(self._teacher)))[0]
         return Reference(self._teacher_head, hidden.to(ids.device))
 
     def _predict(self, wrapped: nn.Module, ids: Tensor, head: LinearHead | None) -> tuple[Predictions, Tensor | float]:

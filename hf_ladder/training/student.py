@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..access.borrowing import without_hub_kernels
 from ..access.layout import find_blocks
 from ..bits import unpack
 
@@ -25,7 +26,7 @@ def lent(model: PreTrainedModel, trained: Collection[str], device: torch.device)
 
     In a 16-bit dtype most updates would be rounded away. Dropout is off: the teacher has none to imitate.
     """
-    with ExitStack() as undo:
+    with without_hub_kernels(model), ExitStack() as undo:
         own = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
         for name, tensor in chain(model.named_parameters(), model.named_buffers()):
             undo.callback(_give_back, tensor, own.get(name, tensor.data), tensor.device, tensor.requires_grad)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..access.borrowing import swapped_data, working_dtype
-from ..access.calibration import find_tokenizer
+from ..access.borrowing import swapped_data, without_hub_kernels, working_dtype
+from ..access.calibration import tokenizer_of
 from ..access.checks import check_model
 from ..errors import LadderError
 from ..loading import find_base_model, load_dense
@@ -28,7 +28,7 @@ def find_teacher(teacher: Any, student: PreTrainedModel) -> PreTrainedModel:
     if theirs != ours:
         raise LadderError(f"The teacher has a vocabulary of {theirs} tokens, but the family has {ours}.")
     own = student.ladder.tokenizer
-    if own is not None and (other := find_tokenizer(teacher.name_or_path)) is not None:
+    if own is not None and (other := tokenizer_of(teacher)) is not None:
         ids = own.get_vocab()
         if clash := next((token for token, number in other.get_vocab().items() if ids.get(token) != number), None):
             raise LadderError(f"The teacher has another vocabulary than the family: they differ on {clash!r}.")
@@ -42,7 +42,7 @@ def teaching(teacher: PreTrainedModel, device: torch.device) -> Iterator[None]:
     if not hasattr(teacher, "hf_device_map"):
         tensors = chain(teacher.parameters(), teacher.buffers())
         swaps = [(tensor, device, working_dtype(tensor.dtype, device)) for tensor in tensors]
-    with swapped_data(swaps), ExitStack() as undo:
+    with without_hub_kernels(teacher), swapped_data(swaps), ExitStack() as undo:
         for module in teacher.modules():
             undo.callback(setattr, module, "training", module.training)
         teacher.eval()

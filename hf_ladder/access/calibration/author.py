@@ -1,5 +1,6 @@
 """The kinds of text that a model writes for itself: plain text, chats, and samples seeded across its vocabulary."""
 
+import math
 import random
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,21 +17,25 @@ from ...progress import Meter
 from ...seeds import keyed_random, keyed_uniforms
 from ..heads import run_to_head
 from ..layout import context_length
+from ..placement import input_device
 from ..ranks import ALONE, Ranks
 from .batch import Kinds, Rows
 from .chats import ChatFormat, converse, find_chat_format
-from .rare_tokens import find_rare_tokens, tokens_to_scan, with_rare_tokens
+from .rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
 from .vocabulary import SIGNS, WORDS, Groups, draw_seeds, first_token, group_tokens, special_tokens, start_tokens
-from .writer import ROWS_AT_ONCE, Script, Writer, go_on_from
+from .writer import ROWS_AT_ONCE, Sample, Script, Writer, go_on_from
 
 #: A seeded sample soon drifts back to the model's usual text, so a row is made of several short ones.
 _SEEDED_TOKENS = 64
+#: Added to the logits of the seed's group, which delays that drift. With much more, samples are no longer text.
+_GROUP_FAVOUR = 2.0
 #: Samples in a row of plain text. Short ones are quicker to write and more varied, but teach less of long contexts.
 _TEXT_PIECES = 2
 #: A model with fewer parameters has a small cache, and writes more rows at once.
 _SMALL_MODEL = 500_000_000
 #: A continuation starts from this many tokens of the user's data.
 _SNIPPET_TOKENS = 16
+_CHARACTERS_PER_RARE_TOKEN = 2
 _HELD_OUT_SAMPLES = 8
 _HELD_OUT_LENGTHS = (128, 256, 512)
 #: About, for planning.
@@ -110,20 +115,25 @@ class Author:
 
         def run(ids: Tensor) -> Tensor:
             self._meter.count("scan", ids.numel() * self._ranks.count)
-            return run_to_head(self._model, ids.to(self._model.device))[0]
+            return run_to_head(self._model, ids.to(input_device(self._model)))[0]
 
         draws = self._draws("rare")
         tokens = tokens_to_scan(self._groups, max(scanned_tokens, len(self._groups)), draws)
-        with quick_products(self._model.device):
+        with quick_products(input_device(self._model)):
             rare = find_rare_tokens(tokens, self._start, text.shape[1], run, self._ranks)
-        return with_rare_tokens(text, rare, count, draws)
+        pieces = rare[:, None].tolist()
+        if self._tokenizer is not None:
+            characters = split_characters(self._tokenizer, _CHARACTERS_PER_RARE_TOKEN * len(rare), draws)
+            pieces += [tokens for tokens in characters if max(tokens) < self._vocabulary]
+        return with_pieces(text, pieces, count, draws)
 
     def held_out(self) -> Kinds:
         """A few samples of each kind of text that a user may care about, to measure a rung on."""
         count, groups = _HELD_OUT_SAMPLES, self._groups
         # They are as short as the chat template allows.
         length = next((each for each in _HELD_OUT_LENGTHS if self.chat_format(each)), _HELD_OUT_LENGTHS[0])
-        length = min(length, context_length(self._model.config) or length)
+        # Some models count their positions from two, and so take two tokens fewer than their config says.
+        length = max(2, min(length, (context_length(self._model.config) or length + 2) - 2))
         scripts = {"plain text": self._text_scripts(count, "text")}
         if form := self.chat_format(length):
             scripts["chat"] = [converse(form, length) for _ in range(count)]
@@ -155,9 +165,10 @@ class Author:
             return ()
         return tuple(sorted({form.closing[0], *form.end_tokens} & special_tokens(self._tokenizer)))
 
-    def _go_on_from(self, tokens: list[int]) -> Script:
-        """A chat model would soon end the text as if it were a turn, and chat from there on."""
-        return go_on_from(self._start + tokens, avoiding=self._turn_endings)
+    def _go_on_from(self, tokens: list[int], favoured: Tensor | None = None) -> Script:
+        # Left to itself, a chat model would soon end the text as if it were a turn, and chat from there on.
+        sample = Sample(endings=self._turn_endings, bonus=-math.inf, favoured=favoured, favour=_GROUP_FAVOUR)
+        return go_on_from(self._start + tokens, sample)
 
     def _text_scripts(self, count: int, kind: str) -> list[Script]:
         """Every other sample starts from a word. A chat model's all do, since its start token leads to a chat."""
@@ -172,7 +183,11 @@ class Author:
         return scripts
 
     def _seeded_scripts(self, groups: Groups, count: int, kind: str) -> list[Script]:
-        return [self._go_on_from(seed) for seed in draw_seeds(groups, count, self._draws(kind))]
+        members = {name: torch.tensor(tokens, device=input_device(self._model)) for name, tokens in groups.items()}
+        members.pop(SIGNS, None)  # code needs its words
+        return [
+            self._go_on_from(seed, members.get(name)) for name, seed in draw_seeds(groups, count, self._draws(kind))
+        ]
 
     def _draws(self, kind: str) -> random.Random:
         return keyed_random(self._seed, self._purpose, kind)
@@ -187,5 +202,5 @@ class Author:
         most = ROWS_AT_ONCE * pieces * (2 if self._model.num_parameters() < _SMALL_MODEL else 1)
         batches = -(-len(scripts) // (most * self._ranks.count))
         at_once = -(-len(scripts) // (batches * self._ranks.count))  # so that the last batch is no small remainder
-        with quick_products(self._model.device):
+        with quick_products(input_device(self._model)):
             return self._writer.write(scripts, length, self._purpose, kind, at_once=at_once)

@@ -20,7 +20,7 @@ VOCABULARY_SHARE = 1 / 4
 #: Of those, the ones with rare tokens put in.
 _RARE_SHARE = 0.4
 #: The scan for rare tokens reads at most this share of the tokens that the run has in all.
-SCAN_SHARE = 1 / 2
+SCAN_SHARE = 1 / 3
 _SHORTEST_CHAT = 128
 #: A small set is filled up to this many rows or tokens, since the statistics are short of data below that.
 _FULL_ROWS, _FULL_TOKENS = 160, 40_960

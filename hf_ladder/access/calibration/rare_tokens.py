@@ -5,7 +5,11 @@ those weights go first, and the pruned model can then be wrong there by hundreds
 """
 
 import random
+import unicodedata
 from collections.abc import Callable
+from functools import cache
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +20,10 @@ from .vocabulary import Groups
 
 #: How many of the most unusual tokens are kept. With more, each would be seen less often.
 _KEPT_TOKENS = 512
-#: The share of a row's tokens that is swapped for them. With more, they would no longer stand in ordinary text.
-_SWAPPED_SHARE = 1 / 8
+#: The most tokens of ordinary text between two rare ones. With less, they would no longer stand in ordinary text.
+_LONGEST_GAP = 6
+#: Unicode's first plane past ASCII, and the emoji.
+_CODE_POINTS = (range(0xA1, 0xD800), range(0xF900, 0x10000), range(0x1F000, 0x1FB00))
 
 #: Gives the head's input for some rows of token ids.
 HeadInputs = Callable[[Tensor], Tensor]
@@ -47,10 +53,28 @@ def find_rare_tokens(tokens: list[int], start: list[int], length: int, run: Head
     return table.flatten()[furthest[:_KEPT_TOKENS]]
 
 
-def with_rare_tokens(text: Tensor, rare: Tensor, count: int, draws: random.Random) -> Rows:
-    """Copies of `count` rows of `text`, with some tokens swapped for the `rare` ones, each in turn."""
-    ids = text[draws.choices(range(len(text)), k=count)]
-    places = [(row, column) for row in range(count) for column in range(1, ids.shape[1])]
-    chosen = torch.tensor(draws.sample(places, max(1, round(len(places) * _SWAPPED_SHARE))))
-    ids[chosen[:, 0], chosen[:, 1]] = rare[torch.arange(len(chosen)) % len(rare)]
+def split_characters(tokenizer: Any, count: int, draws: random.Random) -> list[list[int]]:
+    """The tokens of up to `count` characters that take several. A byte's part depends on the bytes before it."""
+    letters, signs = _characters()
+    chosen = [draws.choice(["", " "]) + draws.choice(draws.choice([letters, signs])) for _ in range(count)]
+    return [tokens for tokens in tokenizer(chosen, add_special_tokens=False)["input_ids"] if len(tokens) > 1]
+
+
+@cache
+def _characters() -> tuple[list[str], list[str]]:
+    """The letters of all scripts, and the signs. Uniform draws from both together would be nearly all Chinese."""
+    kinds = {chr(point): unicodedata.category(chr(point))[0] for points in _CODE_POINTS for point in points}
+    return [each for each in kinds if kinds[each] in "LM"], [each for each in kinds if kinds[each] in "SPN"]
+
+
+def with_pieces(text: Tensor, pieces: list[list[int]], count: int, draws: random.Random) -> Rows:
+    """Copies of `count` rows of `text`, with the `pieces` written over them here and there, each in turn."""
+    ids, length = text[draws.choices(range(len(text)), k=count)], text.shape[1]
+    upcoming = cycle(draws.sample(pieces, len(pieces)))
+    for row in ids:
+        place = min(length - 1, draws.randint(1, _LONGEST_GAP))
+        while place < length:
+            piece = next(upcoming)[: length - place]
+            row[place : place + len(piece)] = torch.tensor(piece)
+            place += len(piece) + draws.randint(0, _LONGEST_GAP)
     return Rows.plain(ids)

@@ -92,7 +92,7 @@ def _from_exchange(fields: Mapping[str, Any]) -> Document:
     prompt, context, answer = first_of(_PROMPTS), first_of(_CONTEXTS), first_of(_ANSWERS)
     if isinstance(prompt, str) and context:
         prompt = f"{prompt}\n\n{context}".strip()
-    messages = []
+    messages: list[dict[str, Any]] = []
     for role, value in (("user", prompt), ("assistant", answer)):
         part = _from_value(str(value) if isinstance(value, int | float) else value)
         if isinstance(part, Chat):

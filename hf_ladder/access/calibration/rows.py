@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ...config import LadderPruningConfig
 from ...errors import LadderError
+from ..checkpoint_files import loaded_commit
 from ..layout import context_length
 from .batch import Rows
 from .c4 import sample_c4
@@ -103,6 +104,11 @@ def check_vocabulary(model: PreTrainedModel, rows: Tensor) -> None:
             f"Token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
             "Is the tokenizer the model's own?"
         )
+
+
+def tokenizer_of(model: PreTrainedModel) -> Any:
+    """The tokenizer that was saved with a model, at the commit that the model came from."""
+    return find_tokenizer(model.config.name_or_path, revision=loaded_commit(model))
 
 
 def find_tokenizer(name: str, **options: Any) -> Any:

@@ -41,7 +41,7 @@ def open_source(
         else:
             documents = _documents(chain.from_iterable(map(read_records, _some_files(path, seed))), column)
             return documents if seed is None else _shuffled(documents, seed, held)
-    table = choose_split(data, split)
+    table: Any = choose_split(data, split)
     if not isinstance(table, Iterable) or isinstance(table, bytes) or hasattr(table, "iloc"):
         raise LadderError(
             f"The data cannot be a {type(data).__name__}. Give token ids, a list of strings, a "
@@ -52,8 +52,11 @@ def open_source(
         return _documents(table, column)
     if isinstance(data, list | tuple):
         return _shuffled(_documents(table, column), seed, held)
-    order = random.Random(seed).sample(range(len(table)), len(table))
-    return _documents((table[index] for index in order), column)
+    return _documents(_in_random_order(table, seed), column)
+
+
+def _in_random_order(table: Any, seed: int) -> Iterator[Any]:
+    return (table[index] for index in random.Random(seed).sample(range(len(table)), len(table)))
 
 
 def _documents(records: Iterable[Any], column: str | None) -> Iterator[Document]:

@@ -68,12 +68,13 @@ def end_tokens(model: PreTrainedModel, tokenizer: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in tokens if token is not None and 0 <= token < vocabulary))
 
 
-def draw_seeds(groups: Groups, count: int, draws: random.Random) -> list[list[int]]:
-    """`count` pairs of tokens, each from one group. Every group gets its share, and not just the chance of it."""
-    members = draws.sample(list(groups.values()), len(groups))
-    weights = torch.tensor([round(1000 * len(tokens) ** _SIZE_POWER) for tokens in members])
-    shares = apportion(count, weights).tolist()
-    seeds = [draws.choices(tokens, k=2) for tokens, share in zip(members, shares, strict=True) for _ in range(share)]
+def draw_seeds(groups: Groups, count: int, draws: random.Random) -> list[tuple[str, list[int]]]:
+    """`count` times a group's name and two of its tokens. Every group gets its share, and not just the chance of it."""
+    names = draws.sample(list(groups), len(groups))
+    weights = torch.tensor([round(1000 * len(groups[name]) ** _SIZE_POWER) for name in names])
+    seeds = []
+    for name, share in zip(names, apportion(count, weights).tolist(), strict=True):
+        seeds += [(name, draws.choices(groups[name], k=2)) for _ in range(share)]
     return draws.sample(seeds, count)
 
 

@@ -1,6 +1,5 @@
 """Having a model write rows of tokens, each by a script that mixes given tokens with sampled ones."""
 
-import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from ...errors import LadderError
 from ...seeds import keyed_uniforms
 from ..borrowing import swapped_generation_config
 from ..heads import draw
+from ..placement import input_device
 from ..ranks import ALONE, Ranks
 from ..statistics import require_finite
 from .batch import Rows
@@ -29,9 +29,14 @@ class Sample:
     endings: tuple[int, ...] = ()
     #: Added to their logits.
     bonus: float = 0.0
+    #: Tokens whose logits are raised by `favour`.
+    favoured: Tensor | None = None
+    favour: float = 0.0
     #: Whether the model is writing in a user's place.
     is_prompt: bool = False
 
+
+_PLAIN = Sample()
 
 #: Yields, for each position without end, a token or a `Sample`. It is sent the token that was written.
 Script = Generator[int | Sample, int, None]
@@ -46,10 +51,9 @@ def give(tokens: Sequence[int]) -> Script:
         yield token
 
 
-def go_on_from(prompt: Sequence[int], avoiding: tuple[int, ...] = ()) -> Script:
-    """Plain samples. They run on past an end token, so no row needs padding."""
+def go_on_from(prompt: Sequence[int], sample: Sample = _PLAIN) -> Script:
+    """Samples that run on past an end token, so no row needs padding."""
     yield from give(prompt)
-    sample = Sample(endings=avoiding, bonus=-math.inf)
     while True:
         yield sample
 
@@ -69,14 +73,14 @@ class Writer:
         own = self.ranks.share(torch.arange(len(scripts)))
         for start in range(0, len(own), at_once):
             numbers = own[start : start + at_once]
-            uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(self.model.device)
+            uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))
             director = _Director([scripts[number] for number in numbers], uniforms, self.on_tokens)
             rows[numbers] = self._generate(director, length)
             is_prompt[numbers] = torch.tensor(director.is_prompt).T.long()
         return Rows(self.ranks.sum(rows), self.ranks.sum(is_prompt).bool())
 
     def _generate(self, director: "_Director", length: int) -> Tensor:
-        prompt = director.prompt(length - 1).to(self.model.device)
+        prompt = director.prompt(length - 1).to(input_device(self.model))
         # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
         settings = GenerationConfig(max_new_tokens=length - prompt.shape[1], use_cache=True)
         processors = LogitsProcessorList([director])
@@ -113,15 +117,18 @@ class _Director:
         return torch.tensor(columns).T.contiguous()
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        uniforms = self._uniforms[:, ids.shape[1]].to(scores.device)
         samples = {row: request for row, request in enumerate(self._requests) if isinstance(request, Sample)}
         for row, sample in samples.items():
             if sample.temperature != 1:
                 scores[row] /= sample.temperature
             for token in sample.endings:
                 scores[row, token] += sample.bonus
+            if sample.favoured is not None:
+                scores[row, sample.favoured] += sample.favour
         probabilities = scores.softmax(-1)
         require_finite(probabilities, "The model's predictions")
-        drawn = draw(probabilities, self._uniforms[:, ids.shape[1]]).tolist()
+        drawn = draw(probabilities, uniforms).tolist()
         picks = [_pick(request, token) for request, token in zip(self._requests, drawn, strict=True)]
         self._advance(picks)
         return scores.zero_().scatter_(1, torch.tensor(picks, device=scores.device)[:, None], 1.0)

@@ -1,0 +1,117 @@
+"""Reading, from the checkpoint that a model was loaded from, what the model itself does not hold."""
+
+import json
+import logging
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from huggingface_hub import HfApi, constants, hf_hub_download
+from transformers import CONFIG_NAME, PreTrainedModel
+
+from ..errors import LadderError
+from ..family.original import Original, is_carried
+from ..source import HUB_ERRORS, Source
+from .checkpoint_files import UNREADABLE, cached_folder, has_same_weights, loaded_commit, map_tensors
+from .origin import local_namesakes
+from .placement import real_tensors
+from .tensor_names import NameMap
+
+logger = logging.getLogger(__name__)
+
+#: Keys under which transformers has written a local path into a config.
+_PATH_KEYS = ("name_or_path", "_file")
+
+
+def read_original(model: PreTrainedModel) -> Original | None:
+    """Of a model that `from_pretrained` has loaded."""
+    name = model.config.name_or_path
+    if not name or getattr(model, "_weight_conversions", None) is None:
+        return None
+    original = _read(model, name, loaded_commit(model), must_match=False)
+    if original is None:
+        logger.warning(
+            "The checkpoint %s is not in the default cache or its folder, so the family will lack its licence and "
+            "processor files, and any tensors that were not loaded.",
+            name,
+        )
+    return original
+
+
+def recover_original(model: PreTrainedModel, origin: dict[str, Any]) -> Original | None:
+    """For a family that does not carry it, from a base that is on this machine. A namesake will not do."""
+    names = [origin["name"]] if origin["on_hub"] else local_namesakes(model, origin)
+    found = (_read(model, name, origin.get("revision"), must_match=True) for name in names)
+    return next((original for original in found if original is not None), None)
+
+
+def _read(model: PreTrainedModel, name: str, revision: str | None, must_match: bool) -> Original | None:
+    is_local = Path(name).is_dir()
+    if (folder := Path(name) if is_local else cached_folder(name, revision)) is None:
+        return None
+    try:
+        settings, tensors = json.loads((folder / CONFIG_NAME).read_bytes()), map_tensors(folder)
+    except UNREADABLE:
+        return None
+    if not tensors or not _is_same_architecture(settings, model):
+        return None
+    # A quantised checkpoint's tensors are codes and scales, which the dequantised model has no use for.
+    tensors = {} if settings.get("quantization_config") else tensors
+    names = NameMap(model, list(tensors))
+    # Pruning leaves the embeddings as they were.
+    if must_match and not has_same_weights(model, tensors, real_tensors(model.get_input_embeddings())["weight"]):
+        return None
+    if not is_local:
+        _download_small_files(name, folder.name)
+    files, unloaded = _read_files(folder, is_local), {key: tensors[key] for key in names.unloaded}
+    return Original(tuple(tensors), partial(dict, files), partial(dict, unloaded))
+
+
+def _is_same_architecture(settings: dict[str, Any], model: PreTrainedModel) -> bool:
+    """A model may have been loaded from a subfolder, or with fewer layers than the checkpoint has."""
+    text = settings.get("text_config") or settings
+    layers = text.get("num_hidden_layers")
+    if layers is not None and layers != getattr(model.config.get_text_config(), "num_hidden_layers", layers):
+        return False
+    return model.config.model_type in (settings.get("model_type"), text.get("model_type"))
+
+
+def _download_small_files(repo: str, commit: str) -> None:
+    """Loading a model fetches neither its licence nor its processor."""
+    try:
+        for name in filter(is_carried, HfApi().list_repo_files(repo, revision=commit)):
+            hf_hub_download(repo, name, revision=commit)
+    except HUB_ERRORS as error:
+        reason = "the Hub is set to offline" if constants.HF_HUB_OFFLINE else str(error).splitlines()[0]
+        logger.warning("Of %s's licence and processor files, only those in the cache are kept: %s.", repo, reason)
+
+
+def _read_files(folder: Path, is_local: bool) -> dict[str, bytes]:
+    files, source = {}, Source(folder, {})
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*.jinja")]):
+        name = path.relative_to(folder).as_posix()
+        if not (is_carried(name) and path.is_file()):
+            continue
+        try:
+            content = source.require_inside(path).read_bytes()
+        except LadderError:
+            logger.warning("%s is a link to a file outside its folder, so the family does not carry it.", path)
+            continue
+        files[name] = _without_paths(content) if is_local and name.endswith("config.json") else content
+    return files
+
+
+def _without_paths(content: bytes) -> bytes:
+    def is_path(key: str, value: Any) -> bool:
+        if not (key.endswith(_PATH_KEYS) and isinstance(value, str)):
+            return False
+        return value.startswith(("/", "~", ".")) or PureWindowsPath(value).is_absolute() or value.count("/") > 1
+
+    def clean(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entries.items() if not is_path(key, value)}
+
+    try:
+        cleaned = json.loads(content, object_hook=clean)
+    except ValueError:
+        return content
+    return content if cleaned == json.loads(content) else (json.dumps(cleaned, indent=2) + "\n").encode()

@@ -1,0 +1,113 @@
+"""What needs CUDA devices, real or simulated. `.ci/run` names this file; plain `pytest` does not collect it."""
+
+import pytest
+import torch
+import transformers
+from accelerate import dispatch_model
+
+from hf_ladder import LadderDistiller, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
+from hf_ladder.cli import main
+
+from .distilling import arguments, distil
+from .test_coverage import chat_tokenizer, exchanges
+from .tiny import make_model, make_rows, prune, same_rungs
+
+assert torch.cuda.device_count() >= 2
+
+QUICK = {"allocation": "uniform", "backend": "magnitude"}
+BLOCKS = {"model.layers.0": 0, "model.layers.1": 1, "model.norm": 1, "model.rotary_emb": 0}
+MAPS = {
+    "two GPUs": BLOCKS | {"model.embed_tokens": 0, "lm_head": 1},
+    "offloaded ends": BLOCKS | {"model.embed_tokens": "cpu", "lm_head": "cpu"},
+}
+
+
+def spread(model, name):
+    return dispatch_model(model.cpu(), MAPS[name], main_device=0)
+
+
+def untied(architecture):
+    return make_model(architecture, tie_word_embeddings=False)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_commands_from_a_checkpoint_to_an_export(dtype, workspace, capsys):
+    for command in (
+        f"prune base --output family --sparsities 0.3 0.6 --num-samples 6 --dtype {dtype}",
+        "prune family --output further --sparsities 0.8 --calibration text.txt --seq-len 16",
+        "distill further --output distilled --max-steps 6 --num-samples 16 --bf16",
+        "eval distilled --data text.txt --seq-len 16 --max-windows 2 --generate --save",
+        "bench distilled --sparsities 0.8 --new-tokens 2 --repeats 1",
+        "export distilled --sparsity 0.8 --output plain",
+    ):
+        assert main(command.split()) == 0, capsys.readouterr().err
+    report = load_ladder("distilled").ladder.report
+    assert [run["device"] for run in report["runs"]] == [torch.cuda.get_device_name()] * 2
+    assert all(row["kl"] > 0 for row in report["evaluation"]["losses"][1:])
+
+
+@pytest.mark.parametrize("name", MAPS)
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_teacher_with_a_device_map_teaches_the_same(name, architecture, tmp_path):
+    students = [prune(untied(architecture), **QUICK) for _ in range(2)]
+    for student, teacher in zip(students, [untied(architecture), spread(untied(architecture), name)], strict=True):
+        distil(student, teacher, None, tmp_path, max_steps=4, num_samples=16)
+    assert same_rungs(*students)
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_a_model_with_a_device_map_is_pruned_and_scored_the_same(name):
+    config, found = LadderPruningConfig(sparsities=[0.5], num_samples=6), []
+    for place in (lambda model: model, lambda model: spread(model, name)):
+        model = apply_ladder(place(make_model()), config, tokenizer=chat_tokenizer())
+        results = evaluate_ladder(model, exchanges(3), dense_model=place(make_model()), generate=True)
+        found.append((model.ladder.report["rungs"], results.to_dict()))
+    assert found[0] == found[1]
+
+
+def test_no_logits_are_kept_for_a_backward_pass_that_never_comes(tmp_path):
+    student, saved = prune(make_model("gemma2"), **QUICK), []
+    distiller = LadderDistiller(student, make_model("gemma2"), arguments(tmp_path), make_rows(16))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda packed: packed):
+        distiller.evaluate()
+    assert not saved
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Stands in for the Hub's kernels: a norm that runs on CUDA alone, and has no backward pass."""
+
+    def cuda_only(module, hidden):
+        assert hidden.is_cuda
+        return type(module).forward(module, hidden).detach()
+
+    def kernelize(model, mode=None, kernel_config=None, **options):
+        for module in model.modules():
+            if "RMSNorm" in type(module).__name__:
+                vars(module).pop("forward", None)
+                if kernel_config is None and model.device.type == "cuda":
+                    module.forward = cuda_only.__get__(module)
+        model._use_kernels = kernel_config is None
+
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", kernelize)
+    monkeypatch.setattr(transformers.modeling_utils, "_kernels_enabled", lambda: True)
+    monkeypatch.setattr(transformers.integrations.hub_kernels, "register_kernel_mapping_transformers", lambda: None)
+
+
+def has_kernels(model):
+    return "forward" in vars(model.model.norm)
+
+
+def test_a_kernel_without_a_backward_pass_leaves_no_matrix_dense(kernels, workspace):
+    model = transformers.AutoModelForCausalLM.from_pretrained("base", device_map="cuda")
+    assert has_kernels(model)
+    assert len(prune(model).ladder.masks()) == 14
+    assert has_kernels(model)
+
+
+def test_our_own_loaders_fetch_no_kernels_and_a_distilled_model_runs_where_it_was(kernels, workspace):
+    assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
+    assert not has_kernels(load_ladder("family", device_map="cuda"))
+    for model in (load_ladder("family"), load_ladder("family", use_kernels=True)):
+        distil(model, None, make_rows(16), workspace / "out", max_steps=2)
+        assert model(make_rows()).logits.is_cpu
