@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .training.callback import LadderCallback
     from .training.distiller import LadderDistiller
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "METRIC_PATH",
     "Evaluation",

@@ -92,7 +92,10 @@ def test_the_token_on_which_the_model_is_unusual_is_found_and_put_into_text():
     model.get_input_embeddings().weight.data[3000, 0] = -40
     text = torch.full((4, 32), 9)
     with torch.no_grad():
-        rows = Author(model, None, 0, "test").rare_tokens(text, 80, 4096).ids
+        author = Author(model, None, 0, "test")
+        rare = author.rare_tokens(32, 4096)
+    assert rare[0] == 3000
+    rows = author.with_rare_tokens(text, rare, 80).ids
     assert 3000 in rows
     assert (rows == 9).float().mean() == pytest.approx(3 / 4, abs=0.08)
 

@@ -130,7 +130,7 @@ def _fast_search(job: Job, start: float, rungs: Sequence[float]) -> list[Work]:
             work["solve"] += round(ACCEPTED_SHARE * solves)
             work["probe"] += round(min(job.tokens, max(SLICE_SHARE * job.tokens, SLICE_TOKENS)))
         # A repair's length follows the KL, which is not known yet. This is how it grows on small models.
-        passes = min(config.repair_passes, then / (1 - then) / 2.5) if then >= 0.35 else 0
+        passes = min(config.repair_passes, 1.8 * then / (1.5 - then)) if then >= 0.35 else 0
         work["repair"] += round(passes * job.tokens)
         plan.append(work)
     return plan

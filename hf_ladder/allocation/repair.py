@@ -19,8 +19,8 @@ from ..linalg import matmul
 from ..seeds import keyed_generator
 from .state import SearchState
 
-#: A repair's length follows its KL, with a pass for this many nats. There is none where there is little to win back.
-_KL_PER_PASS = 0.6
+#: A repair's length grows with the root of its KL. There is none where there is little to win back.
+_KL_FOR_ONE_PASS = 0.35
 _NEGLIGIBLE_KL = 0.1
 _STEP_TOKENS = 256
 #: Steps of up to this size gain more, since the curvature is below what the diagonals give. But a few directions are
@@ -40,7 +40,7 @@ def repair(state: SearchState) -> None:
     before = _divergence(state, judge)
     if not before > _NEGLIGIBLE_KL:
         return
-    passes = min(state.config.repair_passes, round(before / _KL_PER_PASS, 2))
+    passes = min(state.config.repair_passes, round(math.sqrt(before / _KL_FOR_ONE_PASS), 2))
     for target in state.targets:
         undo[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
     for attempt in range(_ATTEMPTS):

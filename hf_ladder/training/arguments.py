@@ -83,7 +83,9 @@ class LadderDistillationArguments(TrainingArguments):
     seq_len: int | None = flag_field(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
     overwrite: bool = flag_field(False, "replace a family that is in output_dir")
 
-    num_train_epochs: float | None = flag_field(None, "passes over the rows (640 updates, in at most five passes)")
+    num_train_epochs: float | None = flag_field(
+        None, "passes over the rows (640 updates, in at most five passes, or two with self)"
+    )
     per_device_train_batch_size: int | None = flag_field(
         None, "rows in a training pass, on each device (2,048 tokens' worth)"
     )

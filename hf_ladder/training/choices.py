@@ -9,7 +9,7 @@ from ..access.layout import is_for_text, is_of_router
 from ..errors import LadderError
 from ..sparsity import find_rung
 from .arguments import LadderDistillationArguments
-from .data import DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS, batch_size, rows_per_update
+from .data import DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS, MAX_WRITTEN_EPOCHS, Data, batch_size, rows_per_update
 
 
 def chosen_rungs(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> list[float]:
@@ -40,11 +40,12 @@ def trained_names(model: PreTrainedModel, teacher: PreTrainedModel, args: Ladder
     return names
 
 
-def settle_length(args: LadderDistillationArguments, rows: int, length: int) -> None:
+def settle_length(args: LadderDistillationArguments, data: Data) -> None:
+    rows, length = data.training.ids.shape
     args.per_device_train_batch_size = batch_size(args, length)
     if args.dataloader_drop_last and rows < args.per_device_train_batch_size * args.world_size:
         raise LadderError(f"{rows} rows do not fill one batch, and dataloader_drop_last would drop them all.")
     if args.num_train_epochs is None:
-        args.num_train_epochs = MAX_DEFAULT_EPOCHS
+        epochs = args.num_train_epochs = MAX_WRITTEN_EPOCHS if data.source == "self" else MAX_DEFAULT_EPOCHS
         if args.max_steps < 0:
-            args.max_steps = min(DEFAULT_UPDATES, MAX_DEFAULT_EPOCHS * math.ceil(rows / rows_per_update(args, length)))
+            args.max_steps = min(DEFAULT_UPDATES, epochs * math.ceil(rows / rows_per_update(args, length)))

@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_UPDATES = 640
 MAX_DEFAULT_EPOCHS = 5
+#: Over what the teacher wrote. A longer run can have new rows instead, with `num_samples`.
+MAX_WRITTEN_EPOCHS = 2
 #: What transformers calls a label that is not trained on.
 IGNORED = -100
 _BATCH_TOKENS, _MAX_BATCH_ROWS = 2048, 8

@@ -96,7 +96,7 @@ class LadderDistiller(Trainer):
         tokenizer = first.ladder.tokenizer if processing_class is None else processing_class
         with teaching(self.teacher, args.device), torch.no_grad():
             self._data = prepare_data(self.teacher, tokenizer, args, train_dataset, eval_dataset, self._ranks)
-        settle_length(args, *self._data.training.ids.shape)
+        settle_length(args, self._data)
         self._scales_rate = args.learning_rate is None
         args.learning_rate = DEFAULT_RATE if self._scales_rate else args.learning_rate
         if args.n_gpu > 1:

@@ -110,8 +110,8 @@ class Author:
             scripts.append(self._go_on_from(given[sample % len(given), offset : offset + size].tolist()))
         return self._write_in_pieces(scripts, count, length, "continued")
 
-    def rare_tokens(self, text: Tensor, count: int, scanned_tokens: int) -> Rows:
-        """Some rows of `text` with the tokens put in on which the model is most unusual."""
+    def rare_tokens(self, length: int, scanned_tokens: int) -> Tensor:
+        """The tokens on which the model is most unusual, found in rows of this length."""
 
         def run(ids: Tensor) -> Tensor:
             self._meter.count("scan", ids.numel() * self._ranks.count)
@@ -120,12 +120,23 @@ class Author:
         draws = self._draws("rare")
         tokens = tokens_to_scan(self._groups, max(scanned_tokens, len(self._groups)), draws)
         with quick_products(input_device(self._model)):
-            rare = find_rare_tokens(tokens, self._start, text.shape[1], run, self._ranks)
+            return find_rare_tokens(tokens, self._start, length, run, self._ranks)
+
+    def with_rare_tokens(self, text: Tensor, rare: Tensor, count: int) -> Rows:
+        """Copies of some rows of `text`, with `rare` tokens and characters of several tokens put in."""
+        draws = self._draws("rare rows")
         pieces = rare[:, None].tolist()
         if self._tokenizer is not None:
             characters = split_characters(self._tokenizer, _CHARACTERS_PER_RARE_TOKEN * len(rare), draws)
             pieces += [tokens for tokens in characters if max(tokens) < self._vocabulary]
         return with_pieces(text, pieces, count, draws)
+
+    def starting_with(self, rare: Tensor, rows: Rows, kind: str) -> Rows:
+        """Every other row starts with a `rare` token. A first token has a part of its own, and a row has only one."""
+        ids = rows.ids.clone()
+        if not self._start:
+            ids[::2, 0] = rare[self._draws(f"{kind} starts").choices(range(len(rare)), k=len(ids[::2]))]
+        return Rows(ids, rows.is_prompt)
 
     def held_out(self) -> Kinds:
         """A few samples of each kind of text that a user may care about, to measure a rung on."""

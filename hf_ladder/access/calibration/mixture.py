@@ -66,8 +66,9 @@ def added_rows(author: Author, main: Rows, count: int, is_given: bool) -> Kinds:
     if plain := count - rare - _count(kinds):
         kinds["added text"] = author.text(plain, length, "added text")
     if rare:
-        text = Rows.join([main, *kinds.values()]).ids
-        kinds["rare tokens"] = author.rare_tokens(text, rare, round(total * length * SCAN_SHARE))
+        tokens = author.rare_tokens(length, round(total * length * SCAN_SHARE))
+        kinds["rare tokens"] = author.with_rare_tokens(Rows.join([main, *kinds.values()]).ids, tokens, rare)
+        kinds |= {kind: author.starting_with(tokens, rows, kind) for kind, rows in kinds.items() if kind != "chat"}
     return kinds
 
 
