@@ -10,8 +10,9 @@ import torch
 from transformers import PreTrainedModel
 
 from .access.checkpoint_files import loaded_commit
-from .access.origin import is_dense_origin, was_pruned_from_dense
-from .access.placement import head_device, real_tensors
+from .access.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
+from .access.placement import head_device, materialised, real_tensors
+from .access.targets import find_targets
 from .errors import LadderError
 from .loading import find_base_model, load_dense
 
@@ -101,6 +102,8 @@ def require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
         is_related = is_dense_origin(dense, model)
     else:
         is_related = _have_similar_embeddings(dense, model)
+    if is_related and (share := measured_sparsity(dense)) > CHANCE_ZEROS:
+        raise LadderError(f"{dense.name_or_path or 'The dense model given'} is not dense: {share:.1%} of it is zeros.")
     if not is_related:
         raise LadderError(
             f"{dense.name_or_path or 'The dense model given'} is not the model that this one was pruned from: it has "
@@ -118,3 +121,10 @@ def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) ->
         return False
     ours, theirs = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))
     return bool(torch.cosine_similarity(ours, theirs, dim=0) > _LEAST_SIMILARITY)
+
+
+def measured_sparsity(model: PreTrainedModel) -> float:
+    with materialised(model):
+        targets = find_targets(model)
+        kept = sum(int(target.parameter.count_nonzero()) for target in targets)
+    return round(1 - kept / sum(target.size for target in targets), 3)

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,27 @@ from transformers import PreTrainedModel
 from .access.calibration import tokenizer_of
 from .access.calibration.rows import check_vocabulary
 from .access.calibration.sources import is_local
+from .access.calibration.writer import CannotWrite
 from .access.checks import check_model
+from .access.comparison import HeldOut
 from .access.layout import context_length
-from .access.placement import materialised
-from .access.targets import find_targets
-from .dense_model import dense_counterpart
+from .dense_model import dense_counterpart, measured_sparsity
 from .errors import LadderError
 from .evaluation.corpora import PAPER_CORPORA, PAPER_WINDOW, Corpus, Cutting, read_corpus
 from .evaluation.generation import generation_scores
-from .evaluation.scoring import DensePredictions, corpus_scores, dense_head, scoring_mode
+from .evaluation.scoring import (
+    DensePredictions,
+    corpus_scores,
+    dense_head,
+    held_out_divergences,
+    held_out_predictions,
+    scoring_mode,
+)
 from .evaluation.tasks import Folder, Tasks
-from .family.report import with_evaluation
+from .family.report import with_evaluation, with_held_out_kl
 from .loading import load_model
 from .outputs.summary import evaluation_tables
+from .outputs.worth import is_from_dense
 from .source import HUB_ERRORS
 
 logger = logging.getLogger(__name__)
@@ -114,16 +123,18 @@ def evaluate_ladder(
     with dense_counterpart(model, dense_model, trust_remote_code) as dense:
         if dense is not None:
             scorer.score_dense(dense, model, is_listed=0 not in rungs)
+            if ladder is not None:
+                scorer.prepare_held_out(dense, [rung for rung in ladder.report["rungs"] if rung["sparsity"] in rungs])
     del dense
     if ladder is None:
-        scorer.score(model, _measured_sparsity(model))
+        scorer.score(model, measured_sparsity(model))
         return scorer.results
     with ladder.visiting(rungs[0]):
         for rung in rungs:
             if rung != ladder.sparsity:
                 ladder.select(rung)
             scorer.score(model, rung)
-    ladder.report = with_evaluation(ladder.report, scorer.public_rows())
+    ladder.report = with_held_out_kl(with_evaluation(ladder.report, scorer.public_rows()), scorer.worth, "dense")
     return scorer.results
 
 
@@ -136,6 +147,9 @@ class _Scorer:
         self._scored = [corpus for corpus in corpora if len(corpus.rows)]
         self._prompted = corpora if generates else []
         self._dense: DensePredictions | None = None
+        self._held_out: HeldOut | None = None
+        #: The held-out KL of the rungs that had none.
+        self.worth: dict[float, dict[str, float]] = {}
 
     def score_dense(self, dense: PreTrainedModel, model: PreTrainedModel, is_listed: bool) -> None:
         """Keep its predictions, to compare `model` with. It is not listed if a rung at 0 takes its place."""
@@ -146,9 +160,19 @@ class _Scorer:
             if is_listed:
                 self._add(dense, 0.0, [row | _NO_DIVERGENCE for row in rows])
 
+    def prepare_held_out(self, dense: PreTrainedModel, rungs: list[dict[str, Any]]) -> None:
+        """For rungs that have no held-out KL from the dense model: older ones, and those that were fine-tuned."""
+        unscored = [rung["sparsity"] for rung in rungs if not rung.get("held_out_kl") or not is_from_dense(rung)]
+        if unscored:
+            with scoring_mode(dense), suppress(CannotWrite):
+                self._held_out = held_out_predictions(dense, self._tokenizer)
+                self.worth = {rung: {} for rung in unscored}
+
     def score(self, model: PreTrainedModel, sparsity: float) -> None:
         logger.info("Scoring sparsity %g.", sparsity)
         with scoring_mode(model):
+            if self._held_out and self._dense and sparsity in self.worth:
+                self.worth[sparsity] = held_out_divergences(model, self._held_out, self._dense)
             self._add(
                 model, sparsity, [corpus_scores(model, each, self._batch_size, self._dense) for each in self._scored]
             )
@@ -226,10 +250,3 @@ def _names_sources(data: Any) -> bool:
         return 0 < len(item) < 256 and item.isprintable() and bool(_HUB_ID.fullmatch(item) or is_local(item))
 
     return isinstance(data, list | tuple) and bool(data) and all(map(is_name, data))
-
-
-def _measured_sparsity(model: PreTrainedModel) -> float:
-    with materialised(model):
-        targets = find_targets(model)
-        kept = sum(int(target.parameter.count_nonzero()) for target in targets)
-    return round(1 - kept / sum(target.size for target in targets), 3)

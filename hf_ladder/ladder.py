@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .access.base_checkpoint import recover_original
+from .access.checks import require_described_by_config
 from .access.placement import materialised, real_tensors
 from .access.targets import Target, find_targets
 from .errors import LadderError
@@ -33,7 +34,7 @@ from .store import Workspace
 
 logger = logging.getLogger(__name__)
 
-_SAMPLED_VALUES = 1021
+_SAMPLED_VALUES, _SAMPLED_PER_ROW = 1021, 4
 
 
 class Ladder:
@@ -41,6 +42,8 @@ class Ladder:
 
     #: How the model holds its targets.
     runtime = "dense"
+    #: The Hub repo that the family was loaded from, which may be private.
+    source_repo: str | None = None
 
     def __init__(
         self,
@@ -61,7 +64,6 @@ class Ladder:
         #: What the family carries of its base checkpoint.
         self.original = original
         self._base_samples = self._sample_base()
-        self._tensor_names = set(model.state_dict())
 
     @property
     def sparsities(self) -> tuple[float, ...]:
@@ -163,7 +165,7 @@ class Ladder:
         contents = self._contents()
         branches = {rung: plain_branch(rung, revision) for rung in map(self.family.find, plain_rungs)}
         own_card = None if card is None else Path(card).expanduser().read_bytes()
-        repo = Repo(repo_id, private, token, revision, self.report["model"]["origin"])
+        repo = Repo(repo_id, private, token, revision, self.report, self.source_repo)
         if private is None and repo.is_private:
             logger.warning("%s is private. To open it to all, change its settings on the Hub.", repo.name)
         # Plain rungs of an earlier push must not go on serving the old weights.
@@ -172,7 +174,7 @@ class Ladder:
         # The branches go first, so that the card never names one that is not there.
         for rung, branch in branches.items():
             with tempfile.TemporaryDirectory() as folder, self.visiting(rung):
-                save_plain(Path(folder), contents, rung, repo.address(branch))
+                save_plain(Path(folder), contents, rung, repo.address(branch), repo.branch_card(branch))
                 repo.replace_branch(branch, Path(folder), f"Upload rung {rung} as a plain checkpoint")
         with tempfile.TemporaryDirectory() as folder:
             old_card = repo.card if own_card is None else None
@@ -254,11 +256,7 @@ class Ladder:
             return [target for target in find_targets(self._model) if target.name in self.family.shapes]
 
     def _contents(self) -> Contents:
-        if strangers := self._model.state_dict().keys() - self._tensor_names:
-            raise LadderError(
-                f"The model has gained tensors, such as {min(strangers)}, that its config does not describe, so it "
-                "would not load again. If they are an adapter's, merge it first, with merge_and_unload()."
-            )
+        require_described_by_config(self._model)
         self.forget_stale_scores()
         self.original = self.original or recover_original(self._model, self.report["model"]["origin"])
         return Contents(self._model, self.family, self.tokenizer, self.sized_report(), self.original)
@@ -274,13 +272,14 @@ class Ladder:
                 )
 
     def _sample_base(self) -> dict[str, Tensor]:
-        own = set(self.family.names)
-        shared = (
-            (name, p.detach().flatten())
-            for name, p in self._model.named_parameters()
-            if name not in own and not p.is_meta
-        )
-        return {name: flat[:: 1 + len(flat) // _SAMPLED_VALUES].to("cpu", copy=True) for name, flat in shared}
+        """Of each tensor that the rungs share, some values from every row: training may change only a few tokens'."""
+        own, samples = set(self.family.names), {}
+        for name, parameter in self._model.named_parameters():
+            if name not in own and not parameter.is_meta:
+                rows = torch.atleast_2d(parameter.detach()).flatten(1)
+                step = 1 + rows.shape[1] // max(_SAMPLED_PER_ROW, _SAMPLED_VALUES // max(1, len(rows)))
+                samples[name] = rows[:, ::step].to("cpu", copy=True)
+        return samples
 
     def _write(self, rung: float) -> None:
         for name, tensor in self._tensors_of(self._model).items():

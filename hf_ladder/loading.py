@@ -89,6 +89,7 @@ def load_ladder(
     names = original.tensor_names if original else ()
     model._weight_conversions = NameMap(model, names).conversions if names else None
     model.ladder = Ladder(model, rungs, rung, stored.report, tokenizer, original)
+    model.ladder.source_repo = None if stored.source.is_local else stored.source.name
     return model
 
 

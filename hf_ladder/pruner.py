@@ -20,6 +20,7 @@ from .access.borrowing import is_worked_on_a_copy, restored_on_failure, working_
 from .access.calibration import Calibration, tokenizer_of
 from .access.calibration.batch import check_rows_file, save_rows
 from .access.calibration.gather import RunRows, complete_rows, given_rows
+from .access.calibration.rows import Prompts
 from .access.checks import check_dense_model, check_model, check_targets, check_weights
 from .access.origin import weights_digest
 from .access.placement import head_device, materialised
@@ -118,15 +119,15 @@ class LadderPruner:
         tokenizer = _checked_tokenizer(model, tokenizer)
         ranks = self._join_ranks(config, model, targets)
         given = given_rows(dense_model or model, config, data, tokenizer)
-        ranks.require_same(given and given.rows.digest, "their data")
+        ranks.require_same(given and given.digest, "their data")
         if self.checkpoint_dir is not None:
             until_done.enter_context(reserved(Path(self.checkpoint_dir).expanduser(), ranks))
         checkpoint = self._open_checkpoint(config, model, dense_model, ranks)
         if checkpoint:
-            checkpoint.require(calibration_set=given and given.rows.digest)
+            checkpoint.require(calibration_set=given and given.digest)
         if self.rows_file is not None and ranks.is_first:
             check_writable(self.rows_file.parent)
-            check_rows_file(self.rows_file)
+            check_rows_file(self.rows_file, config.calibration if data is None else data)
 
         workspace = Workspace(self.offload, {target.name: target.device for target in targets})
         builder = FamilyBuilder(
@@ -162,6 +163,7 @@ class LadderPruner:
                 for target in targets:
                     target.parameter.data.copy_(family.tensor(family.sparsities[-1], target.name, target.device))
                 ladder = Ladder(model, family, family.sparsities[-1], report, tokenizer, original)
+                ladder.source_repo = model.ladder.source_repo if hasattr(model, "ladder") else None
                 logger.info("Pruned in %.0f s.\n%s", time.monotonic() - began, ladder)
                 model.ladder = ladder
         # PEFT records this name as an adapter's base, and would load the adapter onto the dense model.
@@ -201,7 +203,7 @@ class LadderPruner:
         self,
         writer: PreTrainedModel,
         config: LadderPruningConfig,
-        given: Calibration | None,
+        given: Calibration | Prompts | None,
         tokenizer: Any,
         ranks: Ranks,
         meter: Meter,

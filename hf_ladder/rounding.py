@@ -1,6 +1,7 @@
 """From float32 to a checkpoint's dtype."""
 
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ def saturate(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def is_cast_of(tensor: Tensor, source: Tensor) -> bool:
     """Whether `tensor` is `source` after conversions of its dtype alone, such as `.half().float()`."""
     half, bfloat = torch.float16, torch.bfloat16
-    ways = ([], [half], [bfloat], [half, bfloat], [bfloat, half])
+    ways: tuple[list[Any], ...] = ([], [half], [bfloat], [half, bfloat], [bfloat, half])
     return any(torch.equal(reduce(Tensor.to, way, source).to(tensor.dtype), tensor) for way in ways)
 
 

@@ -136,3 +136,13 @@ def test_the_command_shows_samples_but_saves_none(model, dense, tmp_path, capsys
     assert "w61 w62" not in "".join(saved)
     with pytest.raises(LadderError, match="--generate"):
         evaluate_ladder(model, prompts, dense_model=False)
+
+
+def test_the_judged_rows_have_prompts_of_their_own(model, dense, tmp_path):
+    distiller = LadderDistiller(model, dense, arguments(tmp_path), [{"prompt": f"w{10 + n}"} for n in range(16)])
+    judged, trained = (set(rows.ids[:, 1].tolist()) for rows in (distiller.eval_dataset, distiller.train_dataset))
+    assert [len(judged), len(trained), len(judged | trained)] == [2, 14, 16]
+
+
+def test_one_row_of_the_teachers_text_is_enough(model, dense, tmp_path):
+    assert len(training_rows(model, dense, None, tmp_path, num_samples=1, keep_best=False)) == 1

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig
 from hf_ladder.access.calibration.author import Author
-from hf_ladder.access.calibration.chats import Chat, encode_chat
+from hf_ladder.access.calibration.chats import Chat, encode_chat, find_chat_format
 from hf_ladder.access.calibration.gather import complete_rows, given_rows
 from hf_ladder.access.calibration.vocabulary import draw_seeds, group_tokens
 
@@ -170,3 +170,35 @@ def test_the_answers_and_their_endings_are_told_from_the_prompts(template):
     chat = Chat([{"role": role, "content": content} for role, content in turns])
     ids, is_prompt = encode_chat(chat, chat_tokenizer(template))
     assert [token for token, skipped in zip(ids, is_prompt, strict=True) if not skipped] == [7, 9, END, 11, END]
+
+
+@pytest.mark.parametrize(
+    ("template", "between", "closing"),
+    [
+        (TEMPLATE.replace("{{ m.content }}", "{{ 'w60 w61 ' if m.role != 'user' }}{{ m.content }}"), [END, 5], [END]),
+        (TEMPLATE.replace("</s>", "w62 </s>"), [END, 5], [END]),
+        ("{% for m in messages %}{{ '<s>' if m.role == 'user' else '<pad>' }} {{ m.content }} {% endfor %}", [0], [1]),
+    ],
+    ids=["an empty thought", "a line break before the ending", "nothing after the answer"],
+)
+def test_a_template_is_read_as_users_prompt_it(template, between, closing):
+    form = find_chat_format(make_model(), chat_tokenizer(template))
+    assert [form.between, form.closing] == [between, closing]
+
+
+def test_rows_do_not_change_with_the_date():
+    tokenizer = chat_tokenizer("w{{ strftime_now('%y') }} " + TEMPLATE)
+    assert encode_chat(Chat(exchanges(1)[0]), tokenizer)[0][0] == 25
+
+
+@pytest.mark.parametrize("answered", [0, 1])
+def test_prompts_are_answered_for_calibration_too(answered):
+    records = [{"prompt": f"w{10 + number}"} for number in range(8)] + [{"prompt": "w9", "completion": "w8"}] * answered
+    rows = run_rows(records, chat_tokenizer()).main["answered"].ids
+    assert {tuple(row[:4]) for row in rows.tolist()} == {(USER, n, END, ASSISTANT) for n in range(10 - answered, 18)}
+
+
+def test_a_few_records_without_answers_are_left_out_with_a_warning(caplog):
+    rows = run_rows([*exchanges(), [{"role": "user", "content": "w66"}]], chat_tokenizer(), seeded_rows=0)
+    assert 66 not in rows.fitted
+    assert "1 of the first 31 records have no answer" in caplog.text

@@ -19,6 +19,7 @@ CONFIG = LadderPruningConfig(sparsities=[0.3, 0.6], allocation="uniform", backen
 CARRIED = {
     "LICENSE": "terms",
     "USE_POLICY.md": "policy",
+    "LICENSE-APACHE-2.0": "more terms",
     "preprocessor_config.json": '{"size": 3}',
     "chat_template.json": json.dumps({"chat_template": make_tokenizer().chat_template}),
     "tokenizer.model": "pieces",
@@ -119,7 +120,10 @@ def test_the_bases_files_are_as_they_were_and_nothing_private_is_copied(base):
 
 
 def test_a_local_path_in_the_bases_config_is_not_published(base):
-    edit(base / "config.json", lambda settings: settings.update(_name_or_path="/home/someone/secret-project"))
+    edit(
+        base / "config.json",
+        lambda settings: settings.update(_name_or_path="/home/someone/a", output_dir="/home/someone/b"),
+    )
     folder = exported(pruned(base), base)
     assert not [path for path in folder.parent.glob("[fe]*/**/*.json") if b"someone" in path.read_bytes()]
 
@@ -209,3 +213,24 @@ def test_the_revision_of_a_model_that_the_user_loaded_is_told_by_its_weights(hub
         commits.append(hub.commit("lab/base", branch, {p.name: p.read_bytes() for p in (tmp_path / branch).iterdir()}))
     models = [pruned("lab/base", revision=branch) for branch in ("main", "old", "main")]
     assert [model.ladder.report["model"]["origin"]["revision"] for model in models] == [*commits, commits[0]]
+
+
+def test_a_dequantised_base_is_exported_wide_with_its_unloaded_tensors(tmp_path):
+    make_model(dtype=torch.bfloat16, intermediate_size=32).save_pretrained(tmp_path / "base")
+    path = tmp_path / "base/model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | {
+        "mtp.up_proj.weight": torch.ones(16, 16)
+    }
+    names = set(tensors)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.full([size // 8 for size in tensors[name].shape], 2.0)
+    save_file(tensors, path, {"format": "pt"})
+    quantization = {"quant_method": "fp8", "weight_block_size": [8, 8], "activation_scheme": "dynamic"}
+    edit(tmp_path / "base/config.json", lambda settings: settings.update(quantization_config=quantization))
+    model = pruned(tmp_path / "base", quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    folder = exported(model, tmp_path / "base")
+    found = load_file(folder / "model.safetensors")
+    assert found.keys() == names
+    assert (found["mtp.up_proj.weight"] == 2).all()
+    assert same_bits(snapshot(transformers.AutoModelForCausalLM.from_pretrained(folder)), snapshot(model))

@@ -50,9 +50,10 @@ def test_bits(size):
     assert torch.equal(unpack(pack(mask), (size,)), mask)
 
 
-def test_a_family_of_format_1_opens_whole():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_family_of_a_released_format_opens_whole(version):
     """The stored family must never be made again: it stands for those that users have saved."""
-    stored = Path(__file__).parent / "format-1"
+    stored = Path(__file__).parent / f"format-{version}"
     expected = load_file(stored / "expected.safetensors")
     for sparsity in (0.3, 0.6):
         for kind in ("shared", "own"):

@@ -88,6 +88,7 @@ def test_chats_in_parquet_and_json_lines(tokenizer, tmp_path):
         ({"data/notes.txt": "w5 w6", "data/shard-0.tfrecord": lines()}, "shard-0.tfrecord"),
         ({"a.jsonl": json.dumps({"messages": [{"role": "user", "content": [{"type": "image"}]}]})}, "'image'"),
         ({"a.jsonl": lines("story")}, r"text_column to one of \['story'\]"),
+        ({"a.jsonl": json.dumps({"messages": [{"role": "user", "utterance": "w5"}]})}, "needs its text in 'content'"),
         ({"a.docx": "w5"}, "must end in"),
         ({"data/a.png": "w5"}, "holds no file"),
         ({"data/wiki.train.jsonl": lines(), "data/c4-validation.jsonl": lines()}, "several splits"),
@@ -134,10 +135,12 @@ def turn(role, content):
         lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
         lambda q, a: {"instruction": q, "input": "", "output": a},
         lambda q, a: {"prompt": q, "completion": a},
+        lambda q, a: {"question": q, "answers": {"text": [a, "w9"]}},
+        lambda q, a: {"messages": [{"role": "user", "parts": [{"text": q}]}, {"role": "model", "text": a}]},
         lambda q, a: {"prompt": [turn("user", q)], "completion": [turn("assistant", a)]},
         lambda q, a: {"messages": [turn(r, [{"type": "text", "text": t}]) for r, t in (("user", q), ("assistant", a))]},
     ],
-    ids=["sharegpt", "alpaca", "strings", "prompt-completion", "content parts"],
+    ids=["sharegpt", "alpaca", "strings", "squad", "parts", "prompt-completion", "content parts"],
 )
 def test_every_form_of_chat_gives_the_same_tokens(record, tokenizer, tmp_path):
     path = write(tmp_path, {"a.jsonl": "".join(json.dumps(record(*pair)) + "\n" for pair in EXCHANGES)})

@@ -206,10 +206,10 @@ def test_results_replace_only_earlier_results(family):
 
 def test_notes_in_a_card_are_kept(family):
     card = family / "README.md"
-    card.write_text(card.read_text() + "\nMy notes.\n")
+    card.write_text(card.read_text().replace("tags:\n", "language: en\ntags:\n- mine\n") + "\nMy notes.\n")
     assert run(f"{EVAL} text.txt") == 0
     assert card.read_text().endswith("\nMy notes.\n")
-    assert "text.txt" in card.read_text()
+    assert all(kept in card.read_text() for kept in ("text.txt", "language: en", "- mine"))
     card.write_text(edited := card.read_text().replace("## Limits", "Mine, in the middle.\n\n## Limits"))
     assert run(f"{EVAL} other/text.txt") == 0
     assert card.read_text() == edited
@@ -230,15 +230,21 @@ def test_a_push_leaves_a_hand_written_card(hub):
     assert b"## Rungs" in hub.files("me/family")["README.generated.md"]
 
 
-@pytest.mark.parametrize(("base", "is_private"), [("open", False), ("private", True), ("gated", True), (None, True)])
-def test_a_new_repo_is_private_unless_the_base_is_open_to_all(base, is_private, hub):
-    model = prune(**QUICK)
-    if base:
-        hub.create("lab/base", private=base == "private")
-        hub.repos["lab/base"]["gated"] = base == "gated" and "manual"
-        model.ladder.report["model"]["origin"] |= {"name": "lab/base", "on_hub": True}
+@pytest.mark.parametrize("base", ["open", "private", "gated", "merged", "fine-tuned", "local"])
+def test_a_new_repo_is_private_unless_all_in_it_is_public_already(base, hub, workspace):
+    hub.create("lab/base", base == "private", {path.name: path.read_bytes() for path in Path("base").iterdir()})
+    hub.repos["lab/base"]["gated"] = base == "gated" and "manual"
+    model = transformers.AutoModelForCausalLM.from_pretrained("base" if base == "local" else "lab/base")
+    if base == "merged":
+        model.model.layers[0].self_attn.q_proj.weight.data *= 1.5
+    prune(model, **QUICK)
+    if base == "fine-tuned":
+        model.ladder.adopt_weights()
     model.ladder.push_to_hub("me/family")
-    assert hub.repos["me/family"]["private"] == is_private
+    assert hub.repos["me/family"]["private"] == (base != "open")
+    model.ladder.push_to_hub("me/secret", private=True)
+    assert run("push me/secret me/copy") == 0
+    assert hub.repos["me/copy"]["private"]
     hub.create("me/open")
     if base in ("private", "gated"):
         with pytest.raises(LadderError, match="private or gated"):
@@ -248,13 +254,17 @@ def test_a_new_repo_is_private_unless_the_base_is_open_to_all(base, is_private, 
 
 def test_a_push_leaves_no_plain_branch_with_old_weights(hub):
     prune(**QUICK).ladder.push_to_hub("me/family", plain_rungs=[0.3, 0.6])
-    hub.commit("me/family", "sparsity-0.9", own := {"model.safetensors": b"not written by us"})
+    files = hub.files("me/family", "sparsity-0.3")
+    hub.commit("me/family", "sparsity-0.3", files | {"README.md": files["README.md"] + b"Mine.", "q4.gguf": b"mine"})
+    hub.commit("me/family", "sparsity-0.6", hub.files("me/family", "sparsity-0.6") | {"README.md": b"All mine."})
     newer = prune(make_model(seed=1), sparsities=[0.3], **QUICK)
     newer.ladder.push_to_hub("me/family")
     plain = transformers.AutoModelForCausalLM.from_pretrained("me/family", revision="sparsity-0.3").to(DEVICE)
     assert log_loss(plain, make_rows()) == log_loss(newer, make_rows())
     assert "model.safetensors" not in hub.files("me/family", "sparsity-0.6")
-    assert hub.files("me/family", "sparsity-0.9") == own
+    assert hub.files("me/family", "sparsity-0.6")["README.md"] == b"All mine."
+    assert hub.files("me/family", "sparsity-0.3")["README.md"].endswith(b"Mine.")
+    assert "q4.gguf" in hub.files("me/family", "sparsity-0.3")
 
 
 def test_an_adapter_on_unpruned_modules_does_not_replace_a_good_family(tmp_path):
@@ -319,6 +329,8 @@ def test_an_unrelated_model_is_not_shown_as_the_dense_one():
         with pytest.raises(LadderError, match="not the model that this one was pruned from"):
             evaluate_ladder(model, make_rows(), dense_model=make_model(seed=1))
         assert evaluate_ladder(model, make_rows(), dense_model=make_model()).losses[-1]["kl"] > 0
+    with pytest.raises(LadderError, match="is not dense"):
+        evaluate_ladder(plain, make_rows(), dense_model=plain)
 
 
 def test_sparsities_from_arange_name_their_rungs_everywhere(tmp_path):
@@ -410,3 +422,25 @@ def test_the_callbacks_hooks_do_not_outlive_ctrl_c(tmp_path):
     model(rows.to(DEVICE), labels=rows.to(DEVICE)).loss.backward()
     assert model.get_parameter(name).grad[~mask].any()
     assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
+def test_a_model_that_its_config_does_not_describe_does_not_replace_a_good_family(tmp_path):
+    model = prune(**QUICK)
+    model.ladder.save_pretrained(tmp_path)
+    model.lm_head = torch.nn.Linear(16, 80, bias=False)
+    with pytest.raises(LadderError, match="would not load again"):
+        model.ladder.save_pretrained(tmp_path, overwrite=True)
+
+
+def test_another_distillations_checkpoints_are_left_alone(tmp_path):
+    settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    distil(prune(**QUICK), make_model(), make_rows(16), tmp_path, **settings)
+    with pytest.raises(LadderError, match="from a run with a different"):
+        distil(prune(sparsities=0.5, **QUICK), make_model(), make_rows(16), tmp_path, **settings)
+
+
+def test_training_one_tokens_embedding_drops_the_scores(tmp_path):
+    model = prune(make_model(vocab_size=8192), **QUICK)
+    model.get_input_embeddings().weight.data[4001] += 1
+    model.ladder.save_pretrained(tmp_path)
+    assert load_ladder(tmp_path).ladder.report["fine_tuned"]

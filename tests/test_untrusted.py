@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from hf_ladder import LadderError, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.family.builder import FamilyBuilder
-from hf_ladder.family.files import open_family, write_rungs
-from hf_ladder.family.manifest import Manifest
+from hf_ladder.family.files import ShardWriter, open_family, write_rungs
+from hf_ladder.family.manifest import Manifest, OriginalFiles
 from hf_ladder.store import Workspace
 
 from .tiny import make_model, prune, same_bits, same_rungs
@@ -56,7 +56,8 @@ def test_any_nested_masks_and_values_survive_the_files(seed, tmp_path):
             expected[percent / 100, name] = {"mask": mask, "weight": weight}
             builder.add(percent / 100, name, weight, mask)
     built = builder.build(torch.device("cpu"))
-    manifest = Manifest(shapes, [], built.shared_values, [], write_rungs(built, tmp_path, "w", values), [], False)
+    rungs = write_rungs(built, write := ShardWriter(tmp_path, "w"), values)
+    manifest = Manifest(shapes, [], built.shared_values, [], rungs, [], False, write.checksums, OriginalFiles())
     family = open_family(manifest, tmp_path.joinpath, eagerly=False)
     for (rung, name), wanted in expected.items():
         assert same_bits({"mask": family.mask(rung, name), "weight": family.tensor(rung, name)}, wanted)
@@ -157,7 +158,7 @@ def test_a_full_disk_leaves_the_old_family(folder, original, monkeypatch):
     monkeypatch.setattr("hf_ladder.family.files.save_file", full)
     with pytest.raises(OSError, match="No space"):
         prune(make_model("gpt2")).ladder.save_pretrained(folder, overwrite=True)
-    assert same_rungs(load_ladder(folder), original) and not list(folder.glob(".hf-ladder*"))
+    assert same_rungs(load_ladder(folder), original) and not list(folder.glob(".hf-ladder*/"))
 
 
 def test_harmless_leftovers_of_old_checkpoints_load(folder, original):

@@ -122,7 +122,7 @@ def test_progress_names_each_phase_and_reaches_its_end_only_when_the_run_does():
     assert phases[1] == "Writing text"
     assert {"Gathering statistics", "Pruning", "Repairing", "Scoring"} < set(phases)
     assert [share for _, share in frames] == sorted(share for _, share in frames)
-    assert max(share for phase, share in frames if phase == "Repairing") < 95
+    assert max(share for phase, share in frames if phase == "Repairing") < 99
     assert frames[-1][1] == 100
     assert 0 < seen[0].done < seen[-2].done < seen[-1].done == 1
 
@@ -140,3 +140,12 @@ def test_the_clock_runs_while_nothing_else_happens(monkeypatch):
     with redirect_stderr(screen), pytest.raises(KeyboardInterrupt):
         LadderPruner(progress_bar=True).prune(model)
     assert re.search(r"Writing text[^\r]*00:01 elapsed", screen.getvalue())
+
+
+def test_eval_gives_a_verdict_to_rungs_that_have_none(workspace, capsys):
+    assert main("prune base --output family --sparsities 0.6 --allocation uniform --dtype float32".split()) == 0
+    model = load_ladder("family")
+    expected = model.ladder.report["rungs"][0].pop("held_out_kl")
+    model.ladder.save_pretrained("older")
+    assert main("eval older --data text.txt --seq-len 16 --save".split()) == 0
+    assert load_ladder("older").ladder.report["rungs"][0]["held_out_kl"] == pytest.approx(expected, rel=0.05)

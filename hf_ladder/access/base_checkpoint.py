@@ -2,16 +2,20 @@
 
 import json
 import logging
+import re
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import HfApi, constants, hf_hub_download
+from torch import Tensor
 from transformers import CONFIG_NAME, PreTrainedModel
 
 from ..errors import LadderError
-from ..family.original import Original, is_carried
+from ..family.original import Original, is_carried, without_local_paths
 from ..source import HUB_ERRORS, Source
+from ..store import Tensors
 from .checkpoint_files import UNREADABLE, cached_folder, has_same_weights, loaded_commit, map_tensors
 from .origin import local_namesakes
 from .placement import real_tensors
@@ -19,8 +23,9 @@ from .tensor_names import NameMap
 
 logger = logging.getLogger(__name__)
 
-#: Keys under which transformers has written a local path into a config.
-_PATH_KEYS = ("name_or_path", "_file")
+_QUANTISATION_TENSOR = re.compile(r"(weight|input|activation|proj)_(scale(_inv)?|scales|blocks)$")
+#: What looks like terms of use, but is not on the list of what may be copied.
+_TERMS = re.compile(r"licen[cs]e|notice|terms|policy", re.IGNORECASE)
 
 
 def read_original(model: PreTrainedModel) -> Original | None:
@@ -32,7 +37,8 @@ def read_original(model: PreTrainedModel) -> Original | None:
     if original is None:
         logger.warning(
             "The checkpoint %s is not in the default cache or its folder, so the family will lack its licence and "
-            "processor files, and any tensors that were not loaded.",
+            "processor files, and any tensors that were not loaded. To keep them, load the model from its folder, or "
+            "set HF_HUB_CACHE in place of cache_dir.",
             name,
         )
     return original
@@ -55,8 +61,8 @@ def _read(model: PreTrainedModel, name: str, revision: str | None, must_match: b
         return None
     if not tensors or not _is_same_architecture(settings, model):
         return None
-    # A quantised checkpoint's tensors are codes and scales, which the dequantised model has no use for.
-    tensors = {} if settings.get("quantization_config") else tensors
+    if settings.get("quantization_config"):
+        tensors = _without_scales(model, tensors, settings["quantization_config"])
     names = NameMap(model, list(tensors))
     # Pruning leaves the embeddings as they were.
     if must_match and not has_same_weights(model, tensors, real_tensors(model.get_input_embeddings())["weight"]):
@@ -65,6 +71,23 @@ def _read(model: PreTrainedModel, name: str, revision: str | None, must_match: b
         _download_small_files(name, folder.name)
     files, unloaded = _read_files(folder, is_local), {key: tensors[key] for key in names.unloaded}
     return Original(tuple(tensors), partial(dict, files), partial(dict, unloaded))
+
+
+def _without_scales(model: PreTrainedModel, tensors: Tensors, settings: dict[str, Any]) -> Tensors:
+    """A dequantised model has no use for a quantised checkpoint's scales. What it did not load is widened here."""
+    unloaded = NameMap(model, list(tensors)).unloaded
+    kept = {name: tensor for name, tensor in tensors.items() if not _QUANTISATION_TENSOR.search(name)}
+    for name in (name for name in unloaded if f"{name}_scale_inv" in tensors):
+        kept[name] = _from_fp8(tensors[name], tensors[f"{name}_scale_inv"], settings, model.dtype)
+    return kept
+
+
+def _from_fp8(codes: Tensor, scales: Tensor, settings: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """Each block of the matrix has one scale."""
+    scales = torch.atleast_2d(scales.float())
+    for axis, size in zip((-2, -1), settings.get("weight_block_size") or codes.shape[-2:], strict=True):
+        scales = scales.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
+    return (codes.float() * scales).to(dtype)
 
 
 def _is_same_architecture(settings: dict[str, Any], model: PreTrainedModel) -> bool:
@@ -91,6 +114,8 @@ def _read_files(folder: Path, is_local: bool) -> dict[str, bytes]:
     for path in sorted([*folder.glob("*"), *folder.glob("*/*.jinja")]):
         name = path.relative_to(folder).as_posix()
         if not (is_carried(name) and path.is_file()):
+            if _TERMS.search(name):
+                logger.warning("%s is not copied into the family. If its terms must go with the model, add it.", path)
             continue
         try:
             content = source.require_inside(path).read_bytes()
@@ -102,16 +127,8 @@ def _read_files(folder: Path, is_local: bool) -> dict[str, bytes]:
 
 
 def _without_paths(content: bytes) -> bytes:
-    def is_path(key: str, value: Any) -> bool:
-        if not (key.endswith(_PATH_KEYS) and isinstance(value, str)):
-            return False
-        return value.startswith(("/", "~", ".")) or PureWindowsPath(value).is_absolute() or value.count("/") > 1
-
-    def clean(entries: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in entries.items() if not is_path(key, value)}
-
     try:
-        cleaned = json.loads(content, object_hook=clean)
+        cleaned = json.loads(content, object_hook=without_local_paths)
     except ValueError:
         return content
     return content if cleaned == json.loads(content) else (json.dumps(cleaned, indent=2) + "\n").encode()

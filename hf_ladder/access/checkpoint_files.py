@@ -48,6 +48,14 @@ def loaded_commit(model: PreTrainedModel) -> str | None:
     return None
 
 
+def is_as_published(model: PreTrainedModel, commit: str | None) -> bool:
+    """False for a model that was trained, or had an adapter merged, since it was loaded. False too if unknown."""
+    folder = cached_folder(model.config.name_or_path, commit)
+    with suppress(*UNREADABLE):
+        return folder is not None and has_same_weights(model, map_tensors(folder))
+    return False
+
+
 def has_same_weights(model: PreTrainedModel, tensors: Tensors, only: torch.Tensor | None = None) -> bool:
     """By some values of every tensor, or of the model's tensor `only`."""
     own = real_tensors(model)

@@ -1,5 +1,6 @@
 """Refusing, before any work, a model that cannot be pruned correctly."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ def _check_settings(config: PreTrainedConfig) -> None:
 def _how_to_dequantize(settings: Any) -> str:
     """Many models are published only as FP8 or MXFP4."""
     method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-    if (name := _DEQUANTIZERS.get(getattr(method, "value", method))) is None:
+    if (name := _DEQUANTIZERS.get(str(getattr(method, "value", method)))) is None:
         return "Prune the unquantized checkpoint, then quantize a rung."
     return (
         f"Dequantize it as it loads: AutoModelForCausalLM.from_pretrained(name, quantization_config={name}"
@@ -55,6 +56,18 @@ def check_model(model: object) -> None:
     if not isinstance(model, PreTrainedModel) or not _is_causal_lm(model):
         raise LadderError(f"{kind} is not a causal language model: load it with AutoModelForCausalLM.")
     check_checkpoint(model.config)
+
+
+def require_described_by_config(model: PreTrainedModel) -> None:
+    """A saved model is built from its config, so it would not load again with other tensors than that gives."""
+    with torch.device("meta"), torch.random.fork_rng([]):
+        expected = type(model)(copy.deepcopy(model.config)).state_dict()
+    for name, tensor in model.state_dict().items():
+        if name not in expected or expected[name].shape != tensor.shape:
+            raise LadderError(
+                f"The model's config does not describe its tensor {name}, so it would not load again. If that is an "
+                "adapter's, merge it first, with merge_and_unload()."
+            )
 
 
 def check_dense_runtime(model: PreTrainedModel) -> None:

@@ -64,10 +64,10 @@ def score_positions(predicted: Predictions, rows: Rows, reference: Reference | N
 
 
 class HeldOut:
-    """Rows of each kind of text, and the dense model's predictions on them."""
+    """Rows of each kind of text, and the inputs of the dense model's head on them, which `teach` gives."""
 
     def __init__(
-        self, kinds: Kinds, teach: Callable[[Tensor], Reference], batch_tokens: int, ranks: Ranks, device: torch.device
+        self, kinds: Kinds, teach: Callable[[Tensor], Tensor], batch_tokens: int, ranks: Ranks, device: torch.device
     ) -> None:
         self._kinds, self._ranks, self._device = list(kinds), ranks, device
         self.tokens = sum(rows.ids.numel() for rows in kinds.values())
@@ -80,11 +80,11 @@ class HeldOut:
             for index, counts in ranks.equal_share(len(batches))
         ]
 
-    def measure(self, predict: Callable[[Tensor], Predictions]) -> dict[str, float]:
+    def measure(self, predict: Callable[[Tensor], Predictions], dense_head: Head) -> dict[str, float]:
         """The mean KL from the dense model on each kind."""
         sums = torch.zeros(len(self._kinds), 2, dtype=torch.float64, device=self._device)
-        for number, rows, reference in self._batches:
-            kl = score_positions(predict(rows.ids), rows, reference).kl
+        for number, rows, hidden in self._batches:
+            kl = score_positions(predict(rows.ids), rows, Reference(dense_head, hidden)).kl
             if number is not None:
                 sums[number, 0] += kl.sum()
                 sums[number, 1] += len(kl)

@@ -12,7 +12,7 @@ from yaml import YAMLError
 from ..family.manifest import MANIFEST_FILE
 from ..source import HUB_ERRORS
 from .calibration.rows import public_name
-from .checkpoint_files import loaded_commit
+from .checkpoint_files import is_as_published, loaded_commit
 from .placement import real_tensors
 
 _SAMPLED_VALUES = 1024
@@ -30,6 +30,7 @@ def describe_origin(model: PreTrainedModel) -> dict[str, Any]:
         "name": public_name(name),
         "on_hub": on_hub,
         "revision": revision,
+        "as_published": on_hub and is_as_published(model, revision),
         "dtype": str(model.dtype).removeprefix("torch."),
         "digest": weights_digest(model, model.dtype),
         "licence": read_licence(name, on_hub, revision),

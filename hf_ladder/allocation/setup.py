@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ..access.calibration.gather import RunRows
 from ..access.calibration.mixture import seeded_count
 from ..access.comparison import HeldOut
-from ..access.objective import SAMPLED_VOCABULARY, Objective, Reference, VocabularySampler, head_is_costly
+from ..access.objective import SAMPLED_VOCABULARY, Objective, VocabularySampler, head_is_costly
 from ..access.precision import Shortcuts, predictions, safe_shortcuts
 from ..access.ranks import ALONE, Ranks
 from ..access.runner import Runner
@@ -77,7 +77,7 @@ def prepare_search(
     goal = shortcuts.apply(predictions(teacher)) if dense else own
     held_out = HeldOut(
         rows.held_out,
-        lambda batch: Reference(goal.head, teacher.hidden(batch)),
+        teacher.hidden,
         config.batch_size * length,
         ranks,
         runner.rows.device,
@@ -107,6 +107,7 @@ def prepare_search(
         scored_rows=scored,
         judged_rows=judged,
         held_out=held_out,
+        dense_head=goal.head,
         precision=shortcuts.precision,
         stores={name: workspace.working_store() for name in _STORES} | {"undo": workspace.host_store()},
     )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..access.comparison import HeldOut, Predictions
+from ..access.heads import Head
 from ..access.objective import Objective, VocabularySampler
 from ..access.ranks import Ranks
 from ..access.runner import Cursor, Runner
@@ -67,6 +68,7 @@ class SearchState:
     #: Those that repairs are judged on, and never trained on.
     judged_rows: Tensor
     held_out: HeldOut
+    dense_head: Head
     initial_loss: float
     #: For passes whose results are estimates anyway.
     precision: Precision
@@ -101,7 +103,7 @@ class SearchState:
             self.meter.count("score", 2 * ids.numel() * self.runner.ranks.count)
             return Predictions(self.log_loss.head, self.runner.hidden(ids))
 
-        found = self.held_out.measure(predict)
+        found = self.held_out.measure(predict, self.dense_head)
         require_finite(torch.tensor([0.0, *found.values()]), "The pruned model's predictions")
         return found
 

@@ -54,7 +54,7 @@ def _eval(args: argparse.Namespace) -> None:
     scored = check_result_flags(args)
 
     from ..evaluating import evaluate_ladder
-    from ..family.report import empty_report, with_evaluation
+    from ..family.report import empty_report, with_scores_of
     from ..loading import load_model
 
     model, tokenizer = load_model(args.family, device=args.device, dtype=args.dtype or "auto", **source_options(args))
@@ -73,13 +73,7 @@ def _eval(args: argparse.Namespace) -> None:
         **{name: getattr(args, name) for name in same},
     )
     print(results)
-    write_results(
-        args,
-        results.to_dict(),
-        model,
-        scored,
-        lambda report: with_evaluation(report, model.ladder.report["evaluation"]),
-    )
+    write_results(args, results.to_dict(), model, scored, lambda report: with_scores_of(report, model.ladder.report))
 
 
 def _bench(args: argparse.Namespace) -> None:

@@ -12,10 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..access.borrowing import evaluation_mode, swapped_data, without_hub_kernels
-from ..access.comparison import Predictions, score_positions
+from ..access.calibration.gather import held_out_rows
+from ..access.comparison import HeldOut, Predictions, score_positions
 from ..access.heads import Head, find_head, run_to_head
 from ..access.objective import Reference
 from ..access.placement import head_device, input_device, real_tensors
+from ..access.ranks import ALONE
 from ..errors import LadderError
 from ..linalg import quick_products
 from .corpora import Corpus
@@ -66,7 +68,7 @@ def corpus_scores(
     default = 1 if device.type == "cpu" else max(1, _BATCH_TOKENS // length)
     parts = []
     for index, rows in enumerate(corpus.batches(batch_size or default)):
-        hidden = run_to_head(model, rows.ids.to(input_device(model)))[0].to(device)
+        hidden = _head_inputs(model, rows.ids)
         reference = Reference(dense.head or head, dense.hidden[corpus.name][index].to(device)) if dense else None
         parts.append(score_positions(Predictions(head, hidden), rows.to(device), reference))
         if keep is not None:
@@ -81,6 +83,20 @@ def corpus_scores(
         scores |= {"kl": divergences.mean().item(), "worst_kl": divergences.max().item()}
         scores["same_top_token"] = same.mean().item()
     return {"data": corpus.name, **scores, "chat": corpus.is_chat, "sha256": corpus.rows.digest}
+
+
+def held_out_predictions(dense: PreTrainedModel, tokenizer: Any) -> HeldOut:
+    device, kinds = head_device(dense), held_out_rows(dense, tokenizer, ALONE, None)
+    return HeldOut(kinds, lambda ids: _head_inputs(dense, ids), _BATCH_TOKENS, ALONE, device)
+
+
+def held_out_divergences(model: PreTrainedModel, held_out: HeldOut, dense: DensePredictions) -> dict[str, float]:
+    head = find_head(model)
+    return held_out.measure(lambda ids: Predictions(head, _head_inputs(model, ids)), dense.head or head)
+
+
+def _head_inputs(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    return run_to_head(model, ids.to(input_device(model)))[0].to(head_device(model))
 
 
 def dense_head(dense: PreTrainedModel, model: PreTrainedModel) -> Head | None:

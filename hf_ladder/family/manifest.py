@@ -38,7 +38,7 @@ class RungFiles:
 
 @dataclass(frozen=True)
 class OriginalFiles:
-    """Where a family keeps what it carries of its base checkpoint. Loading a rung reads none of it."""
+    """Where a family keeps what it carries of its base checkpoint. Loading a rung downloads none of it."""
 
     files: list[str] = field(default_factory=list)
     #: The files of the tensors that the model does not load.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 
 from ..store import Tensors
@@ -15,10 +16,11 @@ TOKENIZER_FILE = re.compile(
     r"|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model(\.v\d+)?|\w+\.tiktoken"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
 )
+#: Upper case may go on as it likes, as in LICENSE_LLAMA. Lower case may not, for the sake of license_key.txt.
 LICENCE_FILE = re.compile(
-    r"((model[_-])?licen[cs]e|notice|copying|((acceptable|prohibited)[_-])?us(e|age)[_-]policy)"
-    r"([_.-](model|code|data|weights|apache|mit))?(\.(txt|md|rst|pdf))?",
-    re.IGNORECASE,
+    r"((?i:(model[_-])?licen[cs]e|(third[_-]party[_-])?notices?|copying|terms([_-]of[_-]use)?"
+    r"|((acceptable|prohibited)[_-])?us(e|age)[_-]policy)|LICEN[CS]E[_.-](?!KEY)[A-Z0-9][A-Za-z0-9_.-]*)"
+    r"(?i:\.(txt|md|rst|pdf|html))?"
 )
 _CONFIG_FILE = re.compile(r"((generation|processor|(video_)?preprocessor|audio_tokenizer)_)?config\.json")
 
@@ -28,11 +30,22 @@ def is_carried(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_CONFIG_FILE, TOKENIZER_FILE, LICENCE_FILE))
 
 
+def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """An `object_hook` for the JSON of a config, into which transformers and trainers write where they loaded from."""
+
+    def is_path(key: str, value: Any) -> bool:
+        if not (key.endswith(("_path", "_file", "_dir")) and isinstance(value, str)):
+            return False
+        return value.startswith(("/", "~", ".")) or PureWindowsPath(value).is_absolute() or value.count("/") > 1
+
+    return {key: value for key, value in settings.items() if not is_path(key, value)}
+
+
 @dataclass(frozen=True)
 class Original:
     """The two functions read, or download, only when a rung is saved or exported."""
 
-    #: Of all the tensors in the base's files. Empty if they cannot stand for the model's, as in a quantised base.
+    #: Of all the tensors in the base's files.
     tensor_names: tuple[str, ...]
     #: The config, tokenizer, processor and licence files, by name.
     files: Callable[[], Mapping[str, bytes]]

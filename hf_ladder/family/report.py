@@ -167,6 +167,13 @@ def with_held_out_kl(report: Report, by_rung: Mapping[float, dict[str, float]], 
     return report | {"rungs": [rung | scored.get(rung["sparsity"], {}) for rung in report["rungs"]]}
 
 
+def with_scores_of(report: Report, other: Report) -> Report:
+    """`other` is a report of the same weights."""
+    from_dense = [rung for rung in other["rungs"] if rung.get("held_out_kl") and rung.get("kl_from") == "dense"]
+    by_rung = {rung["sparsity"]: rung["held_out_kl"] for rung in from_dense}
+    return with_held_out_kl(with_evaluation(report, other["evaluation"]), by_rung, "dense")
+
+
 def after_fine_tuning(report: Report) -> Report:
     changed = [rung["sparsity"] for rung in report["rungs"]]
     return without_scores(report, changed) | {"distillations": [], "fine_tuned": True}

@@ -1,5 +1,6 @@
 """Publishing to a Hub repo. Each push is one commit, so a reader sees the old files or the new ones."""
 
+import logging
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,13 +14,18 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 
 from ..errors import LadderError
 from ..family.manifest import MANIFEST_FILE, Manifest
+from ..family.original import is_carried
+from ..family.report import Report
 from ..family.staging import WORKING_PREFIX
 from ..source import HUB_ERRORS
 from .card import PLOT_FILES, Address
-from .card_file import CARD, MARK
+from .card_file import BACKUP, BESIDE, CARD, place_card, with_digest
+
+logger = logging.getLogger(__name__)
 
 #: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
 _FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
+_CHECKPOINT_FILE = re.compile(r"[^/]+\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?")
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
@@ -31,22 +37,31 @@ class Repo:
     """Making one checks the token, the privacy and what the repo holds, before anything large is written."""
 
     def __init__(
-        self, repo_id: str, private: bool | None, token: str | bool | None, revision: str | None, origin: dict[str, Any]
+        self,
+        repo_id: str,
+        private: bool | None,
+        token: str | bool | None,
+        revision: str | None,
+        report: Report,
+        source: str | None,
     ) -> None:
-        """`origin` is the base model's entry in the report."""
+        """`source` is the repo that the family was loaded from, if any."""
         self._api, self._branch, self.name = HfApi(token=token), revision, repo_id
         with self._reporting():
-            is_open = self._is_open(origin) if private is None else None
-            creates_private = not is_open if private is None else private
+            origin = report["model"]["origin"]
+            parents = [name for name in (origin["name"] if origin["on_hub"] else None, source) if name]
+            access = {name: self._is_open(name) for name in parents if private is None}
+            is_public_work = origin.get("as_published") and not report["fine_tuned"] and all(access.values())
+            creates_private = not is_public_work if private is None else private
             self.name = self._api.create_repo(repo_id, private=creates_private, exist_ok=True).repo_id
             # create_repo leaves an existing repo as public as it was.
             self.is_private = bool(self._api.model_info(self.name).private)
             if private and not self.is_private:
                 raise LadderError(f"{self.name} exists and is public. Make it private on the Hub, or choose another.")
-            if is_open is False and not self.is_private:
+            if not self.is_private and (closed := [name for name, is_open in access.items() if is_open is False]):
                 raise LadderError(
-                    f"{self.name} is public, but the base model, {origin['name']}, is private or gated. To publish the "
-                    "family all the same, pass private=False (--public)."
+                    f"{self.name} is public, but the family comes from {closed[0]}, which is private or gated. To "
+                    "publish it all the same, pass private=False (--public)."
                 )
             self._head, files = self._look(revision)
             if plain := [name for name in files if any(fnmatch(name, pattern) for pattern in _PLAIN_WEIGHTS)]:
@@ -60,21 +75,32 @@ class Repo:
             self.card = self._download(CARD, self._head) if CARD in files else None
 
     def plain_rungs(self) -> dict[float, str]:
-        """The branches that earlier pushes to this revision filled with plain checkpoints, by sparsity."""
+        """The branches that hold this revision's rungs as plain checkpoints, by sparsity."""
         prefix, found = plain_branch(0.5, self._branch).removesuffix("0.5"), {}
         with self._reporting():
             for branch in self._api.list_repo_refs(self.name).branches:
-                if rung := re.fullmatch(rf"{re.escape(prefix)}(0\.\d+|\de-\d+)", branch.name):
-                    head, files = self._look(branch.name)
-                    has_weights = any(fnmatch(name, _PLAIN_WEIGHTS[0]) for name in files)
-                    if has_weights and CARD in files and MARK.encode() in self._download(CARD, head):
-                        found[float(rung[1])] = branch.name
+                rung = re.fullmatch(rf"{re.escape(prefix)}(0\.\d+|\de-\d+)", branch.name)
+                if rung and any(fnmatch(name, _PLAIN_WEIGHTS[0]) for name in self._look(branch.name)[1]):
+                    found[float(rung[1])] = branch.name
         return found
 
+    def branch_card(self, branch: str) -> bytes | None:
+        """A new branch starts with main's card, which is not its own."""
+        with self._reporting():
+            head, files = self._look(branch)
+            return (
+                self._download(CARD, head)
+                if CARD in files and MANIFEST_FILE not in files and head != self._head
+                else None
+            )
+
     def withdraw(self, branch: str) -> None:
-        """Empty the branch of a rung that is gone. Its history keeps the weights."""
+        """Take the weights off the branch of a rung that is gone. Its history keeps them."""
+        logger.warning("The family no longer has the rung on the branch %s, so its weights are taken off.", branch)
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, CARD).write_text("The family in this repo no longer has this rung.\n", encoding="utf-8")
+            notice = with_digest("The family in this repo no longer has this rung.")
+            for name, content in place_card(notice, self.branch_card(branch)).items():
+                Path(folder, name).write_bytes(content)
             self.replace_branch(branch, Path(folder), "Withdraw a rung that the family no longer has")
 
     def address(self, revision: str | None, branches: Mapping[float, str] | None = None) -> Address:
@@ -85,17 +111,19 @@ class Repo:
             return self._commit(folder, self._old_files, self._branch, self._head, message)
 
     def replace_branch(self, branch: str, folder: Path, message: str) -> None:
-        """Leave nothing else there: some servers load every weights file that they find."""
+        """Leave no other checkpoint there, since some servers load every weights file that they find."""
         with self._reporting():
             head, files = self._look(branch)
-            self._commit(folder, set(files) - {".gitattributes"}, branch, head, message)
+            is_new = head == self._head or MANIFEST_FILE in files  # it has only what it got from another branch
+            old = {name for name in files if is_new or is_carried(name) or _CHECKPOINT_FILE.fullmatch(name)}
+            if others := set(files) - old - {".gitattributes", CARD, BESIDE, BACKUP}:
+                logger.warning("%s on the branch %s is yours, and stays: it may be out of date.", min(others), branch)
+            self._commit(folder, old - {".gitattributes"}, branch, head, message)
 
-    def _is_open(self, origin: dict[str, Any]) -> bool | None:
-        """Whether anyone may download the base model. None if that is not known, as for a local one."""
-        if not origin["on_hub"]:
-            return None
+    def _is_open(self, repo: str) -> bool | None:
+        """Whether anyone may download it. None if that is not known."""
         try:
-            info = self._api.model_info(origin["name"])
+            info = self._api.model_info(repo)
         except RepositoryNotFoundError:  # which is how a private repo looks to others
             return False
         except HUB_ERRORS:

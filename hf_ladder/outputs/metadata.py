@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, CONFIG_NAME, GenerationConfig, PreTrain
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..family.original import TOKENIZER_FILE
+from ..family.original import TOKENIZER_FILE, without_local_paths
 from ..untrusted import check_settings
 
 _TOKENIZER_CONFIG, _TOKENIZER, _TEMPLATE = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
@@ -31,6 +31,7 @@ def write_anew(folder: Path, model: PreTrainedModel, tokenizer: Any) -> None:
     _write_generation_config(model.generation_config, folder)
     if tokenizer is not None:
         _write_tokenizer(tokenizer, folder)
+    _remove_local_paths(folder)
 
 
 def write_as_original(folder: Path, files: Mapping[str, bytes], model: PreTrainedModel, tokenizer: Any) -> None:
@@ -49,6 +50,12 @@ def write_as_original(folder: Path, files: Mapping[str, bytes], model: PreTraine
     _update_config(folder, model)
     if model._auto_class is not None:
         custom_object_save(model, folder)
+    _remove_local_paths(folder)
+
+
+def _remove_local_paths(folder: Path) -> None:
+    for path in folder.glob("*config.json"):
+        _write_if_changed(path, json.loads(path.read_bytes(), object_hook=without_local_paths))
 
 
 def _write_generation_config(settings: GenerationConfig, folder: Path) -> None:

@@ -27,7 +27,13 @@ def check_export_folder(folder: Path) -> None:
         raise LadderError(f"{folder} exists and is not an empty folder: choose another.")
 
 
-def save_plain(folder: Path, contents: Contents, sparsity: float | None, address: Address | None = None) -> None:
+def save_plain(
+    folder: Path,
+    contents: Contents,
+    sparsity: float | None,
+    address: Address | None = None,
+    old_card: bytes | None = None,
+) -> None:
     """With no `sparsity`, the weights are no longer a rung's, and there is no card."""
     check_export_folder(folder)
     model, tokenizer, original = contents.model, contents.tokenizer, contents.original
@@ -42,14 +48,16 @@ def save_plain(folder: Path, contents: Contents, sparsity: float | None, address
                 write_as_original(staging, original.files(), model, tokenizer)
             if sparsity is not None:
                 report = restricted(contents.report, [sparsity])
-                write_card(staging, report, address or Address(folder.absolute().name), model, tokenizer, None, None)
+                write_card(
+                    staging, report, address or Address(folder.absolute().name), model, tokenizer, None, old_card
+                )
     # Whoever still waits for the lock will find the folder taken.
     with suppress(OSError):
         (folder / LOCK_FILE).unlink()
 
 
 def _write_weights(folder: Path, model: PreTrainedModel, original: Original | None) -> None:
-    if original is None or not original.tensor_names:
+    if original is None:
         with swapped_generation_config(model, GenerationConfig()), materialised(model):
             model.save_pretrained(folder)
         return

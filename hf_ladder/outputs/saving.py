@@ -50,7 +50,10 @@ def check_destination(folder: Path, overwrite: bool) -> list[str]:
         raise LadderError(f"{folder} already holds a family. To replace it, use --overwrite or overwrite=True.")
     if any(folder.glob("model*.safetensors")):
         raise LadderError(f"{folder} also holds a plain checkpoint, which would no longer match: move that out first.")
-    return sorted({PurePosixPath(name).parts[0] for name in Manifest.read(folder / MANIFEST_FILE).files})
+    entries = {PurePosixPath(name).parts[0] for name in Manifest.read(folder / MANIFEST_FILE).files}
+    if (folder / FOLDER).exists() and FOLDER not in entries:
+        raise LadderError(f"A family keeps its base's files in a folder named {FOLDER}: move {folder / FOLDER} away.")
+    return sorted(entries)
 
 
 def save_family(folder: Path, contents: Contents, overwrite: bool) -> None:

@@ -37,7 +37,7 @@ def verdict_sentences(report: Report) -> list[str]:
             "so the damage may be greater."
         )
     if unscored := [rung for rung in rungs if rung not in scored]:
-        sentences.append(f"No held-out KL is known for {names(unscored)}. To measure the damage, run hf-ladder eval.")
+        sentences.append(f"No held-out KL is known for {names(unscored)}. hf-ladder eval --save measures it.")
     return sentences
 
 

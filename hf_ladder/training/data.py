@@ -1,10 +1,10 @@
 """The rows to train on, and those that are held out to judge the result."""
 
 import hashlib
-import json
 import logging
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -18,12 +18,10 @@ from transformers import PreTrainedModel
 from ..access.calibration import Calibration, calibration_size
 from ..access.calibration.author import HELD_OUT_TOKENS, Author
 from ..access.calibration.batch import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
-from ..access.calibration.chats import encode_prompt
 from ..access.calibration.gather import held_out_rows
 from ..access.calibration.mixture import training_text
-from ..access.calibration.rows import check_vocabulary, is_id_table, is_self, label, read_rows
+from ..access.calibration.rows import Prompts, check_given, is_id_table, is_self, read_rows
 from ..access.calibration.sources import choose_split, open_source
-from ..access.calibration.windows import OnlyPrompts
 from ..access.calibration.writer import CannotWrite
 from ..access.ranks import Ranks
 from ..config import LadderPruningConfig
@@ -46,8 +44,6 @@ _HELD_OUT_ROWS = 16
 _HELD_OUT_SHARE = 1 / 8
 #: Writing a row takes about as long as training on it.
 _GENERATED_ROWS = 512
-#: With few prompts, each is answered this many times at most.
-_ANSWERS_PER_PROMPT = 4
 _ROWS_FOR_EPOCHS = 100_000
 _ROWS_FILE = f"{CHECKPOINT_FOLDER}/rows.safetensors"
 
@@ -119,9 +115,11 @@ def prepare_data(
     if theirs is not None:
         held_out = theirs.rows
         rows = _without(rows, documents, held_out, set(theirs.origin.get("documents", ())))
+    elif splits and (apart := found.origin.get("rows set apart")):
+        held_out, rows = rows[:apart], rows[apart:]
     elif splits:
         order = torch.randperm(len(rows), generator=keyed_generator(args.seed, "held out"))
-        chosen = order[: min(_HELD_OUT_ROWS, math.ceil(len(rows) * _HELD_OUT_SHARE))]
+        chosen = order[: _held_out_count(len(rows))]
         held_out = rows[chosen]
         rows = _without(rows, documents, held_out, {documents[index] for index in chosen} if documents else set())
     if args.train_on_prompts:
@@ -130,6 +128,10 @@ def prepare_data(
         raise LadderError(f"No answer begins within a row of {reader.length} tokens: raise seq_len.")
     kinds = reader.held_out_kinds()
     return Data(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
+
+
+def _held_out_count(count: int) -> int:
+    return min(_HELD_OUT_ROWS, math.ceil(count * _HELD_OUT_SHARE))
 
 
 def _without(rows: Rows, documents: list[int] | None, held_out: Rows, their_documents: set[int]) -> Rows:
@@ -161,23 +163,17 @@ class _Reader:
         """At most `count` rows, and `spare` more."""
         if is_self(source):
             self._checked_length(source)
-            return Calibration(self._write(count + spare, seed, None), {"source": "self"})
+            return Calibration(self._write_text(count + spare, seed), {"source": "self"})
         table = _ready_rows(choose_split(source, "train"), self._args, count + spare)
         source = source if table is None else table
         self._checked_length(source)
-        try:
-            found = read_rows(
-                source, self._tokenizer, count + spare, self.length, seed, self._args.text_column, for_training=True
-            )
-        except OnlyPrompts as unanswered:
-            prompts = self._fitting([encode_prompt(chat, self._tokenizer) for chat in unanswered.chats])
-            most = self._args.num_samples or min(count, max(_GENERATED_ROWS, len(prompts)))
-            rows = self._write(min(most + spare, _ANSWERS_PER_PROMPT * len(prompts)), seed, prompts)
-            return Calibration(rows, {"source": label(source)})
-        check_vocabulary(self._teacher, found.rows.ids)
-        self._ranks.require_same(found.rows.digest, "their data")
-        self._given.update(found.rows.digest.encode())
-        return found
+        found = read_rows(
+            source, self._tokenizer, count + spare, self.length, seed, self._args.text_column, for_training=True
+        )
+        check_given(self._teacher, found)
+        self._ranks.require_same(found.digest, "their data")
+        self._given.update(found.digest.encode())
+        return found if isinstance(found, Calibration) else self._answer(found, count, spare, seed)
 
     def held_out_kinds(self) -> Kinds:
         try:
@@ -191,35 +187,31 @@ class _Reader:
         config = LadderPruningConfig(seq_len=self._args.seq_len)
         return calibration_size(self._teacher.config, self._args.device, config, source)[1]
 
-    def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
-        longest = self.length * 3 // 4
-        fitting = [prompt for prompt in prompts if len(prompt) <= longest]
-        if not fitting:
-            raise LadderError(f"Every prompt is over {longest} tokens, which leaves no room to answer: raise seq_len.")
-        if len(fitting) < len(prompts):
-            logger.warning(
-                "%d of %d prompts are left out: over %d tokens, they leave no room to answer. To use them, raise "
-                "seq_len.",
-                len(prompts) - len(fitting),
-                len(prompts),
-                longest,
-            )
-        check_vocabulary(self._teacher, torch.tensor([token for prompt in fitting for token in prompt]))
-        return fitting
+    def _write_text(self, count: int, seed: int) -> Rows:
+        with self._writing(count, seed) as author:
+            if self._args.varied_text:
+                return training_text(author, count, self.length)
+            return author.from_start_token(count, self.length)
 
-    def _write(self, count: int, seed: int, prompts: list[list[int]] | None) -> Rows:
+    def _answer(self, prompts: Prompts, count: int, spare: int, seed: int) -> Calibration:
+        """The `spare` rows come first, and have prompts of their own, since other rows repeat theirs."""
+        apart = _held_out_count(len(prompts.tokens)) if spare and len(prompts.tokens) > 1 else 0
+        others = replace(prompts, tokens=prompts.tokens[apart:])
+        count = min(self._args.num_samples or max(_GENERATED_ROWS, len(others.tokens)), count, others.most_rows)
+        with self._writing(apart + count, seed) as author:
+            parts = [author.answers(prompts.tokens[:apart], apart, self.length, "judged")] if apart else []
+            parts.append(author.answers(others.tokens, count, self.length))
+        return Calibration(Rows.join(parts), prompts.origin | {"rows set apart": apart})
+
+    @contextmanager
+    def _writing(self, count: int, seed: int) -> Iterator[Author]:
         self.has_written = True
-        self._given.update(json.dumps([count, self.length, prompts]).encode())
-        with closing(self._bar(count * self.length)) as bar:
-            author = Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, bar.meter)
-            try:
-                if prompts is not None:
-                    return author.answers(prompts, count, self.length)
-                if self._args.varied_text:
-                    return training_text(author, count, self.length)
-                return author.from_start_token(count, self.length)
-            except CannotWrite as error:
-                raise LadderError(f"{error} Give it text, or chats with their answers, instead.") from error
+        self._given.update(f"{count} × {self.length}".encode())
+        try:
+            with closing(self._bar(count * self.length)) as bar:
+                yield Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, bar.meter)
+        except CannotWrite as error:
+            raise LadderError(f"{error} Give it text, or chats with their answers, instead.") from error
 
     def _bar(self, tokens: int) -> ProgressBar:
         meter = Meter([tokens], {"write": 1.0, "scan": 0.25})

@@ -34,7 +34,7 @@ from .choices import chosen_rungs, settle_length, trained_names, trains_shared_v
 from .data import IGNORED, RowsDataset, prepare_data
 from .plan import DEFAULT_RATE, Plan
 from .results import Results, check_students
-from .resuming import find_checkpoint, require_no_foreign_checkpoints, resumed_ledger
+from .resuming import find_checkpoint, require_no_foreign_checkpoints, require_no_unfinished_run, resumed_ledger
 from .session import Session
 from .student import detached_copy, lent
 from .teacher import find_teacher, teaching
@@ -114,6 +114,7 @@ class LadderDistiller(Trainer):
         check_strategy(self.accelerator.state)
         self.add_callback(_Stages(self))
         self._session: Session | None = None
+        self._has_trained = False
         self._saved_to: set[Path] = set()
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
@@ -123,6 +124,9 @@ class LadderDistiller(Trainer):
         if checkpoint:
             self._data = self._data.restored(checkpoint)
             self.train_dataset = RowsDataset(self._data.training)
+        elif self.args.save_strategy != "no" and not self._has_trained:
+            require_no_unfinished_run(Path(self.args.output_dir), self._identity())
+        self._has_trained = True
         with self._in_session(sharded=self.is_fsdp_enabled) as session:
             if checkpoint:
                 session.ledger = resumed_ledger(session, checkpoint)

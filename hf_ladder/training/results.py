@@ -123,15 +123,20 @@ class Results:
     def restore(self, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
         """Returns the ledger that was saved."""
         folder = Path(checkpoint, CHECKPOINT_FOLDER)
-        if not (folder / _INDEX_FILE).is_file():
-            raise LadderError(f"{checkpoint} is not a checkpoint of a distillation.")
-        index = json.loads((folder / _INDEX_FILE).read_bytes())
+        index = read_index(checkpoint)
         # Copies, because Trainer deletes old checkpoints.
         self._kept = {key: dict(_copies(read_shards(folder.joinpath, files))) for key, files in index["files"].items()}
         return index["ledger"]
 
     def _bits(self, rung: float) -> Tensors:
         return {name: pack(self._families[rung].mask(rung, name, self._device)) for name in self.shapes}
+
+
+def read_index(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(checkpoint, CHECKPOINT_FOLDER, _INDEX_FILE)
+    if not path.is_file():
+        raise LadderError(f"{checkpoint} is not a checkpoint of a distillation.")
+    return json.loads(path.read_bytes())
 
 
 def _copies(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:

@@ -1,9 +1,11 @@
 """Finding a distillation's checkpoint, and refusing one that another run made."""
 
 from pathlib import Path
+from typing import Any
 
 from ..errors import LadderError
-from .results import CHECKPOINT_FOLDER
+from ..family.manifest import MANIFEST_FILE
+from .results import CHECKPOINT_FOLDER, read_index
 from .session import Ledger, Session
 
 
@@ -15,6 +17,16 @@ def require_no_foreign_checkpoints(folder: Path) -> None:
                 f"{checkpoint} is not from a distillation, and this one's checkpoints would replace it. Choose "
                 "another output folder, or write no checkpoints, with save_strategy='no'."
             )
+
+
+def require_no_unfinished_run(folder: Path, identity: dict[str, Any]) -> None:
+    """A new run's checkpoints would replace another distillation's. Those older than the family there are spent."""
+    saved = [
+        path.stat().st_mtime for path in (*folder.glob(MANIFEST_FILE), *folder.glob(f"sparsity-*/{MANIFEST_FILE}"))
+    ]
+    if (checkpoint := last_checkpoint(folder, after=max(saved, default=0))) is None:
+        return
+    _require_same_run(read_index(checkpoint)["ledger"]["identity"], identity, checkpoint)
 
 
 def find_checkpoint(wanted: str | bool | None, folder: str) -> str | None:
@@ -37,10 +49,14 @@ def last_checkpoint(folder: Path, after: float = 0) -> str | None:
 
 def resumed_ledger(session: Session, checkpoint: str) -> Ledger:
     ledger = Ledger(**session.results.restore(checkpoint))
-    for name, value in session.ledger.identity.items():
-        if ledger.identity.get(name) != value:
+    _require_same_run(ledger.identity, session.ledger.identity, checkpoint)
+    return ledger
+
+
+def _require_same_run(theirs: dict[str, Any], ours: dict[str, Any], checkpoint: str) -> None:
+    for name, value in ours.items():
+        if theirs.get(name) != value:
             raise LadderError(
                 f"{checkpoint} is from a run with a different {name}. Repeat that run to finish it, or delete its "
                 "checkpoints to start afresh."
             )
-    return ledger

@@ -89,11 +89,16 @@ class Session:
     def held_out_divergences(self, kinds: Kinds, rungs: Sequence[float]) -> dict[float, dict[str, float]]:
         """Each rung's KL from the teacher on each kind of text, with the values that are kept for it."""
         tokens = self._args.per_device_eval_batch_size * self._rows.ids.shape[1]
-        held_out, found = HeldOut(kinds, self._teach, tokens, self._ranks, self._args.device), {}
+        held_out, found = (
+            HeldOut(kinds, lambda ids: self._teach(ids).hidden, tokens, self._ranks, self._args.device),
+            {},
+        )
         for rung in rungs:
             self._write_rung(rung)
             with self._evaluating(rung):
-                found[rung] = held_out.measure(lambda ids: self._predict(self._student, ids, self._head)[0])
+                found[rung] = held_out.measure(
+                    lambda ids: self._predict(self._student, ids, self._head)[0], self._teacher_head
+                )
         return found
 
     def enter(self, stage: Stage) -> None:

@@ -1,6 +1,5 @@
 """The kinds of text that a model writes for itself: plain text, chats, and samples seeded across its vocabulary."""
 
-import math
 import random
 from collections.abc import Sequence
 from functools import cached_property
@@ -83,7 +82,7 @@ class Author:
     def chats(self, form: ChatFormat, count: int, length: int) -> Rows:
         return self._write([converse(form, length) for _ in range(count)], length, "chat")
 
-    def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int) -> Rows:
+    def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int, kind: str = "answers") -> Rows:
         """Each row starts with a prompt of its own, while there are enough, and goes on with those left over."""
         if (form := find_chat_format(self._model, self._tokenizer)) is None:
             raise LadderError("The model's chat template does not show where an answer ends: give the answers too.")
@@ -92,7 +91,7 @@ class Author:
         for row in range(count):
             own = [prompts[row % len(prompts)], *(spare[(row + 1) % len(spare) :: count])]
             scripts.append(converse(form, length, cycle(own)))
-        return self._write(scripts, length, "answers")
+        return self._write(scripts, length, kind)
 
     def seeded(self, count: int, length: int) -> Rows:
         pieces = -(-length // _SEEDED_TOKENS)
@@ -178,7 +177,7 @@ class Author:
 
     def _go_on_from(self, tokens: list[int], favoured: Tensor | None = None) -> Script:
         # Left to itself, a chat model would soon end the text as if it were a turn, and chat from there on.
-        sample = Sample(endings=self._turn_endings, bonus=-math.inf, favoured=favoured, favour=_GROUP_FAVOUR)
+        sample = Sample(banned=self._turn_endings, favoured=favoured, favour=_GROUP_FAVOUR)
         return go_on_from(self._start + tokens, sample)
 
     def _text_scripts(self, count: int, kind: str) -> list[Script]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,10 +68,12 @@ def kinds_from_tensors(tensors: Tensors) -> Kinds:
     }
 
 
-def check_rows_file(path: Path) -> None:
+def check_rows_file(path: Path, data: Any) -> None:
     """Only a file of an earlier run's rows may be replaced."""
     if path.suffix != ".jsonl":
         raise LadderError(f"The rows are saved as JSON Lines, so {path} must end in .jsonl.")
+    if isinstance(data, str | os.PathLike) and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
+        raise LadderError(f"The rows would be saved over, or into, the data itself: choose another name than {path}.")
     if path.exists():
         with path.open("rb") as file:
             if not _SAVED_ROW.match(file.readline()):

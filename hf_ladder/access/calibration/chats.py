@@ -1,7 +1,10 @@
 """Conversations: their tokens, which of those are the assistant's, and having a model write its own."""
 
+import json
+import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +16,9 @@ from .writer import Sample, Script, give
 
 #: Stand-ins for a message's text, which show where a template puts it.
 _QUESTION, _ANSWER = "§QUESTION§", "§ANSWER§"
+#: Some templates print the date. Rows must not change with it, or a run could not be resumed the next day.
+_DAY = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\((['"])([^'"]*)\1\)""")
 #: The token that ends a turn comes within this many tokens of the turn's text.
 _ENDING_TOKENS = 3
 #: A self-written question takes at most this share of a row, which leaves room for the answer.
@@ -56,8 +62,10 @@ def render(chat: Chat, tokenizer: Any, to_be_answered: bool = False) -> str:
     if not tokenizer.chat_template:
         raise LadderError("The data holds chat messages, but the tokenizer has no chat template.")
     try:
+        template = tokenizer.get_chat_template(tools=chat.tools)
+        template = _TODAY.sub(lambda call: json.dumps(_DAY.strftime(call[2])), template)
         return tokenizer.apply_chat_template(
-            chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=to_be_answered
+            chat.messages, chat.tools, chat_template=template, tokenize=False, add_generation_prompt=to_be_answered
         )
     except (TemplateError, TypeError, ValueError) as error:
         raise LadderError(f"The model's chat template refuses a chat: {error}") from None
@@ -115,17 +123,31 @@ def find_chat_format(model: PreTrainedModel, tokenizer: Any) -> ChatFormat | Non
     """None if there is no template, or none that takes a plain question and answer."""
     if tokenizer is None:
         return None
-    exchange = Chat([{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}])
+    question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
     try:
-        opening, _, rest = render(exchange, tokenizer).partition(_QUESTION)
+        opening, _, rest = render(Chat([question, answer]), tokenizer).partition(_QUESTION)
+        asked = render(Chat([question]), tokenizer, to_be_answered=True).partition(_QUESTION)[2]
+        between, has_answer, closing = rest.partition(_ANSWER)
+        if asked != render(Chat([question]), tokenizer).partition(_QUESTION)[2]:
+            between = asked  # as users prompt it: a finished exchange may show an empty thought where this leaves room
+        if not closing.strip():  # then a turn ends with the start of the next
+            closing = (
+                render(Chat([question, answer, question]), tokenizer).partition(_ANSWER)[2].partition(_QUESTION)[0]
+            )
     except LadderError:
         return None
-    between, has_answer, closing = rest.partition(_ANSWER)
+    ends, special = end_tokens(model, tokenizer), special_tokens(tokenizer)
     # A space before a word belongs to that word's token, which the model chooses.
     pieces = [encode_text(piece.strip(" "), tokenizer) for piece in (opening, between, closing)]
-    ends = end_tokens(model, tokenizer)
-    form = ChatFormat(pieces[0], pieces[1], pieces[2] or list(ends[:1]), ends)
+    form = ChatFormat(
+        pieces[0], _from_ending(pieces[1], special), _from_ending(pieces[2], special) or [*ends[:1]], ends
+    )
     return form if has_answer and form.opening and form.between and form.closing else None
+
+
+def _from_ending(tokens: list[int], special: set[int]) -> list[int]:
+    """Without a line break before the token that ends the turn. The model writes that itself, as it does others."""
+    return tokens[next((place for place, token in enumerate(tokens[:_ENDING_TOKENS]) if token in special), 0) :]
 
 
 def converse(form: ChatFormat, length: int, prompts: Iterator[Sequence[int]] | None = None) -> Script:

@@ -15,7 +15,7 @@ from ..ranks import ALONE, Ranks
 from .author import Author
 from .batch import Kinds, Rows
 from .mixture import added_rows, own_text, seeded_count
-from .rows import Calibration, calibration_size, check_vocabulary, is_id_table, is_self, read_rows
+from .rows import Calibration, Prompts, calibration_size, check_given, is_id_table, is_self, read_rows
 from .writer import CannotWrite
 
 logger = logging.getLogger(__name__)
@@ -59,26 +59,30 @@ class RunRows:
         return cls(group(_MAIN), group(_ADDED), group(_HELD_OUT), origin)
 
 
-def given_rows(model: PreTrainedModel, config: LadderPruningConfig, data: Any, tokenizer: Any) -> Calibration | None:
-    """The user's rows, or None if the model is to write them."""
+def given_rows(
+    model: PreTrainedModel, config: LadderPruningConfig, data: Any, tokenizer: Any
+) -> Calibration | Prompts | None:
+    """What the user gives, or None if the model is to write all the rows."""
     data = config.calibration if data is None else data
     count, length = calibration_size(model.config, head_device(model), config, data)
     if is_self(data):
         return None
     exact = config.num_samples is not None
-    given = read_rows(data, tokenizer, count, length, config.seed, config.text_column, exact)
-    if len(given.rows) < count and not is_id_table(data):
+    given = read_rows(
+        data, tokenizer, count, length, config.seed, config.text_column, exact, can_answer=config.covers_all_text
+    )
+    check_given(model, given)
+    if isinstance(given, Calibration) and len(given.rows) < count and not is_id_table(data):
         logger.warning(
             "The data fills only %d of %d calibration rows; more would prune better.", len(given.rows), count
         )
-    check_vocabulary(model, given.rows.ids)
     return given
 
 
 def complete_rows(
     model: PreTrainedModel,
     config: LadderPruningConfig,
-    given: Calibration | None,
+    given: Calibration | Prompts | None,
     tokenizer: Any,
     ranks: Ranks = ALONE,
     meter: Meter | None = None,
@@ -88,18 +92,22 @@ def complete_rows(
     try:
         held_out = held_out_rows(model, tokenizer, ranks, meter)
     except CannotWrite as error:
-        if given is None:
+        if not isinstance(given, Calibration):
             raise LadderError(f"{error} Give it data instead.") from error
         logger.warning("%s It gets no seeded rows, and its rungs no held-out KL.", error)
         return RunRows({_GIVEN: given.rows}, {}, {}, given.origin)
-    main = _written_rows(author, model, config) if given is None else {_GIVEN: given.rows}
+    main = {_GIVEN: given.rows} if isinstance(given, Calibration) else _written_rows(author, model, config, given)
     joined = Rows.join(list(main.values()))
     added = added_rows(author, joined, seeded_count(config, *joined.ids.shape), given is not None)
     return RunRows(main, added, held_out, {"source": "self"} if given is None else given.origin)
 
 
-def _written_rows(author: Author, model: PreTrainedModel, config: LadderPruningConfig) -> Kinds:
+def _written_rows(
+    author: Author, model: PreTrainedModel, config: LadderPruningConfig, prompts: Prompts | None
+) -> Kinds:
     count, length = calibration_size(model.config, head_device(model), config, None)
+    if prompts is not None:
+        return {"answered": author.answers(prompts.tokens, config.num_samples or min(count, prompts.most_rows), length)}
     if config.covers_all_text:
         return own_text(author, count, length)
     return {"plain text": author.from_start_token(count, length)}

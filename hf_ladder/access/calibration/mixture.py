@@ -41,7 +41,8 @@ def seeded_count(config: LadderPruningConfig, count: int, length: int) -> int:
 def own_text(author: Author, count: int, length: int, chat_share: float = _CHAT_SHARE) -> Kinds:
     """What stands in for a user's data: plain text and, from a chat model, chats."""
     chats = _chats(author, round(count * chat_share), length)
-    return chats | {"plain text": author.text(count - _count(chats), length)}
+    plain = count - _count(chats)
+    return chats | {"plain text": author.text(plain, length)} if plain else chats
 
 
 def training_text(author: Author, count: int, length: int) -> Rows:

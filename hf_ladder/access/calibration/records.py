@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain, cycle
 from typing import Any
 
 from ...errors import LadderError
@@ -14,10 +15,11 @@ _COLUMNS = ("input_ids", "messages", "text")
 _OTHER_NAMES = ("content", "sentence", "document", "body", "conversation", "conversations")
 _LIST_COLUMNS = ("input_ids", "messages", "conversation", "conversations")
 _PROMPTS = ("prompt", "instruction", "question")
-_ANSWERS = ("completion", "output", "response", "answer", "chosen")
+_ANSWERS = ("completion", "output", "response", "answer", "chosen", "solution", "target", "answers")
 #: What an instruction may come with.
 _CONTEXTS = ("input", "context")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_ROLES = {"model": "assistant", "human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
 
 
 def to_document(record: Any, column: str | None) -> Document:
@@ -54,17 +56,23 @@ def _find_column(record: Mapping[str, Any], wanted: str | None) -> str | None:
     known = [names[name] for name in _COLUMNS if name in names]
     others = [names[name] for name in _OTHER_NAMES if name in names]
     # A table that was made from records with different keys fills the missing ones with None.
-    filled = [name for name in others if record[name] is not None]
+    filled = [name for name in others if not _is_empty(record[name])]
     candidates = [wanted] if wanted else known + (filled if len(filled) == 1 else [])
     # A CSV file holds lists as their printed form, which is not the text that was meant.
-    printed = [name for name in candidates if isinstance(record[name], str) and name.lower() in _LIST_COLUMNS]
-    if usable := [name for name in candidates if record[name] is not None and name not in printed]:
+    printed = [
+        name for name in candidates if isinstance(record[name], str) and record[name] and name.lower() in _LIST_COLUMNS
+    ]
+    if usable := [name for name in candidates if not _is_empty(record[name]) and name not in printed]:
         return usable[0]
     if printed:
         raise LadderError(f"The column {printed[0]!r} holds text, not lists: save the data as JSON Lines or Parquet.")
     has_prompt = not wanted and any(record[names[name]] for name in _PROMPTS if name in names)
     empty = [] if has_prompt or len(filled) > 1 else candidates or others
     return empty[0] if empty else None
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
 
 
 def _from_value(value: Any) -> Document:
@@ -93,8 +101,11 @@ def _from_exchange(fields: Mapping[str, Any]) -> Document:
     if isinstance(prompt, str) and context:
         prompt = f"{prompt}\n\n{context}".strip()
     messages: list[dict[str, Any]] = []
-    for role, value in (("user", prompt), ("assistant", answer)):
-        part = _from_value(str(value) if isinstance(value, int | float) else value)
+    history = fields.get("history") or []
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise LadderError("A row's history must be a list of pairs, each a prompt and its answer.")
+    for role, value in zip(cycle(("user", "assistant")), [*chain(*history), prompt, answer], strict=False):
+        part = _from_value(_as_one_value(value))
         if isinstance(part, Chat):
             # Preference data sets often repeat the prompt in the answer.
             messages = part.messages if part.messages[: len(messages)] == messages else messages + part.messages
@@ -103,11 +114,21 @@ def _from_exchange(fields: Mapping[str, Any]) -> Document:
     return Chat(messages, reads_as_text=True) if messages else ""
 
 
+def _as_one_value(value: Any) -> Any:
+    """Question sets give an answer as a number, or as several accepted ones."""
+    value = value.get("text") if isinstance(value, Mapping) else value
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value[0] if value else ""
+    return str(value) if isinstance(value, int | float) else value
+
+
 def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     """As templates expect it. They test whether a key is there, so the empty ones that tables add are dropped."""
-    message = {key: value for key, value in given.items() if value is not None and key not in ("from", "value")}
+    message = {key: value for key, value in given.items() if value is not None and key not in ("from", *_CONTENT_KEYS)}
     role = given.get("role") or given["from"]
-    content = given.get("content") or given.get("value") or ""
+    content = next((given[key] for key in _CONTENT_KEYS if given.get(key)), "")
+    if not given.keys() & {*_CONTENT_KEYS, "tool_calls", "function_call"}:
+        raise LadderError(f"A chat message needs its text in 'content', but one has only {list(given)}.")
     if isinstance(content, Sequence) and not isinstance(content, str):
         content = "".join(map(_text_of_part, content))
     if not isinstance(content, str):
@@ -125,7 +146,8 @@ def _text_of_part(part: Any) -> str:
 
 def _with_extras(chat: Chat, fields: Mapping[str, Any]) -> Chat:
     """Some formats keep the system prompt and the tools beside the messages."""
-    messages, system, tools = chat.messages, fields.get("system"), fields.get("tools") or None
+    messages, tools = chat.messages, fields.get("tools") or None
+    system = fields.get("system") or fields.get("system_prompt")
     if isinstance(system, str) and system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     try:

@@ -1,8 +1,10 @@
 """Choosing the source and the size of the calibration set, and checking it against the model."""
 
+import hashlib
 import logging
 import os
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,9 @@ from ..checkpoint_files import loaded_commit
 from ..layout import context_length
 from .batch import Rows
 from .c4 import sample_c4
+from .chats import encode_prompt
 from .sources import is_named, open_source
-from .windows import as_the_model_reads, pool_tokens, refusing_prompts, sample_windows
+from .windows import as_the_model_reads, pool_tokens, sample_windows, split_off_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,10 @@ _DEFAULT_SIZES = {"cpu": (32, 256), "cuda": (128, 1024)}
 #: Where the model would fill a small set up anyway, the user's own text should be most of it.
 _LEAST_WITH_SEEDED_ROWS = 96
 _CHARACTERS_PER_TOKEN = 5
+#: With few prompts, each is answered this many times at most.
+_ANSWERS_PER_PROMPT = 4
+#: How many records tell whether a source is one of prompts. They are held at once.
+_LEAST_RECORDS_SEEN, _MOST_PROMPTS = 256, 16_384
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class Calibration:
     rows: Rows
     #: Where they came from, for the report. It holds no text and no local path.
     origin: dict[str, Any]
+
+    @property
+    def digest(self) -> str:
+        return self.rows.digest
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -62,6 +73,22 @@ def is_id_table(data: Any) -> bool:
     return hasattr(data, "__array__") and hasattr(data, "dtype")
 
 
+@dataclass(frozen=True)
+class Prompts:
+    """Chats that the dense model is to answer, as their tokens."""
+
+    tokens: list[list[int]]
+    origin: dict[str, Any]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.tokens).encode()).hexdigest()
+
+    @property
+    def most_rows(self) -> int:
+        return _ANSWERS_PER_PROMPT * len(self.tokens)
+
+
 def is_self(data: Any) -> bool:
     return isinstance(data, str) and data == "self"
 
@@ -75,10 +102,11 @@ def read_rows(
     column: str | None = None,
     exact: bool = False,
     for_training: bool = False,
-) -> Calibration:
+    can_answer: bool = True,
+) -> Calibration | Prompts:
     """Rows from any source but "self". Unless `exact`, `count` is the most that is wanted.
 
-    `for_training`, a source of prompts alone raises `OnlyPrompts`, so that the caller can have them answered.
+    A source of prompts alone gives `Prompts` if the caller `can_answer` them.
     """
     if is_id_table(data):
         return Calibration(Rows.plain(as_id_table(data)), {"source": "token ids"})
@@ -87,9 +115,29 @@ def read_rows(
         return Calibration(Rows.plain(ids), origin)
     documents = open_source(data, column, seed, _CHARACTERS_PER_TOKEN * pool_tokens(count, length))
     documents = as_the_model_reads(documents, tokenizer)
-    if for_training:
-        documents = refusing_prompts(documents, 2 * count)
-    return Calibration(sample_windows(documents, tokenizer, count, length, seed, exact), {"source": label(data)})
+    origin = {"source": label(data)}
+    if can_answer:
+        documents, chats = split_off_prompts(documents, min(max(2 * count, _LEAST_RECORDS_SEEN), _MOST_PROMPTS))
+        if chats:
+            return Prompts(_with_room_to_answer([encode_prompt(chat, tokenizer) for chat in chats], length), origin)
+    rows = sample_windows(documents, tokenizer, count, length, seed, exact)
+    if can_answer and rows.is_prompt.all():
+        raise LadderError(f"No answer begins within a row of {length} tokens: raise seq_len.")
+    return Calibration(rows, origin)
+
+
+def _with_room_to_answer(prompts: list[list[int]], length: int) -> list[list[int]]:
+    longest = length * 3 // 4
+    fitting = [prompt for prompt in prompts if len(prompt) <= longest]
+    if not fitting:
+        raise LadderError(f"Every prompt is over {longest} tokens, which leaves no room to answer: raise seq_len.")
+    if left_out := len(prompts) - len(fitting):
+        logger.warning("%d prompts of over %d tokens are left out. To use them, raise seq_len.", left_out, longest)
+    return fitting
+
+
+def check_given(model: PreTrainedModel, given: Calibration | Prompts) -> None:
+    check_vocabulary(model, given.rows.ids if isinstance(given, Calibration) else torch.tensor([*chain(*given.tokens)]))
 
 
 def label(data: Any) -> str:

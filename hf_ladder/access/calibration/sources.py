@@ -126,6 +126,8 @@ def choose_split(data: Any, split: str) -> Any:
     names = ["train"] if split == "train" else [split, "validation"]
     for name in (*names, *(data if len(data) == 1 else ())):
         if name in data:
+            if name == "train" != split:
+                logger.warning("The data set has only a 'train' split, so that is what is scored.")
             return data[name]
     raise LadderError(f"The data set has no {split!r} split, only {list(data)}: load one and pass that.")
 

@@ -1,5 +1,6 @@
 """Cutting rows from documents, so that nothing is padded."""
 
+import logging
 import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -14,6 +15,8 @@ from .files import PIECE_CHARACTERS
 from .records import Document, is_blank
 from .vocabulary import start_tokens
 
+logger = logging.getLogger(__name__)
+
 #: Token ids, and for each whether it is part of a prompt.
 Marked = tuple[list[int], list[bool]]
 
@@ -22,13 +25,6 @@ _POOL_FACTOR = 16
 _MAX_SPARE_TOKENS = 16_000_000
 #: An endless stream of empty rows must not hang the run.
 _MAX_DOCUMENTS = 1_000_000
-
-
-class OnlyPrompts(Exception):
-    """The documents are all chats that await an answer."""
-
-    def __init__(self, chats: list[Chat]) -> None:
-        self.chats = chats
 
 
 def pool_tokens(count: int, length: int) -> int:
@@ -47,19 +43,24 @@ def as_the_model_reads(documents: Iterable[Document], tokenizer: Any) -> Iterato
             yield document
 
 
-def refusing_prompts(documents: Iterator[Document], enough: int) -> Iterator[Document]:
-    """The same documents, unless all of them, or the first `enough`, await an answer."""
-    prompts = []
-    for document in documents:
-        if isinstance(document, Chat) and not document.is_answered:
-            prompts.append(document)
-            if len(prompts) >= enough:
-                break
-        elif not is_blank(document):
-            return chain(prompts, [document], documents)
-    if prompts:
-        raise OnlyPrompts(prompts)
-    return documents
+def split_off_prompts(documents: Iterator[Document], enough: int) -> tuple[Iterator[Document], list[Chat]]:
+    """The documents that are whole, and the chats that await an answer. One of the two is empty.
+
+    If most of the first `enough` await one, all their prompts are to be answered. Otherwise such chats are left out.
+    """
+
+    def awaits_answer(document: Document) -> bool:
+        return isinstance(document, Chat) and not document.answers
+
+    first = list(islice((document for document in documents if not is_blank(document)), enough))
+    waiting = sum(map(awaits_answer, first))
+    if 2 * waiting > len(first):
+        if waiting < len(first):
+            logger.warning("Most records have no answer, so the model writes all the answers itself.")
+        return iter(()), [document for document in first if isinstance(document, Chat)]
+    if waiting:
+        logger.warning("%d of the first %d records have no answer. Such records are left out.", waiting, len(first))
+    return (document for document in chain(first, documents) if not awaits_answer(document)), []
 
 
 def sample_windows(

@@ -29,6 +29,8 @@ class Sample:
     endings: tuple[int, ...] = ()
     #: Added to their logits.
     bonus: float = 0.0
+    #: Tokens that are never drawn.
+    banned: tuple[int, ...] = ()
     #: Tokens whose logits are raised by `favour`.
     favoured: Tensor | None = None
     favour: float = 0.0
@@ -124,6 +126,8 @@ class _Director:
                 scores[row] /= sample.temperature
             for token in sample.endings:
                 scores[row, token] += sample.bonus
+            for token in sample.banned:
+                scores[row, token] = -torch.inf
             if sample.favoured is not None:
                 scores[row, sample.favoured] += sample.favour
         probabilities = scores.softmax(-1)
