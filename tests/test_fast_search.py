@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_ladder import LadderPruningConfig
+from hf_ladder.access import precision
 from hf_ladder.access.calibration.batch import Rows
 from hf_ladder.access.calibration.gather import RunRows
 from hf_ladder.access.heads import LinearHead
@@ -118,3 +119,13 @@ def test_blocks_that_cannot_be_skipped_give_the_same_family(monkeypatch):
     expected = snapshot(prune(num_samples=4))
     monkeypatch.setattr(Runner, "_skipping_is_exact", lambda self, probe: False)
     assert same_bits(snapshot(prune(num_samples=4)), expected)
+
+
+def test_a_head_that_is_inexact_on_one_unusual_row_is_not_narrowed(monkeypatch):
+    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda device: True)
+    torch.manual_seed(0)
+    weight, hidden, rows = torch.randn(67, 16), torch.randn(40, 256, 16), make_rows(40, 256)
+    weight[:, 0] = torch.arange(67) % 2
+    assert precision.head_survives_bfloat16(Reference(LinearHead(weight, None), hidden), rows)
+    hidden[30, :, 0] += 300
+    assert not precision.head_survives_bfloat16(Reference(LinearHead(weight, None), hidden), rows)

@@ -62,7 +62,10 @@ def safe_shortcuts(runner: Runner, predicted: Reference) -> Shortcuts:
 def head_survives_bfloat16(predicted: Reference, rows: Tensor) -> bool:
     if predicted.hidden.dtype != torch.float32 or not has_fast_bfloat16(predicted.hidden.device):
         return False
-    batch = _trial_rows(rows)
+    # The narrow head is least exact far from the usual input, so the row that strays furthest is tried too.
+    hidden = predicted.hidden
+    furthest = torch.stack([(row - hidden[0].mean(0)).square().mean() for row in hidden]).argmax()
+    batch = torch.cat([_trial_rows(rows), furthest[None].cpu()])
     divergence = Objective(_narrowed(predicted.head, predicted.hidden), rows, predicted)
     return divergence.mean([(batch, predicted.hidden[batch])]) < _TOLERANCE
 

@@ -131,9 +131,7 @@ class LadderDistiller(Trainer):
             if checkpoint:
                 session.ledger = resumed_ledger(session, checkpoint)
             if self.args.precision == "auto":
-                session.take_shortcuts(
-                    self._data.training.ids[: max(1, _TRIAL_TOKENS // self._data.training.ids.shape[1])]
-                )
+                session.take_shortcuts(_spread_sample(self._data.training.ids))
             self._divergences: dict[float, list[Tensor]] = defaultdict(list)
             output = super().train(checkpoint, **kwargs)
             if session.ledger.judged_at != self.state.global_step:  # a callback stopped it early
@@ -360,6 +358,12 @@ class _Stages(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_evaluate |= self._distiller._plan.is_judged_after(state.global_step - 1)
+
+
+def _spread_sample(ids: Tensor) -> Tensor:
+    """From all over the rows, since the teacher writes one kind of text after another."""
+    count = min(len(ids), max(1, _TRIAL_TOKENS // ids.shape[1]))
+    return ids[torch.linspace(0, len(ids) - 1, count).long()]
 
 
 def family_folders(models: Sequence[PreTrainedModel], folder: Path) -> list[Path]:
