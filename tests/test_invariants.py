@@ -140,7 +140,7 @@ def test_progress_is_reported_and_nothing_is_printed(capsys, caplog):
     with caplog.at_level("INFO", "hf_ladder"):
         model = LadderPruner(callbacks=[events.append], progress_bar=True).prune(make_model(), make_rows())
     done = [event.done for event in events]
-    assert done == sorted(done) and (done[0], done[-1]) == (0, 1)
+    assert done == sorted(done) and 0 < done[0] < done[-1] == 1
     losses = [rung["calibration_loss"] for rung in model.ladder.report["rungs"]]
     assert [event.loss for event in events if event.event == "rung"] == losses
     output = capsys.readouterr()

@@ -159,7 +159,8 @@ def _read_delimited(path: Path, suffix: str) -> Iterator[dict[str, str]]:
     delimiter = "\t" if suffix == ".tsv" else max(",;\t|", key=re.sub('"[^"]*"', "", first_line).count)
     quoting: Any = csv.QUOTE_NONE if suffix == ".tsv" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
     with _open(path) as file:
-        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
+        is_spaced = f"{delimiter} " in first_line
+        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
         rows = (row for row in reader if any(field.strip() for field in row))
         if (header := next(rows, None)) is None:
             raise ValueError("it is empty")

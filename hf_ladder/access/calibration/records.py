@@ -125,7 +125,7 @@ def _as_one_value(value: Any) -> Any:
 def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     """As templates expect it. They test whether a key is there, so the empty ones that tables add are dropped."""
     message = {key: value for key, value in given.items() if value is not None and key not in ("from", *_CONTENT_KEYS)}
-    role = given.get("role") or given["from"]
+    role = str(given.get("role") or given.get("from")).strip().lower()
     content = next((given[key] for key in _CONTENT_KEYS if given.get(key)), "")
     if not given.keys() & {*_CONTENT_KEYS, "tool_calls", "function_call"}:
         raise LadderError(f"A chat message needs its text in 'content', but one has only {list(given)}.")
