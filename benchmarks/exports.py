@@ -37,10 +37,11 @@ def in_older_transformers(family: Path, export: Path, packages: Path) -> str:
     return f"transformers {version} gives the same tokens, and logits within {difference:.1g}"
 
 
-def as_gguf(export: Path, llama_cpp: Path) -> str:
+def as_gguf(export: Path, llama_cpp: Path, packages: Path) -> str:
+    """The converter is written for the older transformers too."""
     output = export.with_name("model.gguf")
     command = [sys.executable, str(llama_cpp / "convert_hf_to_gguf.py"), str(export), "--outfile", str(output)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(packages)}, capture_output=True, text=True)
     if done.returncode:
         return f"llama.cpp's converter FAILS: {done.stderr.splitlines()[-1]}"
     return f"llama.cpp's converter writes {output.stat().st_size / 1e6:.0f} MB"
@@ -61,7 +62,7 @@ def main() -> None:
             print(
                 family.name,
                 in_older_transformers(family, export, args.transformers),
-                as_gguf(export, args.llama_cpp),
+                as_gguf(export, args.llama_cpp, args.transformers),
                 sep="\n  ",
             )
 

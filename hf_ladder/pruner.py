@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -120,11 +120,7 @@ class LadderPruner:
         ranks = self._join_ranks(config, model, targets)
         given = given_rows(dense_model or model, config, data, tokenizer)
         ranks.require_same(given and given.digest, "their data")
-        if self.checkpoint_dir is not None:
-            until_done.enter_context(reserved(Path(self.checkpoint_dir).expanduser(), ranks))
-        checkpoint = self._open_checkpoint(config, model, dense_model, ranks)
-        if checkpoint:
-            checkpoint.require(calibration_set=given and given.digest)
+        checkpoint = until_done.enter_context(self._open_checkpoint(config, model, dense_model, given, ranks))
         if self.rows_file is not None and ranks.is_first:
             check_writable(self.rows_file.parent)
             check_rows_file(self.rows_file, config.calibration if data is None else data)
@@ -186,18 +182,27 @@ class LadderPruner:
             ranks.require_same(weights_digest(model, torch.float32), "their weights")
         return ranks
 
+    @contextmanager
     def _open_checkpoint(
-        self, config: LadderPruningConfig, model: PreTrainedModel, dense_model: PreTrainedModel | None, ranks: Ranks
-    ) -> Checkpoint | None:
+        self,
+        config: LadderPruningConfig,
+        model: PreTrainedModel,
+        dense_model: PreTrainedModel | None,
+        given: Calibration | Prompts | None,
+        ranks: Ranks,
+    ) -> Iterator[Checkpoint | None]:
         if self.checkpoint_dir is None:
-            return None
-        checkpoint = Checkpoint(Path(self.checkpoint_dir).expanduser(), ranks)
+            yield None
+            return
+        folder = Path(self.checkpoint_dir).expanduser()
         # The rows stand for their source, which may have moved. A run that ran out of memory needs smaller batches.
         settings = {key: value for key, value in config.to_dict().items() if key not in ("calibration", "batch_size")}
-        checkpoint.require(**settings, hf_ladder_version=__version__, device=head_device(model).type)
-        checkpoint.require(model=fingerprint(model), dense_model=dense_model and fingerprint(dense_model))
-        checkpoint.require(number_of_processes=ranks.count)
-        return checkpoint
+        with reserved(folder, ranks):
+            checkpoint = Checkpoint(folder, ranks)
+            checkpoint.require(**settings, hf_ladder_version=__version__, device=head_device(model).type)
+            checkpoint.require(model=fingerprint(model), dense_model=dense_model and fingerprint(dense_model))
+            checkpoint.require(number_of_processes=ranks.count, calibration_set=given and given.digest)
+            yield checkpoint
 
     def _rows(
         self,

@@ -1,4 +1,4 @@
-"""Rows of token ids, with what is known of each."""
+"""Rows of token ids with their prompts marked, and keeping them in a checkpoint or a file."""
 
 import hashlib
 import json

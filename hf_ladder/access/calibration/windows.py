@@ -91,12 +91,13 @@ def _read_tokens(
     """One run of tokens that may be cut anywhere, the documents that must start a row, and whether any was text."""
     pool: list[int] = []
     chats: list[Marked] = []
-    size, is_text = 0, False
+    size, cut_short, is_text = 0, 0, False
     for document in documents:
         if isinstance(document, Chat):
             ids, is_prompt = encode_chat(document, tokenizer)
             chats.append((ids[:length], is_prompt[:length]))
             size += len(chats[-1][0])
+            cut_short += len(ids) > length
         elif isinstance(document, str):
             pool += encode_text("\n\n", tokenizer) if pool else []
             pool += encode_text(document, tokenizer)
@@ -108,6 +109,10 @@ def _read_tokens(
             pool += document
         if len(pool) + size >= wanted:
             break
+    if cut_short:
+        logger.warning(
+            "%d chats are longer than a row of %d tokens. To use their ends too, raise seq_len.", cut_short, length
+        )
     return pool, chats, is_text
 
 
