@@ -234,3 +234,18 @@ def test_a_dequantised_base_is_exported_wide_with_its_unloaded_tensors(tmp_path)
     assert found.keys() == names
     assert (found["mtp.up_proj.weight"] == 2).all()
     assert same_bits(snapshot(transformers.AutoModelForCausalLM.from_pretrained(folder)), snapshot(model))
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "deepseek_v4", "dory"])
+def test_a_config_with_infinities_or_derived_settings_stays_as_it_was(kind, tmp_path):
+    tiny_model(kind).save_pretrained(tmp_path / "base")
+    edit(tmp_path / "base/config.json", lambda settings: None)
+    pruned(tmp_path / "base").ladder.export(tmp_path / "export")
+    assert (tmp_path / "export/config.json").read_bytes() == (tmp_path / "base/config.json").read_bytes()
+
+
+def test_a_changed_rope_is_written_where_older_versions_look_too(base):
+    rope = {"rope_type": "linear", "factor": 2.0}
+    folder = exported(pruned(base, rope_parameters=rope | {"rope_theta": 5e5}), base)
+    settings = json.loads((folder / "config.json").read_text())
+    assert [settings["rope_theta"], settings["rope_scaling"]] == [5e5, rope]

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from huggingface_hub import HfApi, constants, hf_hub_download
 from torch import Tensor
-from transformers import CONFIG_NAME, PreTrainedModel
+from transformers import CONFIG_NAME, PreTrainedConfig, PreTrainedModel
 
 from ..errors import LadderError
 from ..family.original import Original, is_carried, without_local_paths
 from ..source import HUB_ERRORS, Source
 from ..store import Tensors
-from .checkpoint_files import UNREADABLE, cached_folder, has_same_weights, loaded_commit, map_tensors
+from .checkpoint_files import UNREADABLE, cached_folder, config_as_loaded, has_same_weights, loaded_commit, map_tensors
 from .origin import local_namesakes
 from .placement import real_tensors
 from .tensor_names import NameMap
@@ -57,9 +57,10 @@ def _read(model: PreTrainedModel, name: str, revision: str | None, must_match: b
         return None
     try:
         settings, tensors = json.loads((folder / CONFIG_NAME).read_bytes()), map_tensors(folder)
+        config = config_as_loaded(folder / CONFIG_NAME, model)
     except UNREADABLE:
         return None
-    if not tensors or not _is_same_architecture(settings, model):
+    if not tensors or not _is_same_architecture(config, model):
         return None
     if settings.get("quantization_config"):
         tensors = _without_scales(model, tensors, settings["quantization_config"])
@@ -90,13 +91,10 @@ def _from_fp8(codes: Tensor, scales: Tensor, settings: dict[str, Any], dtype: to
     return (codes.float() * scales).to(dtype)
 
 
-def _is_same_architecture(settings: dict[str, Any], model: PreTrainedModel) -> bool:
+def _is_same_architecture(config: PreTrainedConfig, model: PreTrainedModel) -> bool:
     """A model may have been loaded from a subfolder, or with fewer layers than the checkpoint has."""
-    text = settings.get("text_config") or settings
-    layers = text.get("num_hidden_layers")
-    if layers is not None and layers != getattr(model.config.get_text_config(), "num_hidden_layers", layers):
-        return False
-    return model.config.model_type in (settings.get("model_type"), text.get("model_type"))
+    theirs, ours = (getattr(each.get_text_config(), "num_hidden_layers", None) for each in (config, model.config))
+    return type(config) is type(model.config) and theirs == ours
 
 
 def _download_small_files(repo: str, commit: str) -> None:

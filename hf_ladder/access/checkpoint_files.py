@@ -9,7 +9,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import CONFIG_NAME, PreTrainedModel
+from transformers import CONFIG_MAPPING, CONFIG_NAME, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from ..rounding import is_cast_of
@@ -65,6 +65,14 @@ def has_same_weights(model: PreTrainedModel, tensors: Tensors, only: torch.Tenso
         is_cast_of(ours.flatten()[:_COMPARED_VALUES].cpu(), theirs.flatten()[:_COMPARED_VALUES])
         for ours, theirs in pairs
     )
+
+
+def config_as_loaded(path: Path, model: PreTrainedModel) -> PreTrainedConfig:
+    """What `model.config` was when it came from this file. Beside a vision tower, it is only the text's part."""
+    model_type = json.loads(path.read_bytes()).get("model_type")
+    if model_type == model.config.model_type:
+        return type(model.config).from_json_file(path)
+    return CONFIG_MAPPING[model_type].from_json_file(path).get_text_config()
 
 
 def map_tensors(folder: Path) -> Tensors:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, CONFIG_NAME, GenerationConfig, PreTrainedModel
+from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from ..access.checkpoint_files import config_as_loaded
 from ..family.original import TOKENIZER_FILE, without_local_paths
 from ..untrusted import check_settings
 
@@ -75,17 +76,17 @@ def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
 def _update_config(folder: Path, model: PreTrainedModel) -> None:
     path = folder / CONFIG_NAME
     settings = _read(path)
-    settings.pop("quantization_config", None)
-    # The causal language model of a checkpoint with a vision tower has only the text's config.
-    is_nested = settings.get("model_type") != model.config.model_type
-    config_class = CONFIG_MAPPING[settings["model_type"]] if is_nested else type(model.config)
-    loaded = config_class.from_dict(copy.deepcopy(settings))
+    if settings.get("quantization_config"):
+        del settings["quantization_config"]
+        _write_if_changed(path, settings)
     with torch.device("meta"):  # building a model can change its config
-        before = type(model)(loaded.get_text_config() if is_nested else loaded).config
-    text = settings["text_config"] if is_nested else settings
-    _patch(text, before.to_dict(), model.config.to_dict())
-    if "rope_parameters" in text and "rope_theta" in text:  # where transformers 4 looks
-        rope = dict(text["rope_parameters"])
+        loaded = type(model)(config_as_loaded(path, model)).config
+    before, after = (json.loads(config.to_json_string(use_diff=False)) for config in (loaded, model.config))
+    is_nested = settings.get("model_type") != model.config.model_type
+    text = settings.get("text_config", settings) if is_nested else settings
+    _patch(text, before, after)
+    if before.get("rope_parameters") != after.get("rope_parameters") and "rope_theta" in text:
+        rope = dict(after.get("rope_parameters") or {})  # transformers 4 looks for it under these keys
         text["rope_theta"] = rope.pop("rope_theta", text["rope_theta"])
         text["rope_scaling"] = None if rope.get("rope_type") == "default" else rope
     for section in (settings, *(value for value in settings.values() if isinstance(value, dict))):

@@ -56,7 +56,8 @@ class Author:
         self._model, self._tokenizer, self._seed, self._purpose, self._ranks = model, tokenizer, seed, purpose, ranks
         self._meter = meter or Meter()
         self._writer = Writer(model, seed, ranks, lambda tokens: self._meter.count("write", tokens * ranks.count))
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        # Some models read a few more tokens than they write.
+        self._vocabulary = min(len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings()))
 
     @property
     def has_chat_template(self) -> bool:
