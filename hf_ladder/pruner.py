@@ -25,8 +25,9 @@ from .access.checks import check_dense_model, check_model, check_targets, check_
 from .access.origin import weights_digest
 from .access.placement import head_device, materialised
 from .access.ranks import ALONE, Ranks
+from .access.runner import Runner
 from .access.targets import Target, find_targets
-from .access.tracing import working_targets
+from .access.tracing import probe_row, working_targets
 from .allocation.setup import prepare_search
 from .checkpoint import Checkpoint, fingerprint, reserved
 from .climb import Reporter, climb
@@ -227,7 +228,10 @@ def _usable_targets(model: PreTrainedModel, config: LadderPruningConfig) -> list
     targets = find_targets(model, config.target_modules, config.exclude_modules)
     check_targets(model, targets)
     with working_mode(model, targets):
-        return working_targets(model, targets)
+        targets = working_targets(model, targets)
+        # Making one refuses a model that is not causal, which must show before the model writes its rows.
+        Runner(model, targets, probe_row(model), batch_size=1)
+    return targets
 
 
 def _checked_tokenizer(model: PreTrainedModel, given: Any) -> Any:

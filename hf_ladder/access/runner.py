@@ -1,7 +1,6 @@
 """Running a model on the calibration rows: whole, or block by block."""
 
 import copy
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -18,8 +17,6 @@ from .ranks import ALONE, Ranks
 from .taps import InputObserver, Locator, Precision, Taps
 from .targets import Part, Target
 from .tracing import CallLog, probe_row, run_checked
-
-logger = logging.getLogger(__name__)
 
 
 class _Reached(Exception):
@@ -63,8 +60,6 @@ class Runner:
         self.calls = log.summary()
         self._check_causal(probe)
         self.can_skip_blocks = self._skipping_is_exact(probe)
-        if not self.can_skip_blocks:
-            logger.warning("This model's blocks cannot be skipped, so block-by-block passes will be slower.")
 
     def batches(self, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
         """This process's share of the numbered rows, which may be none."""

@@ -1,5 +1,6 @@
 """From a model, its rows and the settings to the state that a search starts in."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,8 @@ from ..progress import Meter
 from ..seeds import keyed_generator
 from ..store import Workspace
 from .state import SearchState
+
+logger = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 1024
 #: A CPU keeps activations in float32, which for so many target weights would rival the model itself.
@@ -69,6 +72,8 @@ def prepare_search(
     judged = order[: math.ceil(min(given * _JUDGED_SHARE, max(2, _MOST_JUDGED_TOKENS / length)))]
     meter.count("predict")
     runner = Runner(model, targets, ids, config.batch_size, ranks, workspace.offloads, meter)
+    if not runner.can_skip_blocks:
+        logger.warning("This model's blocks cannot be skipped, so block-by-block passes will be slower.")
     own = predictions(runner)
     is_exact = config.precision == "full" or (config.allocation, config.search) == ("ladder", "exact")
     shortcuts = Shortcuts() if is_exact else ranks.gather(safe_shortcuts(runner, own))[0]
