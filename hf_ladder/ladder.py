@@ -156,7 +156,7 @@ class Ladder:
         """Publish the family in one commit, and return the Hub's `CommitInfo`.
 
         Args:
-            private: by default, a new repo is private unless the base model is known to be public and ungated.
+            private: by default, a new repo is private unless all in it is public already, with no fine-tuning.
             revision: the branch to push to, which is made if need be.
             plain_rungs: rungs to publish as plain checkpoints too, each on a branch such as `sparsity-0.7`.
             card: a Markdown file to publish in place of the generated card.

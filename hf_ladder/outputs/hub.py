@@ -88,11 +88,8 @@ class Repo:
         """A new branch starts with main's card, which is not its own."""
         with self._reporting():
             head, files = self._look(branch)
-            return (
-                self._download(CARD, head)
-                if CARD in files and MANIFEST_FILE not in files and head != self._head
-                else None
-            )
+            has_own_card = CARD in files and not self._is_inherited(head, files)
+            return self._download(CARD, head) if has_own_card else None
 
     def withdraw(self, branch: str) -> None:
         """Take the weights off the branch of a rung that is gone. Its history keeps them."""
@@ -114,11 +111,15 @@ class Repo:
         """Leave no other checkpoint there, since some servers load every weights file that they find."""
         with self._reporting():
             head, files = self._look(branch)
-            is_new = head == self._head or MANIFEST_FILE in files  # it has only what it got from another branch
+            is_new = self._is_inherited(head, files)
             old = {name for name in files if is_new or is_carried(name) or _CHECKPOINT_FILE.fullmatch(name)}
             if others := set(files) - old - {".gitattributes", CARD, BESIDE, BACKUP}:
                 logger.warning("%s on the branch %s is yours, and stays: it may be out of date.", min(others), branch)
             self._commit(folder, old - {".gitattributes"}, branch, head, message)
+
+    def _is_inherited(self, head: str | None, files: list[str]) -> bool:
+        """Whether a plain rung's branch has only what it got from the branch that it starts from."""
+        return head == self._head or MANIFEST_FILE in files
 
     def _is_open(self, repo: str) -> bool | None:
         """Whether anyone may download it. None if that is not known."""
