@@ -23,7 +23,7 @@ from hf_ladder import (
     LadderPruningConfig,
     load_ladder,
 )
-from hf_ladder.outputs import card
+from hf_ladder.publishing import card
 
 from .tiny_models import VOCABULARY, tiny_model
 

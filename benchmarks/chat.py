@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller, evaluate_ladder, load_ladder
-from hf_ladder.outputs import worth
+from hf_ladder.family import worth
 
 from . import protocol
 from .results import markdown_table

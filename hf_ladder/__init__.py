@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .config import LadderPruningConfig
-from .errors import LadderError
-from .evaluation import METRIC_PATH
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.errors import LadderError
+from hf_ladder.evaluation import METRIC_PATH
 
 if TYPE_CHECKING:
-    from .benchmarking import bench_ladder
-    from .evaluating import Evaluation, evaluate_ladder
-    from .evaluation.criteria import MetricCriterion, TaskCriterion
-    from .evaluation.scoring import label_log_probabilities
-    from .ladder import Ladder
-    from .loading import load_ladder
-    from .planning import estimate_pruning
-    from .pruner import LadderPruner, apply_ladder
-    from .training.arguments import LadderDistillationArguments
-    from .training.callback import LadderCallback
-    from .training.distiller import LadderDistiller
+    from hf_ladder.distillation.arguments import LadderDistillationArguments
+    from hf_ladder.distillation.distiller import LadderDistiller
+    from hf_ladder.evaluation.criteria import MetricCriterion, TaskCriterion
+    from hf_ladder.evaluation.quality import Evaluation, evaluate_ladder
+    from hf_ladder.evaluation.scoring import label_log_probabilities
+    from hf_ladder.evaluation.speed import bench_ladder
+    from hf_ladder.finetuning import LadderCallback
+    from hf_ladder.ladder import Ladder
+    from hf_ladder.loading.rungs import load_ladder
+    from hf_ladder.pruning.cost.estimate import estimate_pruning
+    from hf_ladder.pruning.pruner import LadderPruner, apply_ladder
 
 __version__ = "0.3.0"
 __all__ = [
@@ -43,20 +43,20 @@ __all__ = [
 
 # Imported on first use, so that `hf-ladder --help` does not wait for torch.
 _LAZY = {
-    "Evaluation": "evaluating",
+    "Evaluation": "evaluation.quality",
     "Ladder": "ladder",
-    "LadderCallback": "training.callback",
-    "LadderDistillationArguments": "training.arguments",
-    "LadderDistiller": "training.distiller",
-    "LadderPruner": "pruner",
+    "LadderCallback": "finetuning",
+    "LadderDistillationArguments": "distillation.arguments",
+    "LadderDistiller": "distillation.distiller",
+    "LadderPruner": "pruning.pruner",
     "MetricCriterion": "evaluation.criteria",
     "TaskCriterion": "evaluation.criteria",
-    "apply_ladder": "pruner",
-    "bench_ladder": "benchmarking",
-    "estimate_pruning": "planning",
-    "evaluate_ladder": "evaluating",
+    "apply_ladder": "pruning.pruner",
+    "bench_ladder": "evaluation.speed",
+    "estimate_pruning": "pruning.cost.estimate",
+    "evaluate_ladder": "evaluation.quality",
     "label_log_probabilities": "evaluation.scoring",
-    "load_ladder": "loading",
+    "load_ladder": "loading.rungs",
 }
 
 

@@ -11,8 +11,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
-from .errors import LadderError
-from .sparsity import parse_sparsities
+from hf_ladder.errors import LadderError
+from hf_ladder.sparsity import parse_sparsities
 
 CONFIG_FILE = "ladder_config.json"
 CALLABLE_PREFIX = "callable:"
@@ -137,7 +137,7 @@ class LadderPruningConfig:
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **overrides: Any) -> Self:
         """Read a JSON file, or the settings in a folder or Hub repo. Takes the Hub's download keywords too."""
-        from .source import Source
+        from hf_ladder.utils.hub_source import Source
 
         location = Source(source, overrides)
         path = Path(source) if Path(source).is_file() else location.fetch(CONFIG_FILE)

@@ -12,25 +12,25 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .access.base_checkpoint import recover_original
-from .access.checks import require_described_by_config
-from .access.placement import materialised, real_tensors
-from .access.targets import Target, find_targets
-from .errors import LadderError
-from .family.builder import FamilyBuilder
-from .family.family import Family
-from .family.original import Original
-from .family.report import Report, after_fine_tuning, restricted
-from .family.staging import write_errors
-from .family.verify import verify_shapes
-from .outputs.card_file import CARD
-from .outputs.hub import Repo, plain_branch
-from .outputs.plain import save_plain
-from .outputs.saving import Contents, save_family, write_family
-from .outputs.summary import rung_table
-from .rounding import is_cast_of
-from .sparse.size import held_bytes, rung_bytes
-from .store import Workspace
+from hf_ladder.display.terminal import rung_table
+from hf_ladder.errors import LadderError
+from hf_ladder.family.builder import FamilyBuilder
+from hf_ladder.family.family import Family
+from hf_ladder.family.original import Original
+from hf_ladder.family.report import Report, after_fine_tuning, restricted
+from hf_ladder.family.verify import verify_shapes
+from hf_ladder.models.base_checkpoint import recover_original
+from hf_ladder.models.checks import require_described_by_config
+from hf_ladder.models.placement import materialised, real_tensors
+from hf_ladder.models.targets import Target, find_targets
+from hf_ladder.publishing.card_file import CARD
+from hf_ladder.publishing.export import save_plain
+from hf_ladder.publishing.hub import Repo, plain_branch
+from hf_ladder.publishing.save import Contents, save_family, write_family
+from hf_ladder.runtime.size import held_bytes, rung_bytes
+from hf_ladder.utils.atomic import write_errors
+from hf_ladder.utils.rounding import is_cast_of
+from hf_ladder.utils.tensor_store import Workspace
 
 logger = logging.getLogger(__name__)
 

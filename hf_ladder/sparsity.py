@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from .errors import LadderError
+from hf_ladder.errors import LadderError
 
 _DIGITS = 14
 

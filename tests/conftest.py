@@ -8,10 +8,9 @@ import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from hf_ladder.outputs import card
-
-from .stand_in_hub import TOKEN, Hub
-from .tiny import make_model, make_texts, make_tokenizer
+from hf_ladder.publishing import card
+from tests.support.stand_in_hub import TOKEN, Hub
+from tests.support.tiny import make_model, make_texts, make_tokenizer
 
 transformers.logging.disable_progress_bar()
 # Tiny tensors gain nothing from threads, and lose much when the cores are shared.

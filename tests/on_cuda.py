@@ -7,10 +7,9 @@ from accelerate import dispatch_model
 
 from hf_ladder import LadderDistiller, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
-
-from .distilling import arguments, distil
-from .test_coverage import chat_tokenizer, exchanges
-from .tiny import make_model, make_rows, prune, same_rungs
+from tests.data.test_generated import chat_tokenizer, exchanges
+from tests.support.distilling import arguments, distil
+from tests.support.tiny import make_model, make_rows, prune, same_rungs
 
 assert torch.cuda.device_count() >= 2
 

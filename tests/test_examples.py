@@ -7,8 +7,7 @@ import pytest
 
 from hf_ladder import load_ladder
 from hf_ladder.cli import main
-
-from .tasks import write_task
+from tests.support.tasks import write_task
 
 
 @pytest.fixture

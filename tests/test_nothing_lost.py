@@ -25,15 +25,14 @@ from hf_ladder import (
     LadderPruningConfig,
     apply_ladder,
     evaluate_ladder,
-    evaluating,
     load_ladder,
 )
-from hf_ladder.access.calibration import writer
 from hf_ladder.cli import main
-from hf_ladder.outputs import saving
-
-from .distilling import arguments, distil, own_text, sharp_model
-from .tiny import DEVICE, block_matrices, log_loss, make_model, make_rows, make_texts, prune, same_rungs
+from hf_ladder.data.generated import writer
+from hf_ladder.evaluation import quality as evaluating
+from hf_ladder.publishing import save as saving
+from tests.support.distilling import arguments, distil, own_text, sharp_model
+from tests.support.tiny import DEVICE, block_matrices, log_loss, make_model, make_rows, make_texts, prune, same_rungs
 
 QUICK = {"allocation": "uniform", "backend": "magnitude"}
 EVAL = "eval family --seq-len 16 --no-dense --save --data"
@@ -170,7 +169,9 @@ def test_a_full_disk_gives_a_rescue_or_one_line(family, monkeypatch, capsys):
     rescue = capsys.readouterr().err.partition("was saved to ")[2].split()[0]
     assert same_rungs(load_ladder(rescue), load_ladder(family))
     Path("plain").mkdir()
-    monkeypatch.setattr("hf_ladder.outputs.plain.save_torch_state_dict", lambda *a, **k: full_in_the_workspace(0, "."))
+    monkeypatch.setattr(
+        "hf_ladder.publishing.export.save_torch_state_dict", lambda *a, **k: full_in_the_workspace(0, ".")
+    )
     assert run("export family --sparsity 0.3 --output plain") == 1
     assert "No space left" in capsys.readouterr().err
 

@@ -12,10 +12,9 @@ from accelerate.state import AcceleratorState
 from torch import distributed
 
 from hf_ladder import LadderCallback, LadderDistiller, LadderError, LadderPruner, LadderPruningConfig, load_ladder
-from hf_ladder.access.ranks import Ranks
-from hf_ladder.backends import SparseGpt
-
-from .distilling import (
+from hf_ladder.pruning.backends import SparseGpt
+from hf_ladder.utils.distributed import Ranks
+from tests.support.distilling import (
     PLAIN,
     FirstGradient,
     arguments,
@@ -24,7 +23,7 @@ from .distilling import (
     own_text,
     sharp_model,
 )
-from .tiny import divergence, make_model, make_rows, prune, rung_snapshots, same_bits, same_rungs
+from tests.support.tiny import divergence, make_model, make_rows, prune, rung_snapshots, same_bits, same_rungs
 
 FOLDER, RANKS = Path(sys.argv[1]), Ranks.launched(on_cpu=True)
 

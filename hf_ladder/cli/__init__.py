@@ -6,9 +6,12 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from ..errors import LadderError
-from . import distill, measure, prune, share, show
+from hf_ladder import __version__
+from hf_ladder.cli import distill, prune
+from hf_ladder.cli import eval as measure
+from hf_ladder.cli import inspect as show
+from hf_ladder.cli import push as share
+from hf_ladder.errors import LadderError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..errors import LadderError
+from hf_ladder.errors import LadderError
 
 FAMILY_HELP = "a folder or a Hub id"
 #: How a file of results begins, unless it is empty.
@@ -54,8 +54,8 @@ def require_one_process(name: str) -> None:
 
 def check_result_flags(args: argparse.Namespace) -> Any:
     """With --save, returns the manifest of the family that is about to be measured."""
-    from ..family.manifest import MANIFEST_FILE, Manifest
-    from ..family.staging import check_writable
+    from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
+    from hf_ladder.utils.atomic import check_writable
 
     if args.output and args.output.is_dir():
         raise LadderError(f"--output names a JSON file, but {args.output} is a folder.")
@@ -83,7 +83,7 @@ def write_results(
     args: argparse.Namespace, content: Any, model: Any, scored: Any, change: Callable[[Any], Any]
 ) -> None:
     """`scored` is what `check_result_flags` gave, and `change` adds the results to a report."""
-    from ..outputs.saving import update_report
+    from hf_ladder.publishing.save import update_report
 
     if args.output:
         args.output.parent.mkdir(parents=True, exist_ok=True)

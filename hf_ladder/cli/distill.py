@@ -3,8 +3,8 @@
 import argparse
 from typing import Any, NoReturn
 
-from ..errors import LadderError
-from .common import add_source_flags, command, path, save_or_rescue, source_options
+from hf_ladder.cli.common import add_source_flags, command, path, save_or_rescue, source_options
+from hf_ladder.errors import LadderError
 
 
 def register(commands: Any) -> None:
@@ -42,7 +42,7 @@ class _HelpAll(argparse.Action):
 def _trainer_parser() -> Any:
     from transformers import HfArgumentParser
 
-    from ..training.arguments import LadderDistillationArguments
+    from hf_ladder.distillation.arguments import LadderDistillationArguments
 
     class Parser(HfArgumentParser):
         def error(self, message: str) -> NoReturn:  # and not pages of usage
@@ -54,7 +54,7 @@ def _trainer_parser() -> Any:
 def _arguments(args: argparse.Namespace) -> Any:
     import torch
 
-    from ..training.arguments import PAPER, LadderDistillationArguments
+    from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
 
     parser = _trainer_parser()
     own = {name: value for name in ("data", "values", "sparsities", "overwrite") if (value := getattr(args, name))}
@@ -68,11 +68,11 @@ def _arguments(args: argparse.Namespace) -> Any:
 
 
 def _distill(args: argparse.Namespace) -> None:
-    from ..family.manifest import MANIFEST_FILE
-    from ..loading import find_base_model, load_dense, load_ladder
-    from ..outputs.saving import check_destination
-    from ..training.distiller import LadderDistiller, family_folders
-    from ..training.resuming import last_checkpoint
+    from hf_ladder.distillation.distiller import LadderDistiller, family_folders
+    from hf_ladder.distillation.resuming import last_checkpoint
+    from hf_ladder.family.manifest import MANIFEST_FILE
+    from hf_ladder.loading.rungs import find_base_model, load_dense, load_ladder
+    from hf_ladder.publishing.save import check_destination
 
     settings = _arguments(args)
     models = [load_ladder(family, **source_options(args)) for family in args.families]

@@ -5,9 +5,9 @@ import dataclasses
 import shutil
 from typing import Any
 
-from ..config import PRESETS, LadderPruningConfig
-from ..errors import LadderError
-from .common import add_device_flags, add_source_flags, command, path, save_or_rescue, source_options
+from hf_ladder.cli.common import add_device_flags, add_source_flags, command, path, save_or_rescue, source_options
+from hf_ladder.config import PRESETS, LadderPruningConfig
+from hf_ladder.errors import LadderError
 
 
 def register(commands: Any) -> None:
@@ -54,7 +54,7 @@ def _config(args: argparse.Namespace) -> LadderPruningConfig:
 def _prune(args: argparse.Namespace) -> None:
     config = _config(args)
 
-    from ..access.calibration.sources import require_present
+    from hf_ladder.data.sources import require_present
 
     require_present(config.calibration)
     if args.dry_run:
@@ -72,12 +72,12 @@ def _prune(args: argparse.Namespace) -> None:
     import torch
     from transformers.utils.logging import disable_progress_bar
 
-    from ..access.ranks import Ranks
-    from ..dense_model import dense_model_to_go_on_with
-    from ..family.staging import WORKING_PREFIX
-    from ..loading import load_dense, load_model, usable_device
-    from ..outputs.saving import check_destination
-    from ..pruner import LadderPruner
+    from hf_ladder.loading.dense import dense_model_to_go_on_with
+    from hf_ladder.loading.rungs import load_dense, load_model, usable_device
+    from hf_ladder.pruning.pruner import LadderPruner
+    from hf_ladder.publishing.save import check_destination
+    from hf_ladder.utils.atomic import WORKING_PREFIX
+    from hf_ladder.utils.distributed import Ranks
 
     check_destination(args.output, args.overwrite)
     place = usable_device(args.device)
@@ -114,8 +114,8 @@ def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
-    from ..loading import load_config, usable_device
-    from ..planning import estimate_pruning
+    from hf_ladder.loading.rungs import load_config, usable_device
+    from hf_ladder.pruning.cost.estimate import estimate_pruning
 
     if args.device == "auto":
         raise LadderError("--dry-run estimates for one device: give --device cuda or cpu.")

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ..access.calibration.batch import Rows
-from ..access.calibration.chats import Chat, encode_chat, encode_prompt
-from ..access.calibration.files import Piece
-from ..access.calibration.records import Document, is_blank
-from ..access.calibration.rows import as_id_table, is_id_table, is_self, label
-from ..access.calibration.sources import is_named, open_source, stream_dataset
-from ..access.calibration.vocabulary import start_tokens
-from ..access.calibration.windows import as_the_model_reads
-from ..errors import LadderError
+from hf_ladder.data.calibration import as_id_table, is_id_table, is_self, label
+from hf_ladder.data.chats import Chat, encode_chat, encode_prompt
+from hf_ladder.data.files import Piece
+from hf_ladder.data.records import Document, is_blank
+from hf_ladder.data.rows import Rows
+from hf_ladder.data.sources import is_named, open_source, stream_dataset
+from hf_ladder.data.vocabulary import start_tokens
+from hf_ladder.data.windows import as_the_model_reads
+from hf_ladder.errors import LadderError
 
 logger = logging.getLogger(__name__)
 

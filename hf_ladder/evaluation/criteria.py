@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..access.calibration.rows import as_id_table
-from ..errors import LadderError
-from .scoring import label_log_probabilities
-from .tasks import Folder, Tasks
+from hf_ladder.data.calibration import as_id_table
+from hf_ladder.errors import LadderError
+from hf_ladder.evaluation.scoring import label_log_probabilities
+from hf_ladder.evaluation.tasks import Folder, Tasks
 
 
 class MetricCriterion:

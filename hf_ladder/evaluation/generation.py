@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from ..access.borrowing import swapped_generation_config
-from ..access.calibration.chats import find_chat_format
-from ..access.calibration.vocabulary import end_tokens, special_tokens
-from ..access.layout import context_length
-from ..access.placement import input_device
-from .corpora import Corpus
+from hf_ladder.data.chats import find_chat_format
+from hf_ladder.data.vocabulary import end_tokens, special_tokens
+from hf_ladder.evaluation.corpora import Corpus
+from hf_ladder.models.architecture import context_length
+from hf_ladder.models.modes import swapped_generation_config
+from hf_ladder.models.placement import input_device
 
 NEW_TOKENS = 256
 #: An answer loops if some run of this many tokens is in it this many times.

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..access.borrowing import evaluation_mode, swapped_data, without_hub_kernels
-from ..access.calibration.gather import held_out_rows
-from ..access.comparison import HeldOut, Predictions, score_positions
-from ..access.heads import Head, find_head, run_to_head
-from ..access.objective import Reference
-from ..access.placement import head_device, input_device, real_tensors
-from ..access.ranks import ALONE
-from ..errors import LadderError
-from ..linalg import quick_products
-from .corpora import Corpus
+from hf_ladder.errors import LadderError
+from hf_ladder.evaluation.corpora import Corpus
+from hf_ladder.losses.heads import Head, find_head, run_to_head
+from hf_ladder.losses.held_out import HeldOut, Predictions, score_positions
+from hf_ladder.losses.objective import Reference
+from hf_ladder.models.modes import evaluation_mode, swapped_data, without_hub_kernels
+from hf_ladder.models.placement import head_device, input_device, real_tensors
+from hf_ladder.pruning.run_rows import held_out_rows
+from hf_ladder.utils.distributed import ALONE
+from hf_ladder.utils.linalg import quick_products
 
 _BATCH_TOKENS = 2048
 _CHUNK_LOGITS = 1 << 22

@@ -14,9 +14,9 @@ import numpy
 import torch
 from transformers import PreTrainedModel
 
-from ..errors import LadderError
-from ..extras import require
-from ..outputs.tables import MEAN_TASK
+from hf_ladder.display.tables import MEAN_TASK
+from hf_ladder.errors import LadderError
+from hf_ladder.utils.extras import require
 
 PAPER_SET = "paper"
 #: The paper's metric for each of its tasks, and where lm-eval defines the task.

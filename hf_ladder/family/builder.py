@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..bits import pack, unpack
-from ..store import Store
-from .family import Family, Part
+from hf_ladder.family.family import Family, Part
+from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.tensor_store import Store
 
 
 class FamilyBuilder:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..bits import unpack
-from ..sparsity import find_rung, parse_sparsities
+from hf_ladder.sparsity import find_rung, parse_sparsities
+from hf_ladder.utils.bits import unpack
 
 Part = Literal["positions", "values"]
 _CPU = torch.device("cpu")

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from ..errors import LadderError
-from .original import FOLDER, is_carried
-from .schema import check_shape
+from hf_ladder.errors import LadderError
+from hf_ladder.family.original import FOLDER, is_carried
+from hf_ladder.utils.typed_json import check_shape
 
 MANIFEST_FILE = "ladder.json"
 FORMAT_VERSION = 2

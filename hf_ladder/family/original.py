@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ..store import Tensors
+from hf_ladder.utils.tensor_store import Tensors
 
 #: Holds the base's files in a family. The family's own config and tokenizer, which loading reads, lie beside it.
 FOLDER = "original"

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import LadderError
-from .schema import check_shape
+from hf_ladder.errors import LadderError
+from hf_ladder.utils.typed_json import check_shape
 
 REPORT_FILE = "ladder_report.json"
 _MAX_BYTES = 256 << 20

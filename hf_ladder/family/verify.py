@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..bits import count_bits
-from ..errors import LadderError
-from ..sparsity import masked_count
-from .family import Family, Part
+from hf_ladder.errors import LadderError
+from hf_ladder.family.family import Family, Part
+from hf_ladder.sparsity import masked_count
+from hf_ladder.utils.bits import count_bits
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

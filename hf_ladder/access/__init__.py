@@ -1,1 +1,0 @@
-"""Everything that knows how a transformers model is built, run or fed."""

@@ -1,0 +1,1 @@
+"""Rows of tokens, from a user's data or written by the model itself."""

@@ -1,0 +1,1 @@
+"""Rows that a model writes for itself."""

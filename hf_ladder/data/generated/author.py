@@ -1,0 +1,226 @@
+"""The kinds of text that a model writes for itself: plain text, chats, and samples seeded across its vocabulary."""
+
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_ladder.data.chats import ChatFormat, converse, find_chat_format
+from hf_ladder.data.generated.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
+from hf_ladder.data.generated.writer import ROWS_AT_ONCE, Sample, Script, Writer, go_on_from
+from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.vocabulary import (
+    SIGNS,
+    WORDS,
+    Groups,
+    draw_seeds,
+    first_token,
+    group_tokens,
+    special_tokens,
+    start_tokens,
+)
+from hf_ladder.errors import LadderError
+from hf_ladder.losses.heads import run_to_head
+from hf_ladder.models.architecture import context_length
+from hf_ladder.models.placement import input_device
+from hf_ladder.utils.distributed import ALONE, Ranks
+from hf_ladder.utils.linalg import quick_products
+from hf_ladder.utils.progress import Meter
+from hf_ladder.utils.seeds import keyed_random, keyed_uniforms
+
+#: A seeded sample soon drifts back to the model's usual text, so a row is made of several short ones.
+_SEEDED_TOKENS = 64
+#: Added to the logits of the seed's group, which delays that drift. With much more, samples are no longer text.
+_GROUP_FAVOUR = 2.0
+#: Samples in a row of plain text. Short ones are quicker to write and more varied, but teach less of long contexts.
+_TEXT_PIECES = 2
+#: A model with fewer parameters has a small cache, and writes more rows at once.
+_SMALL_MODEL = 500_000_000
+#: A continuation starts from this many tokens of the user's data.
+_SNIPPET_TOKENS = 16
+_CHARACTERS_PER_RARE_TOKEN = 2
+_HELD_OUT_SAMPLES = 8
+_HELD_OUT_LENGTHS = (128, 256, 512)
+#: About, for planning.
+HELD_OUT_TOKENS = 4 * _HELD_OUT_SAMPLES * _HELD_OUT_LENGTHS[0]
+
+
+class Author:
+    """Each kind's rows depend on the seed and the `purpose`, so rows for one purpose never serve another."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: Any,
+        seed: int,
+        purpose: str,
+        ranks: Ranks = ALONE,
+        meter: Meter | None = None,
+    ) -> None:
+        self._model, self._tokenizer, self._seed, self._purpose, self._ranks = model, tokenizer, seed, purpose, ranks
+        self._meter = meter or Meter()
+        self._writer = Writer(model, seed, ranks, lambda tokens: self._meter.count("write", tokens * ranks.count))
+        # Some models read a few more tokens than they write.
+        self._vocabulary = min(len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings()))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizer is not None and bool(self._tokenizer.chat_template)
+
+    def chat_format(self, length: int) -> ChatFormat | None:
+        """None unless the model can write chats in rows of this length."""
+        form = find_chat_format(self._model, self._tokenizer)
+        return form if form and form.fits(length) else None
+
+    def from_start_token(self, count: int, length: int) -> Rows:
+        """Plain samples, as other pruners' self-calibration has them. Stock products keep them the same bit for bit."""
+        if (start := first_token(self._model, self._tokenizer)) is None:
+            uniforms = keyed_uniforms(self._seed, "generate", rows=torch.arange(count), length=length)
+            prompts = (uniforms[:, :1] * self._vocabulary).long().tolist()
+        else:
+            prompts = [[start]] * count
+        return self._writer.write([go_on_from(prompt) for prompt in prompts], length, "generate")
+
+    def text(self, count: int, length: int, kind: str = "text") -> Rows:
+        return self._write_in_pieces(self._text_scripts(count * _TEXT_PIECES, kind), count, length, kind)
+
+    def chats(self, form: ChatFormat, count: int, length: int) -> Rows:
+        return self._write([converse(form, length) for _ in range(count)], length, "chat")
+
+    def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int, kind: str = "answers") -> Rows:
+        """Each row starts with a prompt of its own, while there are enough, and goes on with those left over."""
+        if (form := find_chat_format(self._model, self._tokenizer)) is None:
+            raise LadderError("The model's chat template does not show where an answer ends: give the answers too.")
+        spare = prompts[count:] or prompts
+        scripts = []
+        for row in range(count):
+            own = [prompts[row % len(prompts)], *(spare[(row + 1) % len(spare) :: count])]
+            scripts.append(converse(form, length, cycle(own)))
+        return self._write(scripts, length, kind)
+
+    def seeded(self, count: int, length: int) -> Rows:
+        pieces = -(-length // _SEEDED_TOKENS)
+        # Plain text starts from words already.
+        groups = {name: tokens for name, tokens in self._groups.items() if name != WORDS} or self._groups
+        return self._write_in_pieces(self._seeded_scripts(groups, count * pieces, "seeded"), count, length, "seeded")
+
+    def continuations(self, given: Tensor, count: int) -> Rows:
+        """More text like the `given` rows, each sample going on from a few of their tokens."""
+        draws, length = self._draws("continued"), given.shape[1]
+        size = max(1, min(_SNIPPET_TOKENS, length // (2 * _TEXT_PIECES)))
+        scripts = []
+        for sample in range(count * _TEXT_PIECES):
+            offset = draws.randint(0, length - size)
+            scripts.append(self._go_on_from(given[sample % len(given), offset : offset + size].tolist()))
+        return self._write_in_pieces(scripts, count, length, "continued")
+
+    def rare_tokens(self, length: int, scanned_tokens: int) -> Tensor:
+        """The tokens on which the model is most unusual, found in rows of this length."""
+
+        def run(ids: Tensor) -> Tensor:
+            self._meter.count("scan", ids.numel() * self._ranks.count)
+            return run_to_head(self._model, ids.to(input_device(self._model)))[0]
+
+        draws = self._draws("rare")
+        tokens = tokens_to_scan(self._groups, max(scanned_tokens, len(self._groups)), draws)
+        with quick_products(input_device(self._model)):
+            return find_rare_tokens(tokens, self._start, length, run, self._ranks)
+
+    def with_rare_tokens(self, text: Tensor, rare: Tensor, count: int) -> Rows:
+        """Copies of some rows of `text`, with `rare` tokens and characters of several tokens put in."""
+        draws = self._draws("rare rows")
+        pieces = rare[:, None].tolist()
+        if self._tokenizer is not None:
+            characters = split_characters(self._tokenizer, _CHARACTERS_PER_RARE_TOKEN * len(rare), draws)
+            pieces += [tokens for tokens in characters if max(tokens) < self._vocabulary]
+        return with_pieces(text, pieces, count, draws)
+
+    def starting_with(self, rare: Tensor, rows: Rows, kind: str) -> Rows:
+        """Every other row starts with a `rare` token. A first token has a part of its own, and a row has only one."""
+        ids = rows.ids.clone()
+        if not self._start:
+            ids[::2, 0] = rare[self._draws(f"{kind} starts").choices(range(len(rare)), k=len(ids[::2]))]
+        return Rows(ids, rows.is_prompt)
+
+    def held_out(self) -> Kinds:
+        """A few samples of each kind of text that a user may care about, to measure a rung on."""
+        count, groups = _HELD_OUT_SAMPLES, self._groups
+        # They are as short as the chat template allows.
+        length = next((each for each in _HELD_OUT_LENGTHS if self.chat_format(each)), _HELD_OUT_LENGTHS[0])
+        # Some models count their positions from two, and so take two tokens fewer than their config says.
+        length = max(2, min(length, (context_length(self._model.config) or length + 2) - 2))
+        scripts = {"plain text": self._text_scripts(count, "text")}
+        if form := self.chat_format(length):
+            scripts["chat"] = [converse(form, length) for _ in range(count)]
+        others = {name: tokens for name, tokens in groups.items() if name not in (WORDS, SIGNS)}
+        if SIGNS in groups:
+            scripts["code and signs"] = self._seeded_scripts({SIGNS: groups[SIGNS]}, count, "signs")
+        if others:
+            kind = "seeded text" if self._tokenizer is None else "other scripts"
+            scripts[kind] = self._seeded_scripts(others, count, "scripts")
+        rows = self._write([script for kind in scripts.values() for script in kind], length, "all")
+        return {kind: rows[place * count : (place + 1) * count] for place, kind in enumerate(scripts)}
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return group_tokens(self._tokenizer, self._vocabulary)
+
+    @cached_property
+    def _start(self) -> list[int]:
+        """What every text must begin with. With no tokenizer to ask, the model's start token is the safe guess."""
+        if self._tokenizer is not None:
+            return start_tokens(self._tokenizer)
+        token = first_token(self._model, None)
+        return [] if token is None else [token]
+
+    @cached_property
+    def _turn_endings(self) -> tuple[int, ...]:
+        form = find_chat_format(self._model, self._tokenizer)
+        if form is None:
+            return ()
+        return tuple(sorted({form.closing[0], *form.end_tokens} & special_tokens(self._tokenizer)))
+
+    def _go_on_from(self, tokens: list[int], favoured: Tensor | None = None) -> Script:
+        # Left to itself, a chat model would soon end the text as if it were a turn, and chat from there on.
+        sample = Sample(banned=self._turn_endings, favoured=favoured, favour=_GROUP_FAVOUR)
+        return go_on_from(self._start + tokens, sample)
+
+    def _text_scripts(self, count: int, kind: str) -> list[Script]:
+        """Every other sample starts from a word. A chat model's all do, since its start token leads to a chat."""
+        words = self._groups.get(WORDS) or range(self._vocabulary)
+        draws, first = self._draws(kind), first_token(self._model, self._tokenizer)
+        scripts = []
+        for row in range(count):
+            if first is None or self.has_chat_template or row % 2 == 1:
+                scripts.append(self._go_on_from([draws.choice(words)]))
+            else:
+                scripts.append(go_on_from([first]))
+        return scripts
+
+    def _seeded_scripts(self, groups: Groups, count: int, kind: str) -> list[Script]:
+        members = {name: torch.tensor(tokens, device=input_device(self._model)) for name, tokens in groups.items()}
+        members.pop(SIGNS, None)  # code needs its words
+        return [
+            self._go_on_from(seed, members.get(name)) for name, seed in draw_seeds(groups, count, self._draws(kind))
+        ]
+
+    def _draws(self, kind: str) -> random.Random:
+        return keyed_random(self._seed, self._purpose, kind)
+
+    def _write_in_pieces(self, scripts: Sequence[Script], count: int, length: int, kind: str) -> Rows:
+        """`count` rows, each of several samples side by side."""
+        pieces = len(scripts) // count
+        samples = self._write(scripts, max(2, -(-length // pieces)), kind, pieces)
+        return Rows(samples.ids.view(count, -1), samples.is_prompt.view(count, -1))[:, :length]
+
+    def _write(self, scripts: Sequence[Script], length: int, kind: str, pieces: int = 1) -> Rows:
+        most = ROWS_AT_ONCE * pieces * (2 if self._model.num_parameters() < _SMALL_MODEL else 1)
+        batches = -(-len(scripts) // (most * self._ranks.count))
+        at_once = -(-len(scripts) // (batches * self._ranks.count))  # so that the last batch is no small remainder
+        with quick_products(input_device(self._model)):
+            return self._writer.write(scripts, length, self._purpose, kind, at_once=at_once)

@@ -1,0 +1,84 @@
+"""How much of each kind of text a model writes, so that its rows cover what it can do."""
+
+import logging
+import math
+
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.data.generated.author import Author
+from hf_ladder.data.rows import Kinds, Rows
+
+logger = logging.getLogger(__name__)
+
+#: Of the rows that stand in for data, for a model with a chat template.
+_CHAT_SHARE = 0.4
+#: The same in distillation, which is what teaches a rung to end its turns again.
+_TRAINING_CHAT_SHARE = 2 / 3
+#: Of the rows that are added to a user's data, for such a model.
+_ADDED_CHAT_SHARE = 1 / 4
+#: Of all the rows, those from across the vocabulary. More would guard other scripts at the cost of common text.
+VOCABULARY_SHARE = 1 / 4
+#: Of those, the ones with rare tokens put in.
+_RARE_SHARE = 0.4
+#: The scan for rare tokens reads at most this share of the tokens that the run has in all.
+SCAN_SHARE = 1 / 3
+_SHORTEST_CHAT = 128
+#: A small set is filled up to this many rows or tokens, since the statistics are short of data below that.
+_FULL_ROWS, _FULL_TOKENS = 160, 40_960
+#: But a user who asks for very few rows wants a quick run.
+_MOST_ADDED_PER_ROW = 4
+
+
+def seeded_count(config: LadderPruningConfig, count: int, length: int) -> int:
+    """How many rows the model adds to `count` rows of `length` tokens."""
+    if not config.covers_all_text:
+        return 0
+    if config.seeded_rows is not None:
+        return config.seeded_rows
+    missing = min(_FULL_ROWS, _FULL_TOKENS // length) - count
+    return max(math.ceil(count * VOCABULARY_SHARE / (1 - VOCABULARY_SHARE)), min(missing, _MOST_ADDED_PER_ROW * count))
+
+
+def own_text(author: Author, count: int, length: int, chat_share: float = _CHAT_SHARE) -> Kinds:
+    """What stands in for a user's data: plain text and, from a chat model, chats."""
+    chats = _chats(author, round(count * chat_share), length)
+    plain = count - _count(chats)
+    return chats | {"plain text": author.text(plain, length)} if plain else chats
+
+
+def training_text(author: Author, count: int, length: int) -> Rows:
+    """Distillation's default data. It covers the vocabulary too, or training would undo what calibration kept."""
+    added = int(count * VOCABULARY_SHARE)
+    main = Rows.join(list(own_text(author, count - added, length, _TRAINING_CHAT_SHARE).values()))
+    return Rows.join([main, *added_rows(author, main, added, is_given=False).values()])
+
+
+def added_rows(author: Author, main: Rows, count: int, is_given: bool) -> Kinds:
+    """`count` rows to go with the `main` ones, which are the user's if `is_given`."""
+    length, total = main.ids.shape[1], len(main) + count
+    kinds = _chats(author, round(count * _ADDED_CHAT_SHARE), length) if is_given else {}
+    across = min(count - _count(kinds), round(total * VOCABULARY_SHARE))
+    rare = round(across * _RARE_SHARE)
+    if across > rare:
+        kinds["seeded"] = author.seeded(across - rare, length)
+    # A small data set is filled up, first with more text like it, until that kind is over half of all the rows.
+    continued = min(count - rare - _count(kinds), total // 2 + 1 - len(main)) if is_given else 0
+    if continued > 0:
+        kinds["continued"] = author.continuations(main.ids, continued)
+    if plain := count - rare - _count(kinds):
+        kinds["added text"] = author.text(plain, length, "added text")
+    if rare:
+        tokens = author.rare_tokens(length, round(total * length * SCAN_SHARE))
+        kinds["rare tokens"] = author.with_rare_tokens(Rows.join([main, *kinds.values()]).ids, tokens, rare)
+        kinds |= {kind: author.starting_with(tokens, rows, kind) for kind, rows in kinds.items() if kind != "chat"}
+    return kinds
+
+
+def _chats(author: Author, count: int, length: int) -> Kinds:
+    form = author.chat_format(length)
+    if form is None and author.has_chat_template and length >= _SHORTEST_CHAT:
+        logger.warning("The model writes no chats for itself: no exchange in its template fits in %d tokens.", length)
+    return {"chat": author.chats(form, count, length)} if form and count else {}
+
+
+def _count(kinds: Kinds) -> int:
+    return sum(map(len, kinds.values()))

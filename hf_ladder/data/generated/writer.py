@@ -1,0 +1,149 @@
+"""Having a model write rows of tokens, each by a script that mixes given tokens with sampled ones."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+
+from hf_ladder.data.rows import Rows
+from hf_ladder.errors import LadderError
+from hf_ladder.losses.heads import draw
+from hf_ladder.models.modes import swapped_generation_config
+from hf_ladder.models.placement import input_device
+from hf_ladder.pruning.passes.statistics import require_finite
+from hf_ladder.utils.distributed import ALONE, Ranks
+from hf_ladder.utils.seeds import keyed_uniforms
+
+#: More rows at once use the processor better, but each holds a cache of keys and values.
+ROWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Asks for a token drawn from the model's predictions."""
+
+    temperature: float = 1.0
+    #: Tokens that end a turn. Whichever is drawn, the first is written.
+    endings: tuple[int, ...] = ()
+    #: Added to their logits.
+    bonus: float = 0.0
+    #: Tokens that are never drawn.
+    banned: tuple[int, ...] = ()
+    #: Tokens whose logits are raised by `favour`.
+    favoured: Tensor | None = None
+    favour: float = 0.0
+    #: Whether the model is writing in a user's place.
+    is_prompt: bool = False
+
+
+_PLAIN = Sample()
+
+#: Yields, for each position without end, a token or a `Sample`. It is sent the token that was written.
+Script = Generator[int | Sample, int, None]
+
+
+class CannotWrite(LadderError):
+    """The model runs on whole rows, but its `generate` fails."""
+
+
+def give(tokens: Sequence[int]) -> Script:
+    for token in tokens:  # noqa: UP028  # a list's iterator cannot be sent anything
+        yield token
+
+
+def go_on_from(prompt: Sequence[int], sample: Sample = _PLAIN) -> Script:
+    """Samples that run on past an end token, so no row needs padding."""
+    yield from give(prompt)
+    while True:
+        yield sample
+
+
+@dataclass(frozen=True)
+class Writer:
+    model: PreTrainedModel
+    seed: int
+    ranks: Ranks = ALONE
+    #: Called with the number of tokens that this process has just written.
+    on_tokens: Callable[[int], None] = lambda count: None
+
+    def write(self, scripts: Sequence[Script], length: int, *key: str, at_once: int = ROWS_AT_ONCE) -> Rows:
+        """One row for each script. The samples are decided by the seed, the `key`, the row and the position alone."""
+        rows = torch.zeros(len(scripts), length, dtype=torch.long)
+        is_prompt = torch.zeros_like(rows)
+        own = self.ranks.share(torch.arange(len(scripts)))
+        for start in range(0, len(own), at_once):
+            numbers = own[start : start + at_once]
+            uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))
+            director = _Director([scripts[number] for number in numbers], uniforms, self.on_tokens)
+            rows[numbers] = self._generate(director, length)
+            is_prompt[numbers] = torch.tensor(director.is_prompt).T.long()
+        return Rows(self.ranks.sum(rows), self.ranks.sum(is_prompt).bool())
+
+    def _generate(self, director: "_Director", length: int) -> Tensor:
+        prompt = director.prompt(length - 1).to(input_device(self.model))
+        # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
+        settings = GenerationConfig(max_new_tokens=length - prompt.shape[1], use_cache=True)
+        processors = LogitsProcessorList([director])
+        try:
+            with swapped_generation_config(self.model, settings):
+                rows = self.model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
+        except (LadderError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
+            raise CannotWrite(f"The model fails to write its own text ({error!r}).") from error
+        return rows.cpu()
+
+
+class _Director:
+    """A logits processor that makes greedy decoding follow the scripts. Rows thus differ without any padding."""
+
+    def __init__(self, scripts: Sequence[Script], uniforms: Tensor, on_tokens: Callable[[int], None]) -> None:
+        self._scripts = scripts
+        self._uniforms = uniforms
+        self._on_tokens = on_tokens
+        self._requests = [next(script) for script in scripts]
+        #: For each position so far, and each row.
+        self.is_prompt: list[list[bool]] = []
+
+    def prompt(self, longest: int) -> Tensor:
+        """The first positions, for as long as no script asks for a sample. They take one pass together."""
+        columns: list[list[int]] = []
+        while len(columns) < longest:
+            given = [request for request in self._requests if isinstance(request, int)]
+            if len(given) < len(self._requests):
+                break
+            columns.append(given)
+            self._advance(given)
+        return torch.tensor(columns).T.contiguous()
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        uniforms = self._uniforms[:, ids.shape[1]].to(scores.device)
+        samples = {row: request for row, request in enumerate(self._requests) if isinstance(request, Sample)}
+        for row, sample in samples.items():
+            if sample.temperature != 1:
+                scores[row] /= sample.temperature
+            for token in sample.endings:
+                scores[row, token] += sample.bonus
+            for token in sample.banned:
+                scores[row, token] = -torch.inf
+            if sample.favoured is not None:
+                scores[row, sample.favoured] += sample.favour
+        probabilities = scores.softmax(-1)
+        require_finite(probabilities, "The model's predictions")
+        drawn = draw(probabilities, uniforms).tolist()
+        picks = [_pick(request, token) for request, token in zip(self._requests, drawn, strict=True)]
+        self._advance(picks)
+        return scores.zero_().scatter_(1, torch.tensor(picks, device=scores.device)[:, None], 1.0)
+
+    def _advance(self, tokens: Sequence[int]) -> None:
+        self.is_prompt.append([isinstance(request, int) or request.is_prompt for request in self._requests])
+        self._requests = [script.send(token) for script, token in zip(self._scripts, tokens, strict=True)]
+        self._on_tokens(len(tokens))
+
+
+def _pick(request: int | Sample, drawn: int) -> int:
+    if isinstance(request, int):
+        return request
+    return request.endings[0] if drawn in request.endings else drawn

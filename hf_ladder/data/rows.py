@@ -1,0 +1,90 @@
+"""Rows of token ids with their prompts marked, and keeping them in a checkpoint or a file."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_ladder.errors import LadderError
+from hf_ladder.utils.tensor_store import Tensors
+
+_SAVED_ROW = re.compile(rb'\{"kind": "[a-z ]+", .*"input_ids": \[')
+
+
+@dataclass(frozen=True)
+class Rows:
+    #: Token ids, (rows, tokens), with no padding.
+    ids: Tensor
+    #: True at each token that the model is given and would not write itself: a user's words, a template, a seed.
+    is_prompt: Tensor
+
+    @classmethod
+    def plain(cls, ids: Tensor) -> Self:
+        return cls(ids, torch.zeros_like(ids, dtype=torch.bool))
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> Self:
+        return cls(torch.cat([part.ids for part in parts]), torch.cat([part.is_prompt for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: Any) -> "Rows":
+        return Rows(self.ids[index], self.is_prompt[index])
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(self.ids.to(device), self.is_prompt.to(device))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.ids.numpy().tobytes()).hexdigest()
+
+
+#: Rows by the kind of text that they hold, such as "chat".
+Kinds = dict[str, Rows]
+
+
+def kinds_to_tensors(kinds: Kinds) -> Tensors:
+    """For a safetensors file, which sorts its names: the numbers keep the order."""
+    return {
+        f"{number:02}/{kind}/{field}": tensor.clone()
+        for number, (kind, rows) in enumerate(kinds.items())
+        for field, tensor in vars(rows).items()
+    }
+
+
+def kinds_from_tensors(tensors: Tensors) -> Kinds:
+    stems = sorted({name.rpartition("/")[0] for name in tensors})
+    return {
+        stem.partition("/")[2]: Rows(tensors[f"{stem}/ids"].clone(), tensors[f"{stem}/is_prompt"].clone())
+        for stem in stems
+    }
+
+
+def check_rows_file(path: Path, data: Any) -> None:
+    """Only a file of an earlier run's rows may be replaced."""
+    if path.suffix != ".jsonl":
+        raise LadderError(f"The rows are saved as JSON Lines, so {path} must end in .jsonl.")
+    if isinstance(data, str | os.PathLike) and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
+        raise LadderError(f"The rows would be saved over, or into, the data itself: choose another name than {path}.")
+    if path.exists():
+        with path.open("rb") as file:
+            if not _SAVED_ROW.match(file.readline()):
+                raise LadderError(f"{path} exists, and does not hold saved rows: choose another name.")
+
+
+def save_rows(path: Path, kinds: Kinds, tokenizer: Any) -> None:
+    """As JSON Lines that people can read, and that can be given as data again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        for kind, rows in kinds.items():
+            for ids in rows.ids.tolist():
+                text = {} if tokenizer is None else {"text": tokenizer.decode(ids)}
+                file.write(json.dumps({"kind": kind, **text, "input_ids": ids}, ensure_ascii=False) + "\n")

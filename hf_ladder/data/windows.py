@@ -1,0 +1,150 @@
+"""Cutting rows from documents, so that nothing is padded."""
+
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from hf_ladder.data.chats import Chat, encode_chat, encode_text
+from hf_ladder.data.files import PIECE_CHARACTERS
+from hf_ladder.data.records import Document, is_blank
+from hf_ladder.data.rows import Rows
+from hf_ladder.data.vocabulary import start_tokens
+from hf_ladder.errors import LadderError
+
+logger = logging.getLogger(__name__)
+
+#: Token ids, and for each whether it is part of a prompt.
+Marked = tuple[list[int], list[bool]]
+
+#: Rows are drawn from this many times the tokens needed, so that they come from many documents.
+_POOL_FACTOR = 16
+_MAX_SPARE_TOKENS = 16_000_000
+#: An endless stream of empty rows must not hang the run.
+_MAX_DOCUMENTS = 1_000_000
+
+
+def pool_tokens(count: int, length: int) -> int:
+    """How much is read, to draw `count` rows from."""
+    return min(_POOL_FACTOR * count * length, count * length + _MAX_SPARE_TOKENS)
+
+
+def as_the_model_reads(documents: Iterable[Document], tokenizer: Any) -> Iterator[Document]:
+    """A model with no chat template reads a prompt and its answer as text."""
+    for document in islice(documents, _MAX_DOCUMENTS):
+        if not isinstance(document, list) and not is_blank(document):
+            require_tokenizer(tokenizer)
+        if isinstance(document, Chat) and document.reads_as_text and not tokenizer.chat_template:
+            yield document.text
+        else:
+            yield document
+
+
+def split_off_prompts(documents: Iterator[Document], enough: int) -> tuple[Iterator[Document], list[Chat]]:
+    """The documents that are whole, and the chats that await an answer. One of the two is empty.
+
+    If most of the first `enough` await one, all their prompts are to be answered. Otherwise such chats are left out.
+    """
+
+    def awaits_answer(document: Document) -> bool:
+        return isinstance(document, Chat) and not document.answers
+
+    first = list(islice((document for document in documents if not is_blank(document)), enough))
+    waiting = sum(map(awaits_answer, first))
+    if 2 * waiting > len(first):
+        if waiting < len(first):
+            logger.warning("Most records have no answer, so the model writes all the answers itself.")
+        return iter(()), [document for document in first if isinstance(document, Chat)]
+    if waiting:
+        logger.warning("%d of the first %d records have no answer. Such records are left out.", waiting, len(first))
+    return (document for document in chain(first, documents) if not awaits_answer(document)), []
+
+
+def sample_windows(
+    documents: Iterable[Document], tokenizer: Any, count: int, length: int, seed: int, exact: bool
+) -> Rows:
+    """`count` random rows that do not overlap. Unless `exact`, fewer will do when the text runs out."""
+    draws = random.Random(seed)
+    pool, chats, is_text = _read_tokens(_passages(documents, draws), tokenizer, length, pool_tokens(count, length))
+    found = len(pool) + sum(len(ids) for ids, _ in chats)
+    start = start_tokens(tokenizer) if tokenizer is not None and pool else []
+    if not is_text and 2 <= found < length and not exact and not (pool and chats):
+        length = found
+    rows, body = _packed(chats, length), length - len(start)
+    for offset in range(0, len(pool) - body + 1, body):
+        rows.append((start + pool[offset : offset + body], [False] * length))
+    if len(rows) < (count if exact else 1):
+        raise LadderError(
+            f"Too little text: {found} tokens, but {count if exact else 1} × {length} are needed. "
+            "Give more text, or lower num_samples or seq_len."
+        )
+    ids, is_prompt = zip(*draws.sample(rows, min(count, len(rows))), strict=True)
+    return Rows(torch.tensor(ids), torch.tensor(is_prompt))
+
+
+def _read_tokens(
+    documents: Iterable[Document], tokenizer: Any, length: int, wanted: int
+) -> tuple[list[int], list[Marked], bool]:
+    """One run of tokens that may be cut anywhere, the documents that must start a row, and whether any was text."""
+    pool: list[int] = []
+    chats: list[Marked] = []
+    size, cut_short, is_text = 0, 0, False
+    for document in documents:
+        if isinstance(document, Chat):
+            ids, is_prompt = encode_chat(document, tokenizer)
+            chats.append((ids[:length], is_prompt[:length]))
+            size += len(chats[-1][0])
+            cut_short += len(ids) > length
+        elif isinstance(document, str):
+            pool += encode_text("\n\n", tokenizer) if pool else []
+            pool += encode_text(document, tokenizer)
+            is_text = True
+        elif len(document) == length:  # a row already
+            chats.append((document, [False] * length))
+            size += length
+        else:
+            pool += document
+        if len(pool) + size >= wanted:
+            break
+    if cut_short:
+        logger.warning(
+            "%d chats are longer than a row of %d tokens. To use their ends too, raise seq_len.", cut_short, length
+        )
+    return pool, chats, is_text
+
+
+def _packed(chats: Iterable[Marked], length: int) -> list[Marked]:
+    """Rows that each start where a conversation does. One that a row's end cuts starts the next row again."""
+    rows: list[Marked] = []
+    ids: list[int] = []
+    is_prompt: list[bool] = []
+    for own_ids, own_marks in chats:
+        if len(ids) + len(own_ids) > length:
+            rows.append(((ids + own_ids)[:length], (is_prompt + own_marks)[:length]))
+            ids, is_prompt = [], []
+        ids, is_prompt = ids + own_ids, is_prompt + own_marks
+        if len(ids) == length:
+            rows.append((ids, is_prompt))
+            ids, is_prompt = [], []
+    return rows
+
+
+def require_tokenizer(tokenizer: Any) -> None:
+    if tokenizer is None:
+        raise LadderError("Text needs a tokenizer, and the model's name leads to none: pass tokenizer=.")
+
+
+def _passages(documents: Iterable[Document], draws: random.Random) -> Iterator[Document]:
+    """Drop blank documents, and take very long ones in shuffled pieces, so as not to tokenize them whole."""
+    for document in documents:
+        if not isinstance(document, str):
+            yield document
+        elif document.strip():
+            starts = range(0, len(document), PIECE_CHARACTERS)
+            if len(starts) <= 20:
+                yield document
+            else:
+                yield from (document[at : at + PIECE_CHARACTERS] for at in draws.sample(starts, len(starts)))

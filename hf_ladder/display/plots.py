@@ -1,0 +1,165 @@
+"""Pictures of one family's report, or of several side by side."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_ladder.display.tables import MEAN_TASK, corpus_name, is_accuracy, printable, recovered_share, task_name
+from hf_ladder.family.report import Report
+from hf_ladder.sparsity import percent
+
+Reports = Mapping[str, Report]
+#: For each panel's title and each family: (sparsity, value, standard error).
+Series = dict[str, dict[str, list[tuple[float, float, float]]]]
+
+_COLUMNS = 4
+_MAX_MAPS = 4
+
+
+def write_plots(reports: Reports, folder: Path) -> list[Path]:
+    """Write the pictures that the reports have figures for."""
+    import matplotlib
+
+    paths = []
+    # Names of files and families are not formulas.
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        for name, draw in PLOTS.items():
+            if (figure := draw(reports)) is not None:
+                folder.mkdir(parents=True, exist_ok=True)
+                paths.append(folder / f"{name}.png")
+                figure.savefig(paths[-1], dpi=100)
+    return paths
+
+
+def loss_plot(reports: Reports) -> Any:
+    """Measured corpora if there are any, and else the loss that pruning or distillation recorded."""
+    series: Series = defaultdict(lambda: defaultdict(list))
+    for label, report in reports.items():
+        if rows := report["evaluation"]["losses"]:
+            for row in rows:
+                series[corpus_name(row, rows)][label].append((row["sparsity"], row["loss"], 0))
+        elif report["distillations"]:
+            run = report["distillations"][-1]
+            points: list[Any] = [
+                (0, run["teacher_loss"], 0),
+                *((rung["sparsity"], rung["after"], 0) for rung in run["rungs"]),
+            ]
+            series["rows that judged the distillation"][label] = points
+        elif known := [rung for rung in report["rungs"] if rung["calibration_loss"] is not None]:
+            start = report["runs"][0]["start"]
+            first = start | {"sparsity": round(start["masked"] / report["model"]["target_weights"], 3)}
+            series["calibration rows"][label] = [(r["sparsity"], r["calibration_loss"], 0) for r in (first, *known)]
+    return _lines(series, "loss in nats (lower is better)", list(reports))
+
+
+def accuracy_plot(reports: Reports) -> Any:
+    series: Series = defaultdict(lambda: defaultdict(list))
+    for label, report in reports.items():
+        rows = list(filter(is_accuracy, report["evaluation"]["tasks"]))
+        for row in sorted(rows, key=lambda row: row["task"] != MEAN_TASK):
+            point = row["sparsity"], 100 * row["value"], 100 * (row["stderr"] or 0)
+            series[f"{task_name(row, rows)} ({row['metric']})"][label].append(point)
+    return _lines(series, "accuracy in % (± one standard error)", list(reports))
+
+
+def allocation_plot(reports: Reports) -> Any:
+    """A row of maps for each family: blocks along, projections down."""
+    shown = {label: report["rungs"][-_MAX_MAPS:] for label, report in reports.items()}
+    places = {label: {name: _place(name) for name in rungs[0]["matrices"]} for label, rungs in shown.items()}
+    kinds = {label: list(dict.fromkeys(kind for _, kind in own.values())) for label, own in places.items()}
+    columns, heights = max(map(len, shown.values())), [min(1.2 + 0.25 * len(own), 12) for own in kinds.values()]
+    figure = _figure(2.8 + 2.4 * columns, sum(heights) + 0.2)
+    grid = figure.subplots(len(shown), columns, squeeze=False, sharey="row", height_ratios=heights)
+    for row, (label, rungs) in zip(grid, shown.items(), strict=True):
+        blocks = sorted({block for block, _ in places[label].values()})
+        for axes, rung in zip(row, rungs, strict=False):
+            shares = {places[label].get(name): 100 * share for name, share in rung["matrices"].items()}
+            cells = [[shares.get((block, kind), float("nan")) for block in blocks] for kind in kinds[label]]
+            image = axes.imshow(cells, vmin=0, vmax=100, cmap="viridis", aspect="auto")
+            ticks = range(0, len(blocks), -(-len(blocks) // 6))
+            axes.set_xticks(ticks, [str(blocks[tick]) for tick in ticks])
+            axes.set_yticks(range(len(kinds[label])), map(printable, kinds[label]))
+            prefix = f"{printable(label)}: " if len(reports) > 1 else "rung "
+            axes.set(title=prefix + percent(rung["sparsity"]), xlabel="block")
+        for axes in row[len(rungs) :]:
+            axes.set_axis_off()
+    figure.colorbar(image, ax=grid, label="sparsity (%)")
+    return figure
+
+
+def distillation_plot(reports: Reports) -> Any:
+    runs = {label: report["distillations"][-1] for label, report in reports.items() if report["distillations"]}
+    if not runs:
+        return None
+    figure = _figure(9, 3.4)
+    losses, shares = figure.subplots(1, 2)
+    sparsities = sorted({rung["sparsity"] for run in runs.values() for rung in run["rungs"]})
+    for number, (label, run) in enumerate(runs.items()):
+        colour, rungs, width = f"C{list(reports).index(label)}", run["rungs"], 0.8 / len(runs)
+        prefix = f"{printable(label)}, " if len(runs) > 1 else ""
+        for key, style in (("before", "o--"), ("after", "o-")):
+            points = [100 * rung["sparsity"] for rung in rungs], [rung[key] for rung in rungs]
+            losses.plot(*points, style, color=colour, label=prefix + key, mfc="white" if key == "before" else colour)
+        losses.axhline(run["teacher_loss"], color="grey", linestyle=":", label=None if number else "teacher")
+        found = {rung["sparsity"]: share for rung in rungs if (share := recovered_share(run, rung)) is not None}
+        places = [sparsities.index(sparsity) + (number + 0.5) * width - 0.4 for sparsity in found]
+        shares.bar_label(shares.bar(places, [100 * s for s in found.values()], width, color=colour), fmt="%.0f")
+    losses.set(xlabel="sparsity (%)", ylabel="loss in nats (lower is better)", title="Before and after distillation")
+    losses.legend(frameon=False)
+    shares.set_xticks(range(len(sparsities)), [f"{100 * sparsity:g}" for sparsity in sparsities])
+    shares.set(xlabel="sparsity (%)", ylabel="share of the gap recovered (%)", title="Recovered by distillation")
+    return figure
+
+
+PLOTS: dict[str, Callable[[Reports], Any]] = {
+    "loss": loss_plot,
+    "accuracy": accuracy_plot,
+    "allocation": allocation_plot,
+    "distillation": distillation_plot,
+}
+
+
+def _lines(series: Series, quantity: str, labels: list[str]) -> Any:
+    titles = list(series)[: 3 * _COLUMNS]
+    if not titles:
+        return None
+    columns, rows = min(len(titles), _COLUMNS), -(-len(titles) // _COLUMNS)
+    figure = _figure(max(5, 0.4 + 3 * columns), 0.9 + 2.5 * rows)
+    grid = list(figure.subplots(rows, columns, squeeze=False).flat)
+    legend = {}
+    for axes, title in zip(grid, titles, strict=False):
+        for label, points in series[title].items():
+            colour = f"C{labels.index(label)}"
+            sparsities, values, errors = zip(
+                *((100 * s, value, error) for s, value, error in sorted(points)), strict=True
+            )
+            legend[printable(label) if len(labels) > 1 else "rungs"] = axes.plot(
+                sparsities, values, "o-", color=colour
+            )[0]
+            low, high = (
+                [value + sign * error for value, error in zip(values, errors, strict=True)] for sign in (-1, 1)
+            )
+            axes.fill_between(sparsities, low, high, color=colour, alpha=0.2, linewidth=0)
+            if sparsities[0] == 0:
+                legend["dense"] = axes.axhline(values[0], color="grey", linestyle=":")
+        axes.set(title=printable(title), xlabel="sparsity (%)")
+    for axes in grid[len(titles) :]:
+        axes.set_axis_off()
+    figure.supylabel(quantity, fontsize="medium")
+    names = sorted(legend, key=lambda name: name == "dense")
+    figure.legend([legend[name] for name in names], names, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def _place(name: str) -> tuple[int, str]:
+    """A matrix's block, and its name inside it."""
+    found = re.search(r"\.(\d{1,6})\.(.*)", name)
+    return (int(found[1]), found[2].removesuffix(".weight")) if found else (0, name)

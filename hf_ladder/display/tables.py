@@ -1,0 +1,160 @@
+"""A report's figures as rows of text, for a terminal or a card. The first row is the header."""
+
+import math
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from hf_ladder.family import worth
+from hf_ladder.family.report import Report
+from hf_ladder.sparsity import percent
+
+Table = list[list[str]]
+MEAN_TASK = "mean"
+_DIVERGENCES = ("kl", "worst_kl", "same_top_token")
+
+
+def rung_name(sparsity: float | None) -> str:
+    return percent(sparsity) if sparsity else "dense"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count:,} B"
+
+
+def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table:
+    """A column that no rung has a figure for is left out."""
+    model, start = report["model"], report["runs"][0]["start"]
+    is_dense = start["masked"] < model["target_weights"] / 1000
+    first = start | {"bytes": model.get("bytes") if is_dense else None}
+    rows = [_rung_cells(rung, percent(rung["sparsity"]), model, needed_bytes or {}) for rung in report["rungs"]]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    rows.insert(0, _rung_cells(first, "dense" if is_dense else "input", model, {}))
+    return [columns, *([row[name] for name in columns] for row in rows)]
+
+
+def _rung_cells(rung: dict[str, Any], name: str, model: dict[str, Any], needed: dict[float, int]) -> dict[str, str]:
+    divergence, loss = worth.mean_kl(rung), rung["calibration_loss"]
+    return {
+        "rung": name,
+        "size": size(rung["bytes"]) if rung.get("bytes") else "",
+        "held-out KL": "" if divergence is None else f"{divergence:.3f}",
+        "worst kind of text": "" if divergence is None else "{1:.3f} ({0})".format(*worth.worst_kind(rung)),
+        "verdict": worth.verdict(rung) or "",
+        "masked weights": f"{rung['masked']:,}",
+        "of all": f"{rung['masked'] / model['parameters']:.1%}",
+        "calibration loss": "" if loss is None else f"{loss:.3f}",
+        "to load": size(needed[rung["sparsity"]]) if rung.get("sparsity") in needed else "",
+    }
+
+
+def matrices(report: Report) -> Table:
+    each = report["rungs"]
+    rows = [[name, *(f"{rung['matrices'].get(name, 0):.1%}" for rung in each)] for name in each[0]["matrices"]]
+    return [["matrix", *(percent(rung["sparsity"]) for rung in each)], *rows]
+
+
+def recovered_share(run: dict[str, Any], rung: dict[str, Any]) -> float | None:
+    """Of the gap to the teacher. None where there is hardly a gap."""
+    gap = rung["before"] - run["teacher_loss"]
+    return (rung["before"] - rung["after"]) / gap if gap > 0.01 else None
+
+
+def distillation(run: dict[str, Any]) -> Table:
+    table = [["rung", "loss before", "loss after", "gap recovered"]]
+    for rung in run["rungs"]:
+        share = "" if (found := recovered_share(run, rung)) is None else f"{found:.0%}"
+        table.append([percent(rung["sparsity"]), f"{rung['before']:.3f}", f"{rung['after']:.3f}", share])
+    return [*table, ["teacher", f"{run['teacher_loss']:.3f}", "", ""]]
+
+
+def losses(rows: Sequence[dict[str, Any]]) -> Table:
+    return _by_rung(
+        {(row["sparsity"], corpus_name(row, rows)): f"{row['loss']:.3f} ({row['perplexity']:,.1f})" for row in rows}
+    )
+
+
+def divergences(rows: Sequence[dict[str, Any]]) -> Table:
+    return _by_rung(
+        {
+            (row["sparsity"], corpus_name(row, rows)): "{:.3f} ({:.1f}), {:.0%}".format(*map(row.get, _DIVERGENCES))
+            for row in compared(rows)
+        }
+    )
+
+
+def compared(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows of pruned models that were scored beside the dense one."""
+    return [row for row in rows if row["sparsity"] and all(key in row for key in _DIVERGENCES)]
+
+
+def generations(rows: Sequence[dict[str, Any]]) -> Table:
+    cells = {}
+    for row in rows:
+        name = f"{_distinct_name(row, rows)}, {row['prompts']} prompts"
+        cells[row["sparsity"], name] = f"{row['ended']:.0%} end, {row['looped']:.0%} loop"
+    return _by_rung(cells)
+
+
+def corpus_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    size_of = itemgetter("seq_len", "tokens")
+    name = _distinct_name(row, [other for other in rows if size_of(other) == size_of(row)])
+    if len({size_of(other) for other in rows if other["data"] == row["data"]}) == 1:
+        return name
+    if row.get("chat"):
+        return f"{name}, {row['tokens']:,} tokens"
+    return f"{name}, {row['tokens'] // max(1, row['seq_len'] - 1)} × {row['seq_len']}"
+
+
+def _distinct_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    """Files of one name from different folders are told apart by their tokens' digest."""
+    digests = {other.get("sha256") for other in rows if other["data"] == row["data"]}
+    return f"{row['data']} [{row['sha256'][:6]}]" if len(digests) > 1 and "sha256" in row else row["data"]
+
+
+def task_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    limits = {other["limit"] for other in rows if other["task"] == row["task"]}
+    return row["task"] if len(limits) == 1 or row["limit"] is None else f"{row['task']}, limit {row['limit']}"
+
+
+def tasks(rows: Sequence[dict[str, Any]]) -> Table:
+    def cell(row: dict[str, Any]) -> str:
+        scale, digits = (100, 1) if is_accuracy(row) else (1, 3)
+        error = "" if row["stderr"] is None else f" ± {scale * row['stderr']:.{digits}f}"
+        return f"{scale * row['value']:.{digits}f}{error}"
+
+    cells = {(row["sparsity"], f"{task_name(row, rows)} ({row['metric']})"): cell(row) for row in rows}
+    return [["task", *row[1:]] if row[0] == "rung" else list(row) for row in zip(*_by_rung(cells), strict=True)]
+
+
+def is_accuracy(row: dict[str, Any]) -> bool:
+    return row["metric"].startswith(("acc", "exact_match"))
+
+
+def speed(rows: Sequence[dict[str, Any]]) -> Table:
+    dense = next((row for row in rows if row["sparsity"] is None), rows[0])
+    table = [["rung", "tokens a second", "against dense", "prompt seconds", "weights in memory"]]
+    for row in rows:
+        label = "dense" if row["sparsity"] is None else percent(row["sparsity"])
+        ratio = row["tokens_per_second"] / (dense["tokens_per_second"] or math.nan)
+        rate, prompt = f"{row['tokens_per_second']:.1f}", f"{row['prompt_seconds']:.3f}"
+        table.append([label, rate, f"{ratio:.2f}×", prompt, size(row["bytes"])])
+    return table
+
+
+def align(table: Table) -> str:
+    # A downloaded report must not send control codes to the terminal.
+    table = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _by_rung(cells: dict[tuple[float, str], str]) -> Table:
+    columns = list(dict.fromkeys(column for _, column in cells))
+    sparsities = sorted({sparsity for sparsity, _ in cells})
+    return [["rung", *columns], *([rung_name(s), *(cells.get((s, name), "") for name in columns)] for s in sparsities)]

@@ -1,0 +1,1 @@
+"""`LadderDistiller`: training a family's rungs to imitate the dense model."""

@@ -1,0 +1,143 @@
+"""Each rung's best values so far: the input family's, under whatever training has improved."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_ladder.errors import LadderError
+from hf_ladder.family.builder import FamilyBuilder
+from hf_ladder.family.family import Family, spread
+from hf_ladder.family.shards import read_shards, write_shards
+from hf_ladder.models.checks import check_dense_runtime
+from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.tensor_store import Tensors, Workspace
+
+SHARED = "shared"
+CHECKPOINT_FOLDER, _INDEX_FILE = "ladder", "distillation.json"
+
+
+def check_students(models: Sequence[Any]) -> None:
+    if not models or not all(isinstance(model, PreTrainedModel) and hasattr(model, "ladder") for model in models):
+        raise LadderError("The model has no family to distil: prune it with apply_ladder, or use load_ladder.")
+    for model in models:
+        check_dense_runtime(model)
+        model.ladder.require_unchanged()
+        model.ladder.forget_stale_scores()
+        if hasattr(model, "hf_device_map") and len(set(model.hf_device_map.values())) > 1:
+            raise LadderError("Load the family on one device. To spread its training over several, use FSDP2.")
+    first, rungs = models[0], [rung for model in models for rung in model.ladder.sparsities]
+    if len(models) > 1 and not len(models) == len(rungs) == len(set(rungs)):
+        raise LadderError(f"Several families must have one rung each, all different; these have {rungs}.")
+    for model in models[1:]:
+        embeddings = (each.get_input_embeddings().weight.cpu() for each in (first, model))
+        if model.ladder.family.shapes != first.ladder.family.shapes or not torch.equal(*embeddings):
+            raise LadderError("Several families must come from one base model, with the same targets and dtype.")
+
+
+class Results:
+    def __init__(self, models: Sequence[PreTrainedModel], own: Mapping[str, Tensor], device: torch.device) -> None:
+        """`own` has the parameters of the first model, which is the one being trained."""
+        self._families: dict[float, Family] = {}
+        self._inputs: dict[float, Mapping[str, Tensor]] = {}
+        for model in models:
+            tensors = own if model is models[0] else {name: p.detach() for name, p in model.named_parameters()}
+            self._families |= dict.fromkeys(model.ladder.sparsities, model.ladder.family)
+            self._inputs |= dict.fromkeys(model.ladder.sparsities, tensors)
+        self.rungs = tuple(sorted(self._families))
+        self.shapes = models[0].ladder.family.shapes
+        self.dtypes = {name: tensor.dtype for name, tensor in own.items()}
+        self._device = device
+        #: By rung, or SHARED. A rung holds only the survivors of its targets.
+        self._kept: dict[str, Tensors] = {}
+        self.bits = lru_cache(maxsize=None)(self._bits)
+
+    @property
+    def has_shared_values(self) -> bool:
+        return SHARED in self._kept
+
+    def changed_rungs(self) -> list[float]:
+        return [rung for rung in self.rungs if self.has_shared_values or str(rung) in self._kept]
+
+    def mask(self, rung: float, name: str) -> Tensor:
+        return unpack(self.bits(rung)[name], self.shapes[name]).cpu()
+
+    def tensor(self, rung: float, name: str) -> Tensor:
+        """In the checkpoint's dtype, on the CPU."""
+        if (own := self._kept.get(str(rung), {}).get(name)) is not None:
+            return spread(own, self.mask(rung, name)) if name in self.shapes else own
+        if (shared := self._kept.get(SHARED, {}).get(name)) is not None:
+            return shared.masked_fill(~self.mask(rung, name), 0) if name in self.shapes else shared
+        if name in self._families[rung].names:
+            return self._families[rung].tensor(rung, name).to(self.dtypes[name])
+        return self._inputs[rung][name].cpu()
+
+    def merged(self, name: str) -> Tensor:
+        """A start for shared values: each weight as the densest rung that keeps it has it."""
+        families = set(map(id, self._families.values()))
+        weight = self.tensor(self.rungs[0], name)
+        for rung in self.rungs[1:] if name in self.shapes and len(families) > 1 else ():
+            weight = torch.where(weight == 0, self.tensor(rung, name), weight)
+        return weight
+
+    def differs(self, name: str) -> bool:
+        """Whether a tensor that is not a target is not the same in all the rungs."""
+        first = self.tensor(self.rungs[0], name)
+        return any(not torch.equal(first, self.tensor(rung, name)) for rung in self.rungs[1:])
+
+    def keep(self, rung: float | None, tensors: Tensors) -> None:
+        """With no `rung`, for all of them."""
+        if rung is not None:
+            tensors = {n: t.masked_select(self.mask(rung, n)) if n in self.shapes else t for n, t in tensors.items()}
+        self._kept[SHARED if rung is None else str(rung)] = tensors
+
+    def family(self, rungs: Sequence[float]) -> tuple[Family, Tensors]:
+        """One model's new family, and the new values of the tensors that are the same in all its rungs."""
+        old = self._families[rungs[0]]
+        builder, base = FamilyBuilder(self.shapes, Workspace().host_store), {}
+        for name in self.shapes:
+            for rung in rungs:
+                builder.add(rung, name, self.tensor(rung, name), self.mask(rung, name))
+        others = {name for kept in self._kept.values() for name in kept} | set(old.overrides)
+        for name in sorted(others - self.shapes.keys()):
+            tensors = [self.tensor(rung, name) for rung in rungs]
+            if all(tensor is tensors[0] or torch.equal(tensor, tensors[0]) for tensor in tensors):
+                base[name] = tensors[0]
+            else:
+                for rung, tensor in zip(rungs, tensors, strict=True):
+                    builder.add(rung, name, tensor, None)
+        return builder.build(self._device), base
+
+    def save(self, checkpoint: str | os.PathLike[str], ledger: dict[str, Any]) -> None:
+        folder = Path(checkpoint, CHECKPOINT_FOLDER)
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {key: write_shards(folder, f"kept-{key}", kept.items()) for key, kept in self._kept.items()}
+        (folder / _INDEX_FILE).write_text(json.dumps({"ledger": ledger, "files": files}), encoding="utf-8")
+
+    def restore(self, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+        """Returns the ledger that was saved."""
+        folder = Path(checkpoint, CHECKPOINT_FOLDER)
+        index = read_index(checkpoint)
+        # Copies, because Trainer deletes old checkpoints.
+        self._kept = {key: dict(_copies(read_shards(folder.joinpath, files))) for key, files in index["files"].items()}
+        return index["ledger"]
+
+    def _bits(self, rung: float) -> Tensors:
+        return {name: pack(self._families[rung].mask(rung, name, self._device)) for name in self.shapes}
+
+
+def read_index(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(checkpoint, CHECKPOINT_FOLDER, _INDEX_FILE)
+    if not path.is_file():
+        raise LadderError(f"{checkpoint} is not a checkpoint of a distillation.")
+    return json.loads(path.read_bytes())
+
+
+def _copies(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    return ((name, tensor.clone()) for name, tensor in tensors.items())

@@ -1,0 +1,119 @@
+"""Which rungs and which tensors each update trains."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import harmonic_mean
+from typing import Literal
+
+import torch
+from transformers import get_scheduler
+
+from hf_ladder.distillation.arguments import LadderDistillationArguments
+from hf_ladder.pruning.backends.selection import apportion
+from hf_ladder.utils.seeds import keyed_generator
+
+#: With shared values, the share of the updates that goes to each rung's own norms and biases.
+_VECTOR_SHARE = 1 / 3
+#: A stage is judged at its end, and on the way at most this often, this far apart.
+_MAX_CHECKS = 4
+_MIN_STEPS_BETWEEN_CHECKS = 50
+#: Keeps a rung that is almost the teacher from taking all the weight.
+_KL_FLOOR = 0.02
+DEFAULT_RATE = 3e-4
+_KL_FOR_FULL_RATE = 1.5
+_STEPS_FOR_FULL_RATE = 150
+_MIN_STAGE_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Updates `start` to `end`, with an optimiser and a schedule that begin afresh."""
+
+    #: "shared": the values of all the rungs. "rung": one rung's values. "vectors": its norms and biases alone.
+    kind: Literal["shared", "rung", "vectors"]
+    rungs: tuple[float, ...]
+    start: int
+    end: int
+
+
+class Plan:
+    """Rungs with their own values are trained one after another, so the memory is that of one fine-tuning."""
+
+    def __init__(
+        self,
+        args: LadderDistillationArguments,
+        shared: bool,
+        divergences: Mapping[float, float],
+        updates: int,
+        scales_rate: bool,
+    ) -> None:
+        """`divergences` has the KL from the teacher of each rung to train. A rung's share of the updates follows it."""
+        self._args, self._divergences, self._scales_rate = args, divergences, scales_rate
+        self.stages: list[Stage] = []
+        done = 0
+        if shared:
+            done = updates - int(updates * _VECTOR_SHARE) if args.per_rung_vectors else updates
+            self.stages.append(Stage("shared", tuple(divergences), 0, done))
+        for rung, count in _shares(divergences, updates - done).items():
+            if count:
+                self.stages.append(Stage("vectors" if shared else "rung", (rung,), done, done + count))
+                done += count
+
+    def stage(self, update: int) -> Stage:
+        return self.stages[bisect_right([stage.start for stage in self.stages], update) - 1]
+
+    def is_judged_after(self, update: int) -> bool:
+        stage = self.stage(update)
+        length = stage.end - stage.start
+        checks = min(_MAX_CHECKS, max(1, length // _MIN_STEPS_BETWEEN_CHECKS)) if self._args.keep_best else 1
+        return (update + 1 - stage.start) * checks // length > (update - stage.start) * checks // length
+
+    def weights(self, update: int) -> dict[float, float]:
+        """The rungs of an update, and the weights of their losses. Samples go round all the rungs in turn."""
+        rungs, count = self.stage(update).rungs, self._args.rungs_per_step
+        relative = self._args.rung_weights == "relative"
+        weights = {rung: 1 / (self._divergences[rung] + _KL_FLOOR) if relative else 1.0 for rung in rungs}
+        chosen = self._sample(rungs, update * count, count) if 0 < count < len(rungs) else rungs
+        scale = len(rungs) / len(chosen) / sum(weights.values())
+        return {rung: weights[rung] * scale for rung in chosen}
+
+    def rate(self, update: int) -> float:
+        """The learning rate, as a share of its peak."""
+        stage = self.stage(update)
+        warm_up, schedule = self._schedules[stage]
+        # transformers' warm-up begins at zero, which would waste an update in every stage.
+        return schedule.lr_lambdas[0](update - stage.start + (warm_up > 0)) * self._peak(stage)
+
+    def _peak(self, stage: Stage) -> float:
+        """Adam's steps have one size whatever is left to gain: at full rate, a near or short stage does harm."""
+        if not self._scales_rate:
+            return 1.0
+        divergence = harmonic_mean([max(self._divergences[rung], 0) + _KL_FLOOR for rung in stage.rungs])
+        return min(1, divergence / _KL_FOR_FULL_RATE) * min(1, (stage.end - stage.start) / _STEPS_FOR_FULL_RATE) ** 0.5
+
+    @cached_property
+    def _schedules(self) -> dict[Stage, tuple[int, torch.optim.lr_scheduler.LambdaLR]]:
+        args, schedules = self._args, {}
+        for stage in self.stages:
+            length = stage.end - stage.start
+            warm_up = min(length, args.get_warmup_steps(length))
+            stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or DEFAULT_RATE)
+            total = length + (warm_up > 0)
+            schedule = get_scheduler(args.lr_scheduler_type, stand_in, warm_up, total, args.lr_scheduler_kwargs)
+            schedules[stage] = warm_up, schedule
+        return schedules
+
+    def _sample(self, rungs: Sequence[float], first: int, count: int) -> list[float]:
+        order = torch.randperm(len(rungs), generator=keyed_generator(self._args.seed, "rungs")).tolist()
+        return [rungs[order[(first + index) % len(rungs)]] for index in range(count)]
+
+
+def _shares(divergences: Mapping[float, float], updates: int) -> dict[float, int]:
+    """In proportion to the KL. A rung that would get too few updates to gain from leaves them to the others."""
+    least = min(_MIN_STAGE_STEPS, updates // (2 * len(divergences)))
+    needs = {rung: 1 + int(1e6 * max(divergence, 0)) for rung, divergence in divergences.items()}
+    while min(needs.values()) * updates < least * sum(needs.values()):
+        del needs[min(needs, key=needs.__getitem__)]
+    return dict(zip(needs, apportion(updates, torch.tensor(list(needs.values()))).tolist(), strict=True))

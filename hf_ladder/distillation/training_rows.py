@@ -1,0 +1,252 @@
+"""The rows to train on, and those that are held out to judge the result."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.data.calibration import (
+    Calibration,
+    Prompts,
+    calibration_size,
+    check_given,
+    is_id_table,
+    is_self,
+    read_rows,
+)
+from hf_ladder.data.generated.author import HELD_OUT_TOKENS, Author
+from hf_ladder.data.generated.mixture import training_text
+from hf_ladder.data.generated.writer import CannotWrite
+from hf_ladder.data.rows import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
+from hf_ladder.data.sources import choose_split, open_source
+from hf_ladder.distillation.arguments import LadderDistillationArguments
+from hf_ladder.distillation.best_values import CHECKPOINT_FOLDER
+from hf_ladder.errors import LadderError
+from hf_ladder.pruning.run_rows import held_out_rows
+from hf_ladder.utils.distributed import Ranks
+from hf_ladder.utils.progress import Meter, ProgressBar
+from hf_ladder.utils.seeds import keyed_generator
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_UPDATES = 640
+MAX_DEFAULT_EPOCHS = 5
+#: Over what the teacher wrote. A longer run can have new rows instead, with `num_samples`.
+MAX_WRITTEN_EPOCHS = 2
+#: What transformers calls a label that is not trained on.
+IGNORED = -100
+_BATCH_TOKENS, _MAX_BATCH_ROWS = 2048, 8
+_HELD_OUT_ROWS = 16
+_HELD_OUT_SHARE = 1 / 8
+#: Writing a row takes about as long as training on it.
+_GENERATED_ROWS = 512
+_ROWS_FOR_EPOCHS = 100_000
+_ROWS_FILE = f"{CHECKPOINT_FOLDER}/rows.safetensors"
+
+
+class RowsDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self.ids = rows, rows.ids
+        self._has_prompts = bool(rows.is_prompt.any())
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        row = self._rows[index]
+        labels = {"labels": row.ids.masked_fill(row.is_prompt, IGNORED)} if self._has_prompts else {}
+        return {"input_ids": row.ids} | labels
+
+
+@dataclass(frozen=True)
+class Data:
+    training: Rows
+    judged: Rows
+    #: The teacher's own text of each kind, which measures what a rung is worth.
+    kinds: Kinds
+    #: False only if nothing depends on the judged rows, which are then the first training rows.
+    is_held_out: bool
+    source: str
+    #: Of the user's rows or prompts. What the teacher writes may differ on other hardware, and is not part of it.
+    identity: str
+    is_written: bool
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self.training.ids.numpy().tobytes() + self.judged.ids.numpy().tobytes()).hexdigest()
+        count, length = self.training.ids.shape
+        return {"source": self.source, "num_samples": count, "seq_len": length, "sha256": digest}
+
+    def save(self, checkpoint: Path) -> None:
+        if self.is_written:
+            save_file(kinds_to_tensors({"training": self.training, "judged": self.judged}), checkpoint / _ROWS_FILE)
+
+    def restored(self, checkpoint: str) -> "Data":
+        """With the written rows that the interrupted run had."""
+        if not self.is_written or not Path(checkpoint, _ROWS_FILE).is_file():
+            return self
+        saved = kinds_from_tensors(load_file(Path(checkpoint, _ROWS_FILE)))
+        return replace(self, training=saved["training"], judged=saved["judged"])
+
+
+def batch_size(args: LadderDistillationArguments, length: int) -> int:
+    return args.per_device_train_batch_size or min(_MAX_BATCH_ROWS, max(1, _BATCH_TOKENS // length))
+
+
+def rows_per_update(args: LadderDistillationArguments, length: int) -> int:
+    return batch_size(args, length) * args.gradient_accumulation_steps * args.world_size
+
+
+def prepare_data(
+    teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, train: Any, judged: Any, ranks: Ranks
+) -> Data:
+    reader = _Reader(teacher, tokenizer, args, ranks)
+    train = args.data if train is None else train
+    splits = judged is None and args.keep_best
+    # The text that judges is read first, so that a mistake in it shows before the teacher writes anything.
+    theirs = None if judged is None else reader.read(judged, 4 * _HELD_OUT_ROWS, 0, args.seed + 1)
+    found = reader.read(train, _wanted_rows(args, train, reader.length), splits * _HELD_OUT_ROWS, args.seed)
+    rows, documents = found.rows, found.origin.get("documents")
+    held_out, is_held_out = rows[:_HELD_OUT_ROWS], theirs is not None or splits
+    if theirs is not None:
+        held_out = theirs.rows
+        rows = _without(rows, documents, held_out, set(theirs.origin.get("documents", ())))
+    elif splits and (apart := found.origin.get("rows set apart")):
+        held_out, rows = rows[:apart], rows[apart:]
+    elif splits:
+        order = torch.randperm(len(rows), generator=keyed_generator(args.seed, "held out"))
+        chosen = order[: _held_out_count(len(rows))]
+        held_out = rows[chosen]
+        rows = _without(rows, documents, held_out, {documents[index] for index in chosen} if documents else set())
+    if args.train_on_prompts:
+        rows, held_out = Rows.plain(rows.ids), Rows.plain(held_out.ids)
+    if rows.is_prompt[:, 1:].all() or held_out.is_prompt[:, 1:].all():
+        raise LadderError(f"No answer begins within a row of {reader.length} tokens: raise seq_len.")
+    kinds = reader.held_out_kinds()
+    return Data(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
+
+
+def _held_out_count(count: int) -> int:
+    return min(_HELD_OUT_ROWS, math.ceil(count * _HELD_OUT_SHARE))
+
+
+def _without(rows: Rows, documents: list[int] | None, held_out: Rows, their_documents: set[int]) -> Rows:
+    """A table may hold a row twice, and C4's windows overlap within a document."""
+    taken = {row.numpy().tobytes() for row in held_out.ids}
+    pairs = zip(rows.ids, documents or [-1] * len(rows), strict=True)
+    rows = rows[[row.numpy().tobytes() not in taken and document not in their_documents for row, document in pairs]]
+    if not len(rows):
+        raise LadderError("No row is left to train on once some are held out: give more data, or keep_best=False.")
+    return rows
+
+
+class _Reader:
+    """Reads a source's rows, or has the teacher write them."""
+
+    def __init__(
+        self, teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, ranks: Ranks
+    ) -> None:
+        self._teacher, self._tokenizer, self._args, self._ranks = teacher, tokenizer, args, ranks
+        self.length = args.seq_len or self._checked_length(None)
+        self.has_written = False
+        self._given = hashlib.sha256()
+
+    @property
+    def identity(self) -> str:
+        return self._given.hexdigest()
+
+    def read(self, source: Any, count: int, spare: int, seed: int) -> Calibration:
+        """At most `count` rows, and `spare` more."""
+        if is_self(source):
+            self._checked_length(source)
+            return Calibration(self._write_text(count + spare, seed), {"source": "self"})
+        table = _ready_rows(choose_split(source, "train"), self._args, count + spare)
+        source = source if table is None else table
+        self._checked_length(source)
+        found = read_rows(
+            source, self._tokenizer, count + spare, self.length, seed, self._args.text_column, for_training=True
+        )
+        check_given(self._teacher, found)
+        self._ranks.require_same(found.digest, "their data")
+        self._given.update(found.digest.encode())
+        return found if isinstance(found, Calibration) else self._answer(found, count, spare, seed)
+
+    def held_out_kinds(self) -> Kinds:
+        try:
+            with closing(self._bar(HELD_OUT_TOKENS)) as bar:
+                return held_out_rows(self._teacher, self._tokenizer, self._ranks, bar.meter)
+        except CannotWrite as error:
+            logger.warning("%s The rungs get no held-out KL.", error)
+            return {}
+
+    def _checked_length(self, source: Any) -> int:
+        config = LadderPruningConfig(seq_len=self._args.seq_len)
+        return calibration_size(self._teacher.config, self._args.device, config, source)[1]
+
+    def _write_text(self, count: int, seed: int) -> Rows:
+        with self._writing(count, seed) as author:
+            if self._args.varied_text:
+                return training_text(author, count, self.length)
+            return author.from_start_token(count, self.length)
+
+    def _answer(self, prompts: Prompts, count: int, spare: int, seed: int) -> Calibration:
+        """The `spare` rows come first, and have prompts of their own, since other rows repeat theirs."""
+        apart = _held_out_count(len(prompts.tokens)) if spare and len(prompts.tokens) > 1 else 0
+        others = replace(prompts, tokens=prompts.tokens[apart:])
+        count = min(self._args.num_samples or max(_GENERATED_ROWS, len(others.tokens)), count, others.most_rows)
+        with self._writing(apart + count, seed) as author:
+            parts = [author.answers(prompts.tokens[:apart], apart, self.length, "judged")] if apart else []
+            parts.append(author.answers(others.tokens, count, self.length))
+        return Calibration(Rows.join(parts), prompts.origin | {"rows set apart": apart})
+
+    @contextmanager
+    def _writing(self, count: int, seed: int) -> Iterator[Author]:
+        self.has_written = True
+        self._given.update(f"{count} × {self.length}".encode())
+        try:
+            with closing(self._bar(count * self.length)) as bar:
+                yield Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, bar.meter)
+        except CannotWrite as error:
+            raise LadderError(f"{error} Give it text, or chats with their answers, instead.") from error
+
+    def _bar(self, tokens: int) -> ProgressBar:
+        meter = Meter([tokens], {"write": 1.0, "scan": 0.25})
+        return ProgressBar(meter, not self._args.disable_tqdm and self._ranks.is_first, leave=False)
+
+
+def _wanted_rows(args: LadderDistillationArguments, source: Any, length: int) -> int:
+    if args.num_samples is not None:
+        return args.num_samples
+    usable = (args.max_steps if args.max_steps > 0 else DEFAULT_UPDATES) * rows_per_update(args, length)
+    if is_self(source):
+        return min(usable, _GENERATED_ROWS)
+    # An epoch of one's own data is all of it. A source without an end is read as far as the default would go.
+    has_end = not isinstance(source, str) and hasattr(choose_split(source, "train"), "__len__")
+    return max(usable, _ROWS_FOR_EPOCHS) if args.max_steps < 0 and args.num_train_epochs and has_end else usable
+
+
+def _ready_rows(source: Any, args: LadderDistillationArguments, count: int) -> Tensor | None:
+    """A data set of token ids, all of one length, is used as it is, as any Trainer would."""
+    if isinstance(source, str) or is_id_table(source) or not hasattr(source, "__len__"):
+        return None
+    limit = count if args.num_samples is not None or len(source) > _ROWS_FOR_EPOCHS else len(source)
+    seed = args.seed if limit < len(source) else None
+    rows: list[Tensor] = []
+    for document in islice(open_source(source, args.text_column, seed), limit):
+        if not isinstance(document, list) or len(document) < 2:
+            return None
+        if len(document) != (args.seq_len or len(rows[0] if rows else document)):
+            return None
+        rows.append(torch.tensor(document))
+    return torch.stack(rows) if rows else None

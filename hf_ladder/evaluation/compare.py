@@ -1,0 +1,79 @@
+"""The zeros of checkpoints from any tool, and whether they nest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from hf_ladder.display.tables import align, size
+from hf_ladder.errors import LadderError
+from hf_ladder.family.reader import StoredFamily
+from hf_ladder.family.shards import open_family
+from hf_ladder.loading.rungs import is_family, load_model
+from hf_ladder.models.targets import find_targets
+from hf_ladder.sparsity import percent
+from hf_ladder.utils.bits import count_bits, pack
+from hf_ladder.utils.tensor_store import Tensors
+
+
+@dataclass(frozen=True)
+class Zeros:
+    label: str
+    #: For each target, packed: where it keeps a weight.
+    kept: Tensors
+    target_weights: int
+    parameters: int
+    bytes: int
+
+    @property
+    def masked(self) -> int:
+        return self.target_weights - sum(map(count_bits, self.kept.values()))
+
+
+def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
+    """A row for each checkpoint or rung, densest first. A violation is a weight that the row before has pruned."""
+    found = sorted((zeros for name in names for zeros in _read(name, options)), key=lambda zeros: zeros.masked)
+    violations: list[int | None] = [None]
+    for denser, sparser in pairwise(found):
+        if {name: bits.shape for name, bits in denser.kept.items()} != {n: b.shape for n, b in sparser.kept.items()}:
+            raise LadderError(f"{denser.label} and {sparser.label} do not have the same matrices to compare.")
+        violations.append(sum(count_bits(bits & ~denser.kept[name]) for name, bits in sparser.kept.items()))
+    return [
+        {
+            "checkpoint": zeros.label,
+            "masked": zeros.masked,
+            "target_sparsity": zeros.masked / zeros.target_weights,
+            "model_sparsity": zeros.masked / zeros.parameters,
+            "bytes": zeros.bytes,
+            "nesting_violations": count,
+        }
+        for zeros, count in zip(found, violations, strict=True)
+    ]
+
+
+def comparison_table(rows: Sequence[dict[str, Any]]) -> str:
+    table = [["checkpoint", "masked weights", "of targets", "of all weights", "to load", "nesting violations"]]
+    for row in rows:
+        shares = (f"{row[key]:.1%}" for key in ("target_sparsity", "model_sparsity"))
+        count = "" if row["nesting_violations"] is None else f"{row['nesting_violations']:,}"
+        table.append([row["checkpoint"], f"{row['masked']:,}", *shares, size(row["bytes"]), count])
+    return align(table) + "\nA violation is a weight that a row keeps and the row above has pruned." * (len(rows) > 1)
+
+
+def _read(name: str, options: dict[str, Any]) -> Iterator[Zeros]:
+    if is_family(name, **options):
+        stored = StoredFamily(name, dict(options))
+        family, model = open_family(stored.manifest, stored.fetch, eagerly=False), stored.report["model"]
+        needed = stored.manifest.needed_bytes(stored.file_sizes())
+        for rung in family.sparsities:
+            kept = {target: pack(family.mask(rung, target)) for target in family.shapes}
+            yield Zeros(f"{name} at {percent(rung)}", kept, model["target_weights"], model["parameters"], needed[rung])
+        return
+    plain = load_model(name, device="cpu", **options)[0]
+    targets = find_targets(plain)
+    with torch.no_grad():
+        kept = {target.name: pack(target.parameter != 0) for target in targets}
+    weights = sum(parameter.nbytes for parameter in plain.parameters())
+    yield Zeros(name, kept, sum(target.size for target in targets), plain.num_parameters(), weights)

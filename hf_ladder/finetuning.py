@@ -1,0 +1,203 @@
+"""`LadderCallback`: fine-tuning that keeps a rung's zeros."""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.errors import LadderError
+from hf_ladder.ladder import Ladder
+from hf_ladder.models.checks import check_dense_runtime
+from hf_ladder.models.modes import without_autocast
+from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
+from hf_ladder.pruning.pruner import LadderPruner
+from hf_ladder.sparsity import parse_sparsity
+from hf_ladder.utils.bits import pack, unpack
+
+logger = logging.getLogger(__name__)
+
+
+class LadderCallback(TrainerCallback):
+    """Keeps the zeros of the rung that the model stands on, in any Trainer.
+
+    Args:
+        schedule: `{step: sparsity}`: after that many updates, climb to that rung. Step 0 is the start.
+        config: prune the model as it then is, at each step of `schedule`, in place of using its family.
+            `schedule` may then be a list with a step for each of `config.sparsities`. By default, they are spread
+            over the first half of the training.
+        calibration_data: for that pruning; by default `config.calibration`.
+    """
+
+    def __init__(
+        self,
+        schedule: Mapping[int, float] | Sequence[int] | None = None,
+        config: LadderPruningConfig | None = None,
+        calibration_data: Any = None,
+    ) -> None:
+        if schedule is not None and not isinstance(schedule, Mapping):
+            if config is None or not isinstance(schedule, Sequence) or len(set(schedule)) != len(config.sparsities):
+                raise LadderError("schedule must be {step: sparsity}, or a step for each of config.sparsities.")
+            schedule = dict(zip(schedule, config.sparsities, strict=True))
+        if not all(isinstance(step, int) and step >= 0 for step in schedule or ()):
+            raise LadderError(f"The steps of a schedule are counts of updates, but these are {list(schedule or ())}.")
+        self._given = {step: parse_sparsity(sparsity) for step, sparsity in sorted((schedule or {}).items())}
+        if any(earlier >= later for earlier, later in pairwise(self._given.values())):
+            raise LadderError(f"A schedule can only climb to higher sparsities, but this one is {self._given}.")
+        self._config, self._calibration_data = config, calibration_data
+        self._schedule: dict[int, float] = {}
+        #: Packed, and only this process's part of a sharded parameter.
+        self._masks: dict[str, Tensor] = {}
+        self._hooks = ExitStack()
+        self._is_training: Callable[[], bool] = lambda: False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        check_strategy(AcceleratorState())
+        check_dense_runtime(model)
+        self._schedule = self._checked_schedule(args, state, model)
+        self._masks = {}
+        self._is_training = partial(_is_inside_train, threading.get_ident(), state)
+        passed = [sparsity for step, sparsity in self._schedule.items() if step <= state.global_step]
+        if self._config is not None and passed:
+            # On resuming, the checkpoint's zeros already make up this sparsity, so nothing more is removed.
+            self._prune(model, passed[-1], kwargs.get("processing_class"))
+        elif passed and state.global_step == 0:
+            self._climb(model, passed[-1])
+        elif passed or self._config is None or hasattr(model, "ladder"):
+            self._stand_on(model, passed[-1] if passed else model.ladder.sparsity, state.global_step)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        # Masking the gradients is not enough: momentum outlives a climb, and some optimisers mix weights.
+        self._zero_masked(model)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        if (sparsity := self._schedule.get(state.global_step)) is not None:
+            if self._config is None:
+                self._climb(model, sparsity)
+            else:
+                self._prune(model, sparsity, kwargs.get("processing_class"))
+        self.on_epoch_end(args, state, control, model)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        if control.should_save and self._config is not None:
+            self._lift_survivors(model)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._hooks.close()
+
+    def _checked_schedule(self, args: Any, state: Any, model: Any) -> dict[int, float]:
+        schedule = self._given
+        if self._config is None:
+            if not hasattr(model, "ladder"):
+                raise LadderError("The model has no family: use apply_ladder or load_ladder, or give a config=.")
+            schedule = {step: model.ladder.family.find(sparsity) for step, sparsity in schedule.items()}
+            if (
+                state.global_step == 0
+                and 0 not in schedule
+                and min(schedule.values(), default=1) < model.ladder.sparsity
+            ):
+                raise LadderError(
+                    f"The model stands on rung {model.ladder.sparsity}, above the schedule's first. Say where to "
+                    "start with an entry for step 0."
+                )
+        else:
+            if hasattr(model, "peft_config") or getattr(AcceleratorState(), "fsdp_plugin", None) is not None:
+                raise LadderError(
+                    "A model cannot be pruned under FSDP or an adapter. Prune first, then climb the rungs."
+                )
+            if not schedule:
+                rungs = self._config.sparsities
+                schedule = {state.max_steps * number // (2 * len(rungs)): s for number, s in enumerate(rungs, 1)}
+        if max(schedule, default=0) > state.max_steps:
+            raise LadderError(f"The schedule climbs at step {max(schedule)}, but training ends at {state.max_steps}.")
+        if args.load_best_model_at_end and any(schedule):
+            raise LadderError("load_best_model_at_end would bring back a denser rung: turn it off while climbing.")
+        return schedule
+
+    def _climb(self, model: Any, sparsity: float) -> None:
+        """The new rung's values, plus what training has changed so far."""
+        ladder: Ladder = model.ladder
+        parameters = parameters_at_rest(model)
+        for name in ladder.family.names if sparsity != ladder.sparsity else ():
+            weight = whole(parameters[name])
+            old, new = (ladder.family.tensor(rung, name, weight.device) for rung in (ladder.sparsity, sparsity))
+            assign(parameters[name], weight.float().sub(old.to(weight.dtype)).add_(new))
+        self._stand_on(model, sparsity)
+
+    def _prune(self, model: Any, sparsity: float, tokenizer: Any) -> None:
+        assert self._config is not None
+        self._lift_survivors(model)
+        self._hooks.close()
+        earlier = vars(model).get("ladder")
+        if earlier is not None and earlier.changed_tensor():
+            del model.ladder  # its rungs belong to other weights now
+        if not hasattr(model, "ladder") or model.ladder.sparsity != sparsity:
+            pruner = LadderPruner(replace(self._config, sparsities=(sparsity,)), progress_bar=False)
+            with without_autocast(model):
+                pruner.prune(
+                    model, self._calibration_data, getattr(tokenizer, "tokenizer", tokenizer), dense_model=False
+                )
+        if earlier is not None:
+            model.ladder.report["model"], model.ladder.original = earlier.report["model"], earlier.original
+        model.ladder.report["fine_tuned"] = True
+        self._stand_on(model, sparsity)
+
+    def _stand_on(self, model: Any, sparsity: float, resumed_at: int = 0) -> None:
+        ladder: Ladder = model.ladder
+        parameters = parameters_at_rest(model)
+        self._hooks.close()
+        for name in ladder.family.shapes:
+            if name not in parameters:
+                raise LadderError(f"The model in training has no parameter {name}, so its zeros cannot be kept.")
+            parameter = parameters[name]
+            mask = ladder.family.mask(sparsity, name, local(parameter).device)
+            if resumed_at and whole(parameter).masked_select(~mask).any():
+                raise LadderError(
+                    f"The checkpoint does not have the zeros of rung {sparsity}: load the rung that it was trained on."
+                )
+            self._masks[name] = pack(local_part(mask, parameter).contiguous())
+            if parameter.requires_grad and type(parameter) is nn.Parameter:
+                # So that masked weights count for nothing in clipping or in the optimiser's state.
+                self._hooks.enter_context(parameter.register_hook(partial(self._masked, name)))
+        ladder.note_rung(sparsity)
+        self._zero_masked(model, frozen_too=True)
+
+    def _masked(self, name: str, tensor: Tensor) -> Tensor:
+        if not self._is_training():  # Trainer tells no callback of Ctrl-C or an error, so the hooks find out here
+            self._hooks.close()
+            return tensor
+        return tensor.masked_fill(~unpack(self._masks[name], tensor.shape), 0)
+
+    def _zero_masked(self, model: Any, frozen_too: bool = False) -> None:
+        parameters = parameters_at_rest(model)
+        for name, bits in self._masks.items():
+            if frozen_too or parameters[name].requires_grad:
+                weight = local(parameters[name])
+                weight.masked_fill_(~unpack(bits, weight.shape), 0)
+
+    def _lift_survivors(self, model: Any) -> None:
+        """The zeros are all that a checkpoint tells of the mask, so no survivor may happen to be zero."""
+        parameters = parameters_at_rest(model)
+        for name, bits in self._masks.items():
+            weight = local(parameters[name])
+            weight.masked_fill_(unpack(bits, weight.shape) & (weight == 0), torch.finfo(weight.dtype).tiny)
+
+
+def _is_inside_train(thread: int, state: Any) -> bool:
+    """Whether the thread is still in the `train` call that has this `state`. A GPU's backward pass has its own."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        if frame.f_code.co_name == "train" and getattr(frame.f_locals.get("self"), "state", None) is state:
+            return True
+        frame = frame.f_back
+    return False

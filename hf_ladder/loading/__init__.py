@@ -1,0 +1,1 @@
+"""Loading a family, a plain checkpoint, or the dense model behind either."""

@@ -1,0 +1,124 @@
+"""From the head's input to logits, a few tokens at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_ladder.models.placement import head_device, input_device, real_tensors
+from hf_ladder.utils.linalg import matmul
+
+#: Takes a gradient at the logits back to the head's input.
+Pullback = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    """A head whose output is the logits."""
+
+    weight: Tensor
+    bias: Tensor | None
+    centre: Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.weight)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        hidden = hidden if self.centre is None else hidden - self.centre
+        logits = matmul(hidden.to(self.weight.dtype), self.weight.T).float()
+        return logits if self.bias is None else logits.add_(self.bias)
+
+    def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
+        return self.logits(hidden), self.pull_back
+
+    def pull_back(self, gradient: Tensor) -> Tensor:
+        return matmul(gradient.to(self.weight.dtype), self.weight)
+
+    def to(self, device: torch.device) -> "LinearHead":
+        return LinearHead(self.weight.to(device), None if self.bias is None else self.bias.to(device))
+
+    def narrowed(self, dtype: torch.dtype, centre: Tensor) -> "LinearHead":
+        """The same probabilities from products in `dtype`, for inputs near `centre`.
+
+        Logits often share an offset in the hundreds, which would use up a short float's digits. Taking the
+        mean out of both factors removes it, and softmax does not notice.
+        """
+        mean = self.weight.mean(0)
+        pieces = (piece.float() - mean for piece in self.weight.split(2048))
+        weights, biases = zip(*((piece.to(dtype), piece @ centre) for piece in pieces), strict=True)
+        bias = torch.cat(biases)
+        return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre)
+
+    def sampled(self, tokens: Tensor, chances: Tensor) -> "LinearHead":
+        """Only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
+        bias = -chances.log() if self.bias is None else self.bias[tokens] - chances.log()
+        return LinearHead(self.weight[tokens], bias, self.centre)
+
+
+@dataclass(frozen=True)
+class ModelHead:
+    """Any other head, such as one whose logits the model caps or scales afterwards."""
+
+    model: PreTrainedModel
+    width: int
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(
+            lambda module, args: (hidden[None].to(head_device(self.model), self.model.dtype),)
+        ):
+            return _one_token_logits(self.model)[0].float().to(hidden.device)
+
+    def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
+        with torch.enable_grad():
+            hidden = hidden.detach().requires_grad_()
+            logits = self.logits(hidden)
+        return logits.detach(), lambda gradient: torch.autograd.grad(logits, hidden, gradient, retain_graph=True)[0]
+
+
+Head = LinearHead | ModelHead
+
+
+def find_head(model: PreTrainedModel) -> Head:
+    head, device = model.get_output_embeddings(), head_device(model)
+    if type(head) is nn.Linear:
+        # A cap leaves small logits almost as they are, so the test uses large ones.
+        marker = torch.linspace(-100, 100, head.out_features, device=device).to(head.weight.dtype)
+        with head.register_forward_hook(lambda module, args, output: marker.expand_as(output).clone()):
+            if torch.equal(_one_token_logits(model).flatten().float().cpu(), marker.float().cpu()):
+                tensors = real_tensors(head)  # an offloaded weight is fetched once, and not for each batch
+                return LinearHead(tensors["weight"], tensors.get("bias")).to(device)
+    return ModelHead(model, _one_token_logits(model).shape[-1])
+
+
+def run_to_head(model: PreTrainedModel, ids: Tensor, wrapped: nn.Module | None = None) -> tuple[Tensor, Tensor]:
+    """The head's input, and the logits of one token. The pass runs to its end, as DDP and FSDP need."""
+    captured = []
+
+    def shorten(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        captured.append(args[0])
+        return (args[0][:1, -1:],)
+
+    with model.get_output_embeddings().register_forward_pre_hook(shorten):
+        logits = (model if wrapped is None else wrapped)(input_ids=ids, use_cache=False)[0]
+    return captured[0], logits
+
+
+def _one_token_logits(model: PreTrainedModel) -> Tensor:
+    return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(model)), use_cache=False)[0]
+
+
+def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
+    """Runs of tokens whose logits are small enough to hold."""
+    step = max(128, (1 << 26 if device.type == "cuda" else 1 << 22) // vocabulary)
+    return [slice(start, start + step) for start in range(0, tokens, step)]
+
+
+def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """One sample from each row, decided by that row's number in [0, 1)."""
+    reached = probabilities.cumsum(-1)
+    picks = torch.searchsorted(reached, uniforms[:, None] * reached[:, -1:], right=True)
+    return picks[:, 0].clamp_(max=probabilities.shape[-1] - 1)

@@ -1,0 +1,133 @@
+"""Refusing, before any work, a model that cannot be pruned correctly."""
+
+import copy
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from hf_ladder.errors import LadderError
+from hf_ladder.models.architecture import find_blocks
+from hf_ladder.models.placement import head_device
+from hf_ladder.models.targets import Target, find_targets
+
+_NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
+INFERENCE_ONLY = 'A model with runtime="sparse" is for inference. Load it with runtime="dense" for this.'
+_DEQUANTIZERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_checkpoint(config: PreTrainedConfig) -> None:
+    """What can be told before any weights are loaded."""
+    _check_settings(config)
+    if type(config).__module__.startswith("transformers.") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LadderError(
+            f"To AutoModelForCausalLM, the type {config.model_type!r} is not a causal language model, so a family of "
+            "it could not be loaded."
+        )
+
+
+def _check_settings(config: PreTrainedConfig) -> None:
+    if quantization := getattr(config, "quantization_config", None):
+        raise LadderError(f"The model is quantized. {_how_to_dequantize(quantization)}")
+    if getattr(config, "rescale_every", 0):
+        raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
+    if config.is_encoder_decoder:
+        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
+
+
+def _how_to_dequantize(settings: Any) -> str:
+    """Many models are published only as FP8 or MXFP4."""
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
+    if (name := _DEQUANTIZERS.get(str(getattr(method, "value", method)))) is None:
+        return "Prune the unquantized checkpoint, then quantize a rung."
+    return (
+        f"Dequantize it as it loads: AutoModelForCausalLM.from_pretrained(name, quantization_config={name}"
+        "(dequantize=True)). Pass that to apply_ladder, or save it with save_pretrained for the command line."
+    )
+
+
+def check_model(model: object) -> None:
+    kind = type(model).__name__
+    if hasattr(model, "peft_config"):
+        raise LadderError(f"{kind} carries a PEFT adapter: merge it first, with merge_and_unload().")
+    if not isinstance(model, PreTrainedModel) or not _is_causal_lm(model):
+        raise LadderError(f"{kind} is not a causal language model: load it with AutoModelForCausalLM.")
+    check_checkpoint(model.config)
+
+
+def require_described_by_config(model: PreTrainedModel) -> None:
+    """A saved model is built from its config, so it would not load again with other tensors than that gives."""
+    with torch.device("meta"), torch.random.fork_rng([]):
+        expected = type(model)(copy.deepcopy(model.config)).state_dict()
+    for name, tensor in model.state_dict().items():
+        if name not in expected or expected[name].shape != tensor.shape:
+            raise LadderError(
+                f"The model's config does not describe its tensor {name}, so it would not load again. If that is an "
+                "adapter's, merge it first, with merge_and_unload()."
+            )
+
+
+def check_dense_runtime(model: PreTrainedModel) -> None:
+    if hasattr(model, "ladder") and model.ladder.runtime != "dense":
+        raise LadderError(INFERENCE_ONLY)
+
+
+def check_weights(model: PreTrainedModel) -> None:
+    check_dense_runtime(model)
+    for name, parameter in model.named_parameters():
+        if parameter.device.type not in ("cpu", "cuda"):
+            raise LadderError(f"Weights must be on CPU or CUDA devices, but {name} is on {parameter.device}.")
+        if hasattr(parameter, "device_mesh"):
+            raise LadderError(f"{name} is sharded. Each process needs the whole model: pruning shares out the work.")
+        # Some routers keep a table of integers as a parameter.
+        if parameter.dtype not in _DTYPES and parameter.dtype != torch.long:
+            raise LadderError(
+                f"{name} is {parameter.dtype}. The model must be unquantized float32, bfloat16 or float16."
+            )
+        if parameter.is_inference():
+            raise LadderError(f"{name} was made in inference mode, so it cannot be changed: load the model outside it.")
+        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+            raise LadderError(f"{name} holds NaN or infinite values.")
+
+
+def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> None:
+    check_weights(dense_model)
+    if dense_model is model:
+        raise LadderError("dense_model is the model to be pruned: leave it out.")
+    if hasattr(dense_model, "ladder") and dense_model.ladder.sparsity > 0:
+        raise LadderError(f"dense_model is not dense: it stands on rung {dense_model.ladder.sparsity} of a family.")
+    if head_device(dense_model) != head_device(model):
+        raise LadderError(f"dense_model runs on {head_device(dense_model)}, but the model on {head_device(model)}.")
+    theirs, ours = (each.get_output_embeddings().weight.shape[0] for each in (dense_model, model))
+    if theirs != ours:
+        raise LadderError(f"dense_model has a vocabulary of {theirs} tokens, but the model has {ours}.")
+
+
+def check_targets(model: PreTrainedModel, targets: Sequence[Target]) -> None:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    for target in targets:
+        if any(target.parameter is parameter for end in ends for parameter in end.parameters()):
+            raise LadderError(f"{target.name} is also the embedding or the head: leave it out with exclude_modules.")
+    known = {id(target.parameter): target.size for target in find_targets(model)}
+    in_blocks = {id(parameter) for block in find_blocks(model) for parameter in block.parameters()}
+    others = in_blocks - known.keys()
+    unknown = {
+        name: parameter.numel()
+        for name, parameter in model.named_parameters()
+        if id(parameter) in others and parameter.ndim > 1 and not _NOT_A_MATRIX.search(name)
+    }
+    if sum(unknown.values()) > sum(known.values()):
+        raise LadderError(
+            f"Most of this model's blocks is in tensors, such as {max(unknown, key=unknown.__getitem__)}, that are "
+            "neither linear layers nor experts, so a sparsity would mean little."
+        )
+
+
+def _is_causal_lm(model: PreTrainedModel) -> bool:
+    if model.get_output_embeddings() is None:
+        return False
+    registered = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    return isinstance(model, registered) if registered else model.can_generate()

@@ -1,0 +1,52 @@
+"""Reading and writing the parameters of a model that a Trainer may have wrapped or sharded."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from hf_ladder.errors import LadderError
+
+_WRAPPERS = re.compile(r"^base_model\.model\.|(_orig_mod|_checkpoint_wrapped_module|base_layer)\.")
+
+
+def check_strategy(accelerator_state: Any) -> None:
+    """DDP and FSDP2 leave each parameter a tensor of its own shape. The others do not."""
+    fsdp = getattr(accelerator_state, "fsdp_plugin", None)
+    if accelerator_state.distributed_type == "DEEPSPEED" or (fsdp is not None and fsdp.fsdp_version != 2):
+        raise LadderError("Masks cannot be kept under DeepSpeed or FSDP1: use DDP or FSDP2.")
+    if fsdp is not None and fsdp.cpu_ram_efficient_loading:
+        raise LadderError("Every process needs the whole family: turn fsdp_cpu_ram_efficient_loading off.")
+
+
+def parameters_at_rest(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that the optimiser updates, under the names that they had before any wrapping."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return {_WRAPPERS.sub("", name): parameter for name, parameter in model.named_parameters()}
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All the processes must ask together."""
+    return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+@torch.no_grad()
+def local(tensor: Tensor) -> Tensor:
+    """This process's part, to change in place."""
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def local_part(value: Tensor, like: Tensor) -> Tensor:
+    """The part of a whole `value` that lines up with `local(like)`."""
+    if isinstance(like, DTensor):
+        value = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None).to_local()
+    return value.to(local(like).device)
+
+
+def assign(tensor: Tensor, value: Tensor) -> None:
+    local(tensor).copy_(local_part(value, tensor))

@@ -1,1 +1,0 @@
-"""What is made from a family: folders, tables and plain checkpoints."""

@@ -1,0 +1,1 @@
+"""`apply_ladder`: from a model to a family."""

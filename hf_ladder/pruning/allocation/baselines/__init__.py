@@ -1,0 +1,1 @@
+"""The baselines, which fix each matrix's sparsity before they prune."""

@@ -1,0 +1,25 @@
+"""OWL (Yin et al., 2024): a block with more outliers is pruned less."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_ladder.pruning.allocation.baselines.scores import Block, centred_spread, pooled_wanda_scores
+
+#: M: an outlier's score is over this many times its block's mean.
+OUTLIER_FACTOR = 10
+
+
+def offsets(blocks: Iterable[Block]) -> Tensor:
+    shares, counts = zip(*((outlier_share(block), len(block)) for block in blocks), strict=True)
+    return block_offsets(shares).repeat_interleave(torch.tensor(counts))
+
+
+def outlier_share(block: Block) -> float:
+    scores = pooled_wanda_scores(block)
+    return int((scores > OUTLIER_FACTOR * scores.mean()).count_nonzero()) / len(scores)
+
+
+def block_offsets(shares: Sequence[float]) -> Tensor:
+    return -centred_spread(shares)

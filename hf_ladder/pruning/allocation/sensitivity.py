@@ -1,0 +1,141 @@
+"""One forward and two backward passes that tell how the loss depends on every matrix at once."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from hf_ladder.models.targets import Part, Target
+from hf_ladder.pruning.passes.statistics import output_blocks, output_moments, require_finite
+from hf_ladder.pruning.state import SearchState
+from hf_ladder.utils.linalg import matmul
+from hf_ladder.utils.seeds import keyed_generator, keyed_uniforms
+from hf_ladder.utils.tensor_store import Tensors
+
+#: What is left of the earlier rows' weight in G each time a probe adds to it.
+_FADE = 0.9
+#: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
+FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
+
+
+def probe(
+    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None
+) -> tuple[float, dict[Target, float]]:
+    """Return the criterion on the numbered rows, and the estimated damage of each target's `change`.
+
+    With δ = ΔW·x at each token, the damage is mean(g·δ) + ½·mean((f·δ)²): g is the criterion's gradient
+    at the matrix's outputs, and f that of the log-loss of labels drawn from the model. If the backend
+    wants G = Σ f·fᵀ, these rows are added to it.
+    """
+    runner, seed = state.runner, state.config.seed
+    objective = state.sampler.sample("probe", state.ledger.round)
+    predicted_tokens = runner.rows.shape[1] - 1
+    # A stack of experts asks for its change many times in a row.
+    change_of = lru_cache(maxsize=4)(change or (lambda target: None))
+    shifts: defaultdict[tuple[Target, Part], deque[Tensor]] = defaultdict(deque)
+    sums = torch.zeros(1 + len(state.targets), dtype=torch.float64, device=runner.rows.device)
+    damages = dict(zip(state.targets, sums[1:], strict=True))
+    fisher = _FisherSums(state, len(numbers) * runner.rows.shape[1]) if state.backend.needs_output_statistic else None
+
+    def first_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
+        if (delta := change_of(target)) is not None:
+            shift = matmul(inputs, delta[part].to(inputs.dtype).T)
+            damages[target] += _row_dots(gradient, shift).sum().to(sums.device)
+            shifts[target, part].append(shift.cpu() if runner.offload else shift)
+
+    def second_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
+        if shifts[target, part]:
+            shift = shifts[target, part].popleft().to(gradient.device)
+            damages[target] += _row_dots(gradient, shift).square().sum().to(sums.device) / 2
+        if fisher:
+            fisher.add(target, part, gradient)
+
+    for batch in runner.batches(numbers):
+        taps = runner.taps(state.precision)
+        hidden = runner.recorded(batch, taps)
+        uniforms = keyed_uniforms(seed, "labels", state.ledger.round, rows=batch, length=predicted_tokens)
+        value, slope, score = objective.gradients(batch, hidden, uniforms)
+        sums[0] += value
+        if change is not None:
+            taps.backward(hidden, slope, first_order, again=True)
+        taps.backward(hidden, score, second_order)
+        runner.count("outputs" if change is None else "probe", batch)
+    if fisher:
+        fisher.finish()
+    means = runner.ranks.sum(sums) / (len(numbers) * predicted_tokens)
+    require_finite(means, "The model's gradients")
+    criterion, *estimates = means.tolist()
+    return criterion, dict(zip(damages, estimates, strict=True))
+
+
+class _FisherSums:
+    """Adds a probe's rows to the stored G. The store may be on disk, so it is visited once for each block."""
+
+    def __init__(self, state: SearchState, tokens: int) -> None:
+        self._store, self._ranks, self._targets = state.stores["fisher"], state.runner.ranks, state.targets
+        self._open: dict[Target, Tensors] = {}
+        for target in self._targets:
+            if target.name in self._store:
+                sums = self._store[target.name]
+            else:
+                count, width = output_blocks(target.matrix.shape[-2])
+                blocks = torch.zeros(*target.matrix.shape[:-2], count, width, width, device=target.device)
+                sums = {"blocks": blocks, "tokens": torch.zeros(())}
+            # Each process holds a share of the past, so that the sum over them all holds it once.
+            blocks = sums["blocks"] * (_FADE / self._ranks.count)
+            self._store[target.name] = {"blocks": blocks, "tokens": sums["tokens"] * _FADE + tokens}
+
+    def add(self, target: Target, part: Part, gradient: Tensor) -> None:
+        if target not in self._open:
+            if any(other.block != target.block for other in self._open):
+                self._close()
+            self._open[target] = self._store[target.name]
+        self._open[target]["blocks"][part] += output_moments(gradient)
+
+    def finish(self) -> None:
+        self._close()
+        for target in self._targets if self._ranks.count > 1 else ():
+            sums = self._store[target.name]
+            self._store[target.name] = sums | {"blocks": self._ranks.sum(sums["blocks"])}
+
+    def _close(self) -> None:
+        self._store.update((target.name, sums) for target, sums in self._open.items())
+        self._open.clear()
+
+
+def factor_outputs(state: SearchState, measure: bool) -> None:
+    """Refresh the backend's view of G; with `measure`, from a new pass over the calibration rows."""
+    if not state.backend.needs_output_statistic:
+        return
+    if measure:
+        state.stores["fisher"].clear()
+        probe(state, _first_rows(state))
+
+    def factor(target: Target) -> Tensors:
+        sums = state.stores["fisher"][target.name]
+        blocks = sums["blocks"] / sums["tokens"]
+        require_finite(blocks, f"The gradients at {target.name}")
+        return state.backend_for(target).factor_outputs(blocks)
+
+    costs = {target: target.size / target.matrix.shape[-1] for target in state.targets}
+    for target, factors in state.runner.ranks.compute(costs, factor):
+        state.stores["outputs"][target.name] = factors
+
+
+def _first_rows(state: SearchState) -> Tensor:
+    count, length = state.runner.rows.shape
+    if not state.config.uses_fast_search:
+        return torch.arange(count)
+    # The end of the order in which the sweeps take them.
+    return sweep_order(state)[-math.ceil(max(FIRST_SHARE * count, FIRST_TOKENS / length)) :]
+
+
+def sweep_order(state: SearchState) -> Tensor:
+    return torch.randperm(len(state.runner.rows), generator=keyed_generator(state.config.seed, "slices"))
+
+
+def _row_dots(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(1).double()

@@ -1,0 +1,46 @@
+"""Any backend, on a stack of experts' matrices."""
+
+import torch
+from torch import Tensor
+
+from hf_ladder.pruning.backends.base import Backend, Factors
+from hf_ladder.pruning.backends.selection import apportion
+
+#: Each expert's statistics get this share of the mean expert's diagonal. One that calibration hardly reached is
+#: then pruned by the size of its weights, and not fitted to a handful of tokens.
+_PRIOR_SHARE = 0.02
+
+
+class PerExpert(Backend):
+    """Each expert has its own statistics and mask, but loses the same share: a rarely chosen one is not emptied."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def factor_inputs(self, hessian: Tensor) -> Factors:
+        if self._backend.input_statistic == "diagonal":
+            hessian = hessian + _PRIOR_SHARE * hessian.mean(0)
+            return _stack([self._backend.factor_inputs(own) for own in hessian])
+        prior = _prior(hessian)
+        factors = _stack([self._backend.factor_inputs(own + prior) for own in hessian])
+        return {key: value.max() if key == "extra_damping" else value for key, value in factors.items()}
+
+    def factor_outputs(self, fisher_blocks: Tensor) -> Factors:
+        prior = _prior(fisher_blocks)
+        return _stack([self._backend.factor_outputs(own + prior) for own in fisher_blocks])
+
+    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
+        weight, mask = weight.clone(), mask.clone()
+        for expert, share in enumerate(apportion(count, mask.sum((1, 2))).tolist()):
+            if share:
+                own = {key: value[expert] for key, value in factors.items()}
+                weight[expert], mask[expert] = self._backend.prune(weight[expert], mask[expert], share, own)
+        return weight, mask
+
+
+def _prior(moments: Tensor) -> Tensor:
+    return torch.diag_embed(_PRIOR_SHARE * moments.diagonal(0, -2, -1).mean(0))
+
+
+def _stack(factors: list[Factors]) -> Factors:
+    return {key: torch.stack([own[key] for own in factors]) for key in factors[0]}

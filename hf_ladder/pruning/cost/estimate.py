@@ -1,0 +1,148 @@
+"""What a run will cost, and whether it fits, before any work is done."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.data.calibration import calibration_size, is_self
+from hf_ladder.errors import LadderError
+from hf_ladder.models.checks import check_model, check_targets
+from hf_ladder.models.placement import head_device, materialised
+from hf_ladder.models.targets import find_targets
+from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
+from hf_ladder.pruning.cost.memory import HOST, Job, peak_memory
+from hf_ladder.pruning.prepare import resolve_defaults
+from hf_ladder.utils.progress import Meter
+from hf_ladder.utils.tensor_store import Workspace
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The expected cost of pruning. `print` shows it."""
+
+    _job: Job
+    #: The caller's settings, with the open ones still open.
+    _requested: LadderPruningConfig
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The peak in bytes, on each device."""
+        return {str(device): parts.total() for device, parts in peak_memory(self._job).items()}
+
+    @property
+    def seconds(self) -> float | None:
+        """Rough, and for one process. None if the device is not here to be timed."""
+        return expected_seconds(self._job) if _capacity(self._job.targets[0].device) else None
+
+    def require_fit(self) -> None:
+        """Raise an error that names the settings that would fit, unless these do."""
+        if not (short := _shortage(self._job)):
+            return
+        fixes = [advice for advice, job in self._alternatives() if not _shortage(job)]
+        advice = (
+            f"It would fit with {fixes[0]}." if fixes else "No setting would fit: spread the model over more devices."
+        )
+        raise LadderError(
+            f"{short} {advice} To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."
+        )
+
+    def __str__(self) -> str:
+        config, targets = self._job.config, self._job.targets
+        lines = [
+            f"targets      {sum(target.size for target in targets):,} weights in {len(targets)} tensors",
+            f"calibration  {config.num_samples} × {config.seq_len} tokens, and {config.seeded_rows} seeded rows",
+        ]
+        for device, parts in peak_memory(self._job).items():
+            room = f" of {_gigabytes(capacity)}" if (capacity := _capacity(device)) else ""
+            lines.append(f"{device!s:13}about {_gigabytes(parts.total())}{room}: {_largest(parts)}")
+        seconds = self.seconds
+        lines.append("time         " + (f"roughly {_duration(seconds)}" if seconds else "unknown without the device"))
+        return "\n".join(lines)
+
+    def _alternatives(self) -> Iterator[tuple[str, Job]]:
+        """The least costly first."""
+        job = self._job
+        on_disk = replace(job, workspace=Workspace("folder"))
+        yield "batch_size=1 (--batch-size 1)", replace(job, config=replace(job.config, batch_size=1))
+        yield "LadderPruner(offload='cpu') (--offload cpu)", replace(job, workspace=Workspace("cpu"))
+        yield "LadderPruner(offload=DIR) (--offload DIR)", on_disk
+        count, length = job.config.num_samples or 1, job.config.seq_len or 2
+        while (length := length // 2) >= 64:
+            config = resolve_defaults(replace(self._requested, batch_size=1), job.targets, count, length)
+            advice = f"LadderPruner(offload=DIR), batch_size=1 and rows of {length} tokens"
+            yield f"{advice} (--offload DIR --batch-size 1 --seq-len {length})", replace(on_disk, config=config)
+
+
+def estimate_pruning(
+    model: PreTrainedModel,
+    config: LadderPruningConfig | None = None,
+    calibration_data: Any = None,
+    *,
+    offload: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    dense_model: PreTrainedModel | None = None,
+) -> Estimate:
+    """The memory and time that pruning would take. With `device`, the model may be a skeleton on "meta"."""
+    config = config or LadderPruningConfig()
+    place = None if device is None else torch.device(device)
+    check_model(model)
+    with materialised(model):
+        targets = find_targets(model, config.target_modules, config.exclude_modules)
+        check_targets(model, targets)
+        used_on = place or head_device(model)
+    if used_on.type not in ("cpu", "cuda"):
+        raise LadderError(f"The model is on {used_on}: say with device= whether it would run on 'cpu' or 'cuda'.")
+    targets = [replace(target, device=place or target.device) for target in targets]
+    resolved = resolve_defaults(config, targets, *calibration_size(model.config, used_on, config, calibration_data))
+    writes = is_self(config.calibration if calibration_data is None else calibration_data)
+    return Estimate(Job(model, targets, resolved, Workspace(offload), place, dense_model, writes), config)
+
+
+def meter_for(estimate: Estimate, start: float, rungs: Sequence[float]) -> Meter:
+    return planned_meter(estimate._job, start, rungs)
+
+
+def _shortage(job: Job) -> str | None:
+    for device, parts in peak_memory(job).items():
+        if (capacity := _capacity(device)) and parts.total() > capacity:
+            return (
+                f"Pruning needs about {_gigabytes(parts.total())} on {device} ({_largest(parts)}), and only "
+                f"{_gigabytes(capacity)} can be had."
+            )
+    return None
+
+
+def _capacity(device: torch.device) -> int | None:
+    """What this process holds, and what else it could get."""
+    if device != HOST:
+        return (
+            torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+            if torch.cuda.is_available()
+            else None
+        )
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    capacity = psutil.virtual_memory().available // sharers + psutil.Process().memory_info().rss
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return capacity if limit == "max" else min(capacity, int(limit) // sharers)
+
+
+def _largest(parts: Counter[str]) -> str:
+    return ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.most_common() if size >= 0.05e9)
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{max(1, round(seconds / 60))} min"

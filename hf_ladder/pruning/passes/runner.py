@@ -1,0 +1,189 @@
+"""Running a model on the calibration rows: whole, or block by block."""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_ladder.errors import LadderError
+from hf_ladder.models.architecture import find_blocks
+from hf_ladder.models.placement import head_device
+from hf_ladder.models.targets import Part, Target
+from hf_ladder.pruning.passes.taps import InputObserver, Locator, Precision, Taps
+from hf_ladder.pruning.passes.tracing import CallLog, probe_row, run_checked
+from hf_ladder.utils.distributed import ALONE, Ranks
+from hf_ladder.utils.progress import Meter
+
+
+class _Reached(Exception):
+    """Ends a forward pass once the wanted value exists."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Runner:
+    """Always calls the model's own `forward`, so that each block gets the arguments that are meant for it.
+
+    Rows are addressed by number, and every statistic is a sum over `batches` and then over `ranks`. With
+    `offload`, what a backward pass needs waits on the CPU.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        targets: Sequence[Target],
+        rows: Tensor,
+        batch_size: int,
+        ranks: Ranks = ALONE,
+        offload: bool = False,
+        meter: Meter | None = None,
+    ) -> None:
+        self.model = model
+        self.targets = targets
+        self.rows = rows.to(head_device(model))
+        self.ranks = ranks
+        self.offload = offload and self.rows.is_cuda
+        self.meter = meter or Meter()
+        self.batch_size = batch_size
+        self.blocks = find_blocks(model)
+        self._head = model.get_output_embeddings()
+        self._locator = Locator(targets)
+        with self.taps():
+            run_checked(model, self.rows[:1])
+        probe, log = probe_row(model), CallLog()
+        self.hidden(probe, self.taps(on_input=log))
+        self.calls = log.summary()
+        self._check_causal(probe)
+        self.can_skip_blocks = self._skipping_is_exact(probe)
+
+    def batches(self, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
+        """This process's share of the numbered rows, which may be none."""
+        own = self.ranks.share(torch.arange(len(self.rows)) if numbers is None else numbers)
+        return own.split(self.batch_size) if len(own) else ()
+
+    def count(self, work: str, batch: Tensor) -> None:
+        """Tell the meter that this process, and so about each of the others, has done `work` on a batch of rows."""
+        self.meter.count(work, len(batch) * self.rows.shape[1] * self.ranks.count)
+
+    def alone(self) -> "Runner":
+        """The same, for passes that this process makes over all the rows by itself."""
+        runner = copy.copy(self)
+        runner.ranks = ALONE
+        return runner
+
+    def recorded(self, numbers: Tensor, taps: Taps) -> Tensor:
+        """The head's input for the numbered rows, ready for `taps.backward`."""
+        with torch.enable_grad(), torch.autograd.graph.save_on_cpu() if self.offload else nullcontext():
+            return self.hidden(self.rows[numbers], taps)
+
+    def targets_in(self, block: int) -> list[Target]:
+        return [target for target in self.targets if target.block == block]
+
+    def taps(self, precision: Precision = Precision(), on_input: InputObserver | None = None) -> Taps:
+        return Taps(self._locator, precision, on_input)
+
+    def hidden(self, ids: Tensor, taps: Taps | None = None) -> Tensor:
+        """What the output head is given. The logits, which are far larger, are not computed."""
+
+        def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            raise _Reached(args[0])
+
+        with self._head.register_forward_pre_hook(stop):
+            hidden = self._run(ids, taps or self.taps())
+        if hidden.shape[:-1] != ids.shape:
+            raise LadderError(f"The head of {type(self.model).__name__} does not read one vector for each token.")
+        return hidden.to(self.rows.device)
+
+    def block_output(self, ids: Tensor, block: int, taps: Taps | None = None) -> Any:
+        def stop(module: nn.Module, args: Any, output: Any) -> None:
+            raise _Reached(output)
+
+        with self.blocks[block].register_forward_hook(stop):
+            return self._run(ids, taps or self.taps())
+
+    @contextmanager
+    def skipping(self, count: int, output: Any) -> Iterator[None]:
+        """Have the first `count` blocks return `output`, the recorded result of the last of them."""
+        with ExitStack() as stack:
+            for block in self.blocks[:count]:
+                if "forward" in vars(block):
+                    stack.callback(setattr, block, "forward", block.forward)
+                else:
+                    stack.callback(vars(block).pop, "forward", None)
+                vars(block)["forward"] = lambda *args, **kwargs: output
+            yield
+
+    def _run(self, ids: Tensor, taps: Taps) -> Any:
+        try:
+            with taps:
+                self.model(input_ids=ids.to(self.model.device), use_cache=False)
+        except _Reached as reached:
+            return reached.value
+        raise LadderError(f"{type(self.model).__name__} does not call its blocks and output head as modules.")
+
+    def _check_causal(self, probe: Tensor) -> None:
+        altered = probe.clone()
+        altered[:, -1] = (altered[:, -1] == 0).long()
+        before, after = (self.hidden(ids)[:, :-1] for ids in (probe, altered))
+        # Experts multiply batches of other sizes, which round differently.
+        tolerance = max(1e-4, 2 * torch.finfo(before.dtype).eps)
+        if (before.float() - after.float()).norm() > tolerance * before.float().norm():
+            raise LadderError(f"This {type(self.model).__name__} sees later tokens: it is not a causal model.")
+
+    def _skipping_is_exact(self, probe: Tensor) -> bool:
+        expected = self.hidden(probe)
+        try:
+            for count in {1, len(self.blocks) // 2, len(self.blocks) - 1} - {0}:
+                with self.skipping(count, self.block_output(probe, count - 1)):
+                    # Twice, in case a block changes the recorded output in place.
+                    if not all(torch.equal(self.hidden(probe), expected) for _ in range(2)):
+                        return False
+        except (LookupError, TypeError, AttributeError, ValueError, RuntimeError):  # blocks that share other state
+            return False
+        return True
+
+
+class Cursor:
+    """A place between two blocks, with the activations of every batch there."""
+
+    def __init__(self, runner: Runner, precision: Precision = Precision(), numbers: Tensor | None = None) -> None:
+        self.runner = runner
+        self.block = 0
+        self._precision = precision
+        self._batches = runner.batches(numbers)
+        self._outputs: list[Any] = [None] * len(self._batches)
+
+    def run_block(
+        self, on_input: InputObserver | None = None, watched: Collection[Target] = (), advance: bool = False
+    ) -> None:
+        """Show `on_input` what the `watched` targets of the next block read. With `advance`, move past it."""
+        last = None if advance else max(watched, key=self.runner.calls.last.__getitem__)
+
+        def observe(target: Target, part: Part, inputs: Tensor) -> None:
+            if on_input and target in watched:
+                on_input(target, part, inputs)
+            if target is last and target.experts is None:
+                raise _Reached(None)
+
+        taps = self.runner.taps(self._precision, observe)
+        for index, batch in enumerate(self._batches):
+            with self._resumed(index):
+                output = self.runner.block_output(self.runner.rows[batch], self.block, taps)
+            if advance:
+                self._outputs[index] = output
+        self.block += advance
+
+    def hidden(self, on_input: InputObserver | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Run the rest of the model: each batch's row numbers and the input of the head."""
+        for index, batch in enumerate(self._batches):
+            with self._resumed(index):
+                hidden = self.runner.hidden(self.runner.rows[batch], self.runner.taps(self._precision, on_input))
+            yield batch, hidden
+
+    def _resumed(self, index: int) -> Any:
+        return self.runner.skipping(self.block if self.runner.can_skip_blocks else 0, self._outputs[index])

@@ -1,0 +1,68 @@
+"""The second moments that backends work from: H of a matrix's inputs, G of the gradients at its outputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_ladder.errors import LadderError
+from hf_ladder.models.targets import Part, Target
+from hf_ladder.pruning.passes.runner import Cursor
+from hf_ladder.utils.linalg import Gram
+
+#: G is kept as diagonal blocks of at most this width, so it grows with the outputs and not their square.
+FISHER_BLOCK = 512
+
+
+def input_moments(
+    cursor: Cursor, targets: Sequence[Target], diagonal: bool, advance: bool = False
+) -> dict[Target, Tensor]:
+    """H = (2 / sequences)·XᵀX, or its diagonal, for targets in the cursor's next block.
+
+    The keys are the targets' `input_owner`s: matrices that read the same input share one H.
+    """
+    runner = cursor.runner
+    owners = dict.fromkeys(runner.calls.input_owner[target] for target in targets)
+    # With the outputs' axis taken out, a matrix's shape is that of H's diagonal.
+    shapes = {owner: owner.matrix.select(-2, 0).shape for owner in owners}
+    squares = {owner: torch.zeros(shape, device=owner.device) for owner, shape in shapes.items() if diagonal}
+    grams = {owner: Gram(shape, owner.device) for owner, shape in shapes.items() if not diagonal}
+
+    def accumulate(target: Target, part: Part, inputs: Tensor) -> None:
+        if diagonal:
+            squares[target][part] += inputs.flatten(0, -2).float().square().sum(0)
+        else:
+            grams[target].add(inputs.flatten(0, -2), part)
+
+    if repeated := owners.keys() & runner.calls.repeated:  # later blocks feed these too
+        for _ in cursor.hidden(lambda target, *rest: accumulate(target, *rest) if target in repeated else None):
+            pass
+    if (once := owners.keys() - repeated) or advance:
+        cursor.run_block(accumulate, once, advance)
+    moments = squares or {owner: grams.pop(owner).total() for owner in owners}
+    for owner, moment in moments.items():
+        require_finite(runner.ranks.sum(moment).mul_(2 / len(runner.rows)), f"The inputs of {owner.name}")
+    return moments
+
+
+def output_blocks(outputs: int) -> tuple[int, int]:
+    """How many diagonal blocks of G are kept, and their width."""
+    count = -(-outputs // FISHER_BLOCK)
+    return count, -(-outputs // count)
+
+
+def output_moments(gradient: Tensor) -> Tensor:
+    """The diagonal blocks of Σ f·fᵀ over the rows f of `gradient`, padded with zeros to one width."""
+    count, width = output_blocks(gradient.shape[1])
+    padded = torch.nn.functional.pad(gradient, (0, count * width - gradient.shape[1]))
+    blocks = padded.view(len(gradient), count, width).transpose(0, 1)
+    return (blocks.mT @ blocks).float()
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not is_finite(tensor):
+        raise LadderError(f"{what} hold NaN or infinite values.")

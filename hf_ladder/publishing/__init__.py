@@ -1,0 +1,1 @@
+"""Saving, exporting and pushing a family, with its card."""

@@ -1,0 +1,1 @@
+"""Holding a rung in a model, as ordinary matrices or compressed."""

@@ -1,0 +1,1 @@
+"""Multiplying by a compressed matrix."""

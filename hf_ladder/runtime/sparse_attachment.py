@@ -1,0 +1,87 @@
+"""`load_ladder(..., runtime="sparse")`, and the `ladder` of the model that it gives."""
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_ladder.errors import LadderError
+from hf_ladder.family.family import Family
+from hf_ladder.family.report import Report
+from hf_ladder.ladder import Ladder
+from hf_ladder.models.checks import INFERENCE_ONLY
+from hf_ladder.models.targets import Target
+from hf_ladder.runtime.size import held_bytes
+from hf_ladder.runtime.weights import Compressed
+from hf_ladder.utils.extras import require
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise LadderError(INFERENCE_ONLY)
+
+
+class SparseLadder(Ladder):
+    """Making one puts compressed matrices in the place of the model's targets. `select` fills them anew."""
+
+    runtime = "sparse"
+    save_pretrained = export = push_to_hub = adopt_weights = _refuse
+
+    def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
+        super().__init__(model, family, sparsity, report, tokenizer)
+        self._compressed: dict[str, Compressed] = {}
+        targets = super()._targets()
+        # Their shapes and layouts, which the model no longer shows once they are compressed.
+        self._layouts = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
+        for target in targets:
+            compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
+            compressed.fill(family.tensor(sparsity, target.name).to(target.dtype))
+            _swap_in(model, target.parameter, compressed)
+            self._compressed[target.name] = compressed
+        if missing := family.shapes.keys() - self._compressed.keys():
+            raise LadderError(f"The family prunes {min(missing)}, which is not a matrix of the model's blocks.")
+        if any(compressed.experts for compressed in self._compressed.values()):
+            model.set_experts_implementation("eager")  # the others take all the experts as one dense tensor
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                module.save_pretrained = _refuse
+
+    def _write(self, rung: float) -> None:
+        super()._write(rung)
+        for name, compressed in self._compressed.items():
+            like = compressed.parts["values"]
+            compressed.fill(self.family.tensor(rung, name, like.device).to(like.dtype))
+
+    def _targets(self) -> list[Target]:
+        dtypes = {name: compressed.parts["values"].dtype for name, compressed in self._compressed.items()}
+        return [replace(target, dtype=dtypes[target.name]) for target in self._layouts]
+
+    def _dense_bytes(self) -> int:
+        others = held_bytes(self._model) - sum(map(held_bytes, self._compressed.values()))
+        return others + sum(target.size * target.dtype.itemsize for target in self._targets())
+
+    def _names_in(self, model: nn.Module) -> tuple[str, ...]:
+        return self.family.overrides if model is self._model else self.family.names
+
+
+def sparse_device(device_map: Any) -> torch.device:
+    place = device_map.get("", device_map) if isinstance(device_map, dict) and len(device_map) == 1 else device_map
+    if place == "auto":
+        place = "cuda" if torch.cuda.is_available() else "cpu"
+    if isinstance(place, dict) or place in ("balanced", "balanced_low_0", "sequential"):
+        raise LadderError('runtime="sparse" runs on one device: give device_map one, such as "cpu" or "cuda".')
+    device = torch.device("cpu" if place is None else place)
+    if device.type == "cpu":
+        require("numba")
+    elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise LadderError(f"There is no device {device} here.")
+    return device
+
+
+def _swap_in(model: nn.Module, parameter: Tensor, compressed: Compressed) -> None:
+    for module in list(model.modules()):
+        for name in [name for name, own in module.named_parameters(recurse=False) if own is parameter]:
+            delattr(module, name)
+            module.add_module(f"{name}_compressed", compressed)
+            setattr(module, name, compressed.whole())

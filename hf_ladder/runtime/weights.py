@@ -1,0 +1,147 @@
+"""What stands in a module for its weight, so that the model's own code runs unchanged."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from hf_ladder.errors import LadderError
+from hf_ladder.models.checks import INFERENCE_ONLY
+from hf_ladder.pruning.passes.taps import MATMULS
+from hf_ladder.runtime.bitmask import compress, decompress
+from hf_ladder.utils.tensor_store import Tensors
+
+
+class Compressed(nn.Module):
+    """The buffers of one target. A stack of experts is one tall matrix."""
+
+    _buffers: Any
+
+    def __init__(self, shape: torch.Size, transposed: bool, experts: int | None) -> None:
+        super().__init__()
+        self.shape, self.transposed, self.experts = shape, transposed, experts
+
+    def fill(self, weight: Tensor) -> None:
+        """`weight` is in the parameter's own layout."""
+        stack = weight.view(self.experts or 1, -1, weight.shape[-1])
+        matrix = (stack.mT if self.transposed else stack).flatten(0, 1)
+        parts = compress(matrix)
+        self.rows, self.columns = matrix.shape
+        self._buffers.clear()
+        for name, part in parts.items():
+            self.register_buffer(name, part)
+
+    @property
+    def parts(self) -> Tensors:
+        return self._buffers
+
+    def _apply(self, convert: Any, recurse: bool = True) -> Any:
+        """`Module.type` would cast the masks and offsets too, and the kernels take those on trust."""
+        return super()._apply(
+            lambda part: convert(part) if part.is_floating_point() else part.to(convert(part[:0]).device)
+        )
+
+    def whole(self) -> "Weight":
+        return Weight(self, None if self.experts else range(self.rows), self.transposed)
+
+    def extra_repr(self) -> str:
+        layout = "nested bitmask" if "outer" in self.parts else "bitmask" if "mask" in self.parts else "dense"
+        return f"{tuple(self.shape)}, {layout}"
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Acts as a tensor. Products with it use the compressed form; for anything else it is decompressed."""
+
+    source: Compressed
+    #: Of the (outputs, inputs) matrix. None for a whole stack of experts.
+    rows: range | None
+    #: Whether it stands for the transpose of those rows.
+    flipped: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.parts["values"].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.source.parts["values"].device
+
+    @property
+    def shape(self) -> torch.Size:
+        if self.rows is None:
+            return self.source.shape
+        return torch.Size((len(self.rows), self.source.columns)[:: -1 if self.flipped else 1])
+
+    @property
+    def T(self) -> Any:
+        return self.dense().T if self.rows is None else replace(self, flipped=not self.flipped)
+
+    def dense(self) -> Tensor:
+        source = self.source
+        matrix = decompress(source.parts, self.rows or range(source.rows), source.columns)
+        if self.rows is None:
+            matrix = matrix.view(source.experts or 1, -1, source.columns)
+        return (matrix.mT if self.flipped else matrix).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_number = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
+        if self.rows is not None or len(self.shape) != 3 or not is_number:
+            return self.dense()[index]
+        height, expert = self.source.rows // self.shape[0], range(self.shape[0])[int(index)]
+        return replace(self, rows=range(expert * height, (expert + 1) * height))
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.dense() @ other
+
+    def __getattr__(self, name: str) -> Any:
+        # A change in place would be made to a copy, and lost.
+        if name.startswith("_") or name.endswith("_") or name == "data" or not hasattr(Tensor, name):
+            raise AttributeError(f"A compressed weight has no {name}. {INFERENCE_ONLY}")
+        return getattr(self.dense(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs: Any = None
+        weight = bias = None
+        if func is nn.functional.linear and len(args) > 1:
+            inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+        elif func is torch.addmm and not kwargs:
+            bias, inputs, weight = args
+        elif func in MATMULS and not kwargs:
+            inputs, weight = args
+        if isinstance(weight, Weight) and weight._fits(inputs, flipped=func is not nn.functional.linear):
+            needs_graph = inputs.requires_grad and torch.is_grad_enabled()
+            outputs = _NoGradient.apply(inputs, weight) if needs_graph else weight._product(inputs)
+            return outputs if bias is None else outputs + bias
+        args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _fits(self, inputs: Any, flipped: bool) -> bool:
+        """The kernels take addresses, so nothing else may reach them."""
+        if self.rows is None or self.flipped != flipped or not isinstance(inputs, Tensor) or not inputs.ndim:
+            return False
+        return inputs.shape[-1] == self.source.columns and inputs.dtype == self.dtype and inputs.device == self.device
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        assert self.rows is not None
+        parts, columns = self.source.parts, self.source.columns
+        if inputs.is_cpu and "mask" in parts and inputs.dtype != torch.float64:
+            from hf_ladder.runtime.kernels.cpu import multiply
+
+            return multiply(inputs.reshape(-1, columns), parts, self.rows).view(*inputs.shape[:-1], len(self.rows))
+        return nn.functional.linear(inputs, decompress(parts, self.rows, columns))
+
+
+class _NoGradient(torch.autograd.Function):
+    """Without this, training would go ahead on the norms and embeddings alone."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Weight) -> Tensor:
+        return weight._product(inputs).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        raise LadderError(INFERENCE_ONLY)

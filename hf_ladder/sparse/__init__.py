@@ -1,1 +1,0 @@
-"""The sparse runtime: target matrices held compressed, and multiplied as they are."""

@@ -1,1 +1,0 @@
-"""Training with transformers' Trainer: distilling a family, and fine-tuning a rung."""

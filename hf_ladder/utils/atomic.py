@@ -1,0 +1,164 @@
+"""Writing a folder so that a crash leaves what was there before, or all that is new. Writers take turns."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from hf_ladder.errors import LadderError
+
+#: Begins the names of the working files that hf_ladder keeps inside a folder that it is to fill.
+WORKING_PREFIX = ".hf-ladder-"
+LOCK_FILE = f"{WORKING_PREFIX}lock"
+_STAGING = f"{WORKING_PREFIX}staging-"
+#: In a staging folder: the entries that are being moved into place, the seal last.
+_PLAN_FILE = "moves.json"
+
+
+def is_vacant(folder: Path, allowed: Collection[str] = ()) -> bool:
+    """Whether the folder is absent or empty, but for working files, a killed save's, and those that match `allowed`."""
+    if not folder.is_dir():
+        return not folder.exists()
+    undone = {name for scratch in folder.glob(f"{_STAGING}*") for name in _added_by(scratch)}
+    entries = [entry for entry in folder.iterdir() if entry.name not in undone]
+    return all(any(map(entry.match, (f"{WORKING_PREFIX}*", *allowed))) for entry in entries)
+
+
+def check_writable(folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise LadderError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+@contextmanager
+def taking_turns(folder: Path, waits: bool = True) -> Iterator[None]:
+    """Wait for other writers, and undo what a killed one left. After an error, no new, empty folder is left."""
+    check_writable(folder)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    # A thread that holds it may take it again.
+    lock = FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
+    try:
+        held = lock.acquire(blocking=waits)
+    except Timeout:
+        raise LadderError(f"Another run is using {folder}: wait for it, or choose another folder.") from None
+    with held:
+        if lock.lock_counter == 1:
+            _recover(folder)
+        try:
+            yield
+        except BaseException:
+            if is_new and [entry.name for entry in folder.iterdir()] == [LOCK_FILE]:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+@contextmanager
+def write_errors(folder: Path) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk with errors of their own, the latter with a bare Exception."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) is Exception or isinstance(error, SafetensorError):
+            raise OSError(f"Cannot write to {folder}: {error}") from error
+        raise
+
+
+@contextmanager
+def staged(folder: Path, seal: str, replaces: Collection[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder, and afterwards move its entries into `folder`, the file `seal` last.
+
+    Readers go by the seal, so its rename is the moment of the save. Only then are the entries in `replaces`
+    deleted. Staging happens inside `folder`, which may be a mount point or hold files of the user's own.
+    """
+    with taking_turns(folder), tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
+        scratch = Path(name)
+        new, old = scratch / "new", scratch / "old"
+        new.mkdir()
+        old.mkdir()
+        with write_errors(folder):
+            yield new
+        names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == seal)
+        (scratch / _PLAN_FILE).write_text(json.dumps(names), encoding="utf-8")
+        _flush(scratch)
+        try:
+            for name in names:
+                _set_aside(folder / name, old)
+                (new / name).replace(folder / name)
+        except BaseException:
+            _roll_back(folder, scratch)
+            raise
+        for name in set(replaces) - set(names):
+            if (folder / name).exists():
+                (folder / name).rename(old / name)
+
+
+def _set_aside(path: Path, old: Path) -> None:
+    """A file is copied, so that readers never find it missing."""
+    if path.is_dir():
+        path.rename(old / path.name)
+    elif path.exists():
+        shutil.copy2(path, old / path.name)
+
+
+def _flush(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _unfinished_moves(scratch: Path) -> list[str]:
+    """The plan of a save that has begun to move its entries, and has not moved its seal."""
+    with suppress(OSError, ValueError, TypeError):
+        names = json.loads((scratch / _PLAN_FILE).read_bytes())
+        # The folder may be a stranger's, whose plan must not reach outside it.
+        is_inside = all(Path(name).name == name and name not in ("", "..") for name in names)
+        has_links = any(path.is_symlink() for path in (scratch, scratch / "new", scratch / "old"))
+        if names and is_inside and not has_links and (scratch / "new" / names[-1]).exists():
+            return names
+    return []
+
+
+def _added_by(scratch: Path) -> list[str]:
+    """The entries that an unfinished save has put where there were none."""
+    moves = _unfinished_moves(scratch)
+    return [name for name in moves if not any((scratch / side / name).exists() for side in ("new", "old"))]
+
+
+def _roll_back(folder: Path, scratch: Path) -> None:
+    new, old = scratch / "new", scratch / "old"
+    for name in _unfinished_moves(scratch):
+        if not (new / name).exists() and (folder / name).exists():
+            (folder / name).rename(new / name)
+        if (old / name).exists() and not (folder / name).exists():
+            (old / name).rename(folder / name)
+
+
+def _recover(folder: Path) -> None:
+    """With the lock held, any staging folder is a dead writer's."""
+    for scratch in folder.glob(f"{_STAGING}*"):
+        # One with no plan that has set files aside is a format 1 writer's, and `displaced` still reads those.
+        if (scratch / _PLAN_FILE).exists() or not any(scratch.glob("old/*")):
+            _roll_back(folder, scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def displaced(folder: Path, seal: str) -> dict[str, Path]:
+    """The files that killed saves had replaced before their seal. They belong with the seal that is there."""
+    sealed_at = (folder / seal).stat().st_mtime_ns
+    unsealed = {path: path.stat().st_mtime_ns for path in folder.glob(f"{_STAGING}*/new/{seal}")}
+    found: dict[str, Path] = {}
+    for path in sorted((path for path, time in unsealed.items() if time >= sealed_at), key=unsealed.__getitem__):
+        for old in (path.parents[1] / "old").glob("*"):
+            if not (path.parent / old.name).exists():
+                found.setdefault(old.name, old)
+    return found

@@ -1,0 +1,177 @@
+import csv
+import json
+from types import SimpleNamespace
+
+import datasets
+import pytest
+import torch
+
+from hf_ladder import LadderError, LadderPruningConfig
+from hf_ladder.pruning.run_rows import complete_rows, given_rows
+from tests.support.tiny import VOCABULARY, make_model, make_rows, make_texts
+
+TEXTS = make_texts()
+
+
+def calibrate(data, tokenizer=None, model=None, **settings):
+    """The calibration set alone, as a baseline gets it."""
+    config = LadderPruningConfig(**{"num_samples": 4, "seq_len": 10, "allocation": "uniform"} | settings)
+    model = model or make_model()
+    found = given_rows(model, config, data, tokenizer) or complete_rows(model, config, None, tokenizer).calibration
+    return SimpleNamespace(rows=found.rows.ids, is_prompt=found.rows.is_prompt, provenance=found.provenance)
+
+
+@pytest.fixture
+def hub_data(monkeypatch):
+    """Stands in for the Hub's data sets, and records what was asked for."""
+    calls = []
+
+    def load_dataset(*args, **kwargs):
+        calls.append((args, kwargs))
+        texts = ["", "w5 w6", *TEXTS]
+        return {"train": datasets.Dataset.from_dict({"text": texts}).to_iterable_dataset()}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    return calls
+
+
+def test_token_ids_are_used_whole():
+    assert torch.equal(calibrate(make_rows(7, 13)).rows, make_rows(7, 13))
+
+
+def test_rows_are_runs_of_the_text_after_the_start_token(tokenizer):
+    text = " ".join(TEXTS)
+    rows = calibrate([text], tokenizer).rows
+    assert rows.shape == (4, 10) and (rows[:, 0] == tokenizer.bos_token_id).all()
+    assert all(tokenizer.decode(row[1:]) in text for row in rows)
+    assert not torch.equal(rows, calibrate([text], tokenizer, seed=1).rows)
+
+
+def test_every_container_gives_the_same_rows(tokenizer, tmp_path):
+    table = datasets.Dataset.from_dict({"text": TEXTS, "url": ["x"] * len(TEXTS)})
+    table.to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "a[1].jsonl").write_text("".join(json.dumps(row) + "\r\n" for row in table), encoding="utf-8-sig")
+    (tmp_path / "a.json").write_text(json.dumps(list(table)))
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([("text", "url"), *((text, "x") for text in TEXTS)])
+    expected = calibrate(TEXTS, tokenizer).rows
+    for data in (table, datasets.DatasetDict(train=table), *tmp_path.iterdir(), str(tmp_path / "a.csv")):
+        assert torch.equal(calibrate(data, tokenizer).rows, expected), data
+    assert torch.equal(calibrate(table.rename_column("text", "body"), tokenizer, text_column="body").rows, expected)
+
+
+def test_a_text_file_is_one_document_whatever_its_line_endings(tmp_path):
+    def characters(text, **options):
+        return {"input_ids": [ord(character) % VOCABULARY for character in text]}
+
+    characters.bos_token_id = None
+    text = "\n\n ".join(TEXTS[:2])
+    (tmp_path / "secret.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    calibration = calibrate(tmp_path / "secret.txt", characters, num_samples=None)
+    assert torch.equal(calibration.rows, calibrate([text], characters, num_samples=None).rows)
+    assert calibration.provenance["source"] == "secret.txt"
+
+
+def test_an_endless_stream_is_read_only_in_part(tokenizer):
+    def endless():
+        while True:
+            yield from ({"text": text} for text in TEXTS)
+
+    assert calibrate(datasets.IterableDataset.from_generator(endless), tokenizer).rows.shape == (4, 10)
+
+
+def test_chat_messages_go_through_the_template(tokenizer):
+    chats = [[{"role": "user", "content": "w7 w8 w9"}]] * 9
+    table = datasets.Dataset.from_dict({"messages": chats, "input_ids": [None] * 9})
+    assert calibrate(table, tokenizer, seq_len=6).rows.tolist() == [[1, 7, 8, 9, 2, 1]] * 4
+
+
+def test_padding_is_dropped(tokenizer):
+    padded = tokenizer([*TEXTS, "w5", "w6 w7"], padding=True)
+    assert tokenizer.pad_token_id in padded["input_ids"][-1]
+    for data in (padded, datasets.Dataset.from_dict(dict(padded))):
+        assert tokenizer.pad_token_id not in calibrate(data, num_samples=32).rows
+
+
+def test_self_samples_the_models_own_distribution():
+    model = make_model()
+    model.generation_config.update(repetition_penalty=5.0, top_k=1, do_sample=True)
+    rows = calibrate(None, model=model, num_samples=1500, seq_len=3).rows
+    assert (rows[:, 0] == 1).all() and (rows[rows[:, 1] == 2, 2] != 0).any()  # no padding after an end token
+    expected = model(rows[:1, :1].to(model.device)).logits[0, 0].softmax(-1).cpu()
+    assert (rows[:, 1].bincount(minlength=VOCABULARY) / 1500 - expected).abs().max() < 0.03
+    assert torch.equal(calibrate(None, model=model, num_samples=5, seq_len=3).rows, rows[:5])
+
+
+@pytest.mark.parametrize(("context", "length"), [(32, 32), (100_000, 256)])
+def test_default_sizes_do_not_follow_a_long_context(context, length):
+    model = make_model(max_position_embeddings=context).cpu()
+    assert calibrate(None, model=model, num_samples=None, seq_len=None).rows.shape == (32, length)
+
+
+def test_c4_windows_lie_within_the_recorded_documents(tokenizer, hub_data):
+    calibration = calibrate(None, tokenizer, calibration="c4", num_samples=30)
+    assert hub_data[0][0][0] == "allenai/c4" and hub_data[0][1]["streaming"]
+    documents = tokenizer(["w5 w6", *TEXTS], add_special_tokens=False)["input_ids"]
+    places = zip(calibration.provenance["documents"], calibration.provenance["offsets"], strict=True)
+    assert calibration.rows.tolist() == [documents[index][offset : offset + 10] for index, offset in places]
+    with pytest.raises(LadderError, match="lower seq_len"):
+        calibrate(None, tokenizer, calibration="c4", seq_len=30)
+
+
+@pytest.mark.parametrize(("source", "repo"), [("wikitext2", "Salesforce/wikitext"), ("me/corpus", "me/corpus")])
+def test_hub_sources_are_streamed(source, repo, tokenizer, hub_data):
+    assert calibrate(None, tokenizer, calibration=source).rows.shape == (4, 10)
+    assert hub_data[0][0][0] == repo and hub_data[0][1]["streaming"]
+
+
+def test_scarce_text_shrinks_only_a_default_size(tokenizer, caplog):
+    assert len(calibrate(TEXTS[:2], tokenizer, num_samples=None).rows) == 3
+    assert "only 3 of" in caplog.text
+    with pytest.raises(LadderError, match="Too little text: 30 tokens"):
+        calibrate(TEXTS[:2], tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "Too little"),
+        (["", "  ", None], "Too little"),
+        (torch.tensor([[1, VOCABULARY]]), "outside the model's vocabulary"),
+        (torch.tensor([[1, -100]]), "outside the model's vocabulary"),
+        (torch.tensor([1, 2, 3]), "shape"),
+        (torch.ones(2, 5), "integers"),
+        (torch.tensor([[1]]), "two tokens"),
+        (make_rows(1, 33), "context"),
+        ([{"story": "w5"}], "text_column"),
+        ([{"input_ids": "[4, 5]"}], "holds text"),
+        ([1.5], "not text"),
+        (7, "cannot be a int"),
+        ("missing.txt", "does not exist"),
+    ],
+)
+def test_bad_data(data, message, tokenizer):
+    with pytest.raises(LadderError, match=message):
+        calibrate(data, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "w5 é".encode("utf-16")),
+        ("a.jsonl", b"{oops"),
+        ("a.csv", b""),
+        ("a.csv", b"text\nw5, w6\nw7\n"),
+        ("a.csv", b"text\nw7\nw5, w6\n"),
+        ("a.pdf", b"x"),
+    ],
+)
+def test_bad_files(name, content, tokenizer, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(LadderError, match=f"Cannot read .*{name}"):
+        calibrate(tmp_path / name, tokenizer)
+
+
+def test_text_needs_a_tokenizer():
+    with pytest.raises(LadderError, match="tokenizer="):
+        calibrate(TEXTS)

@@ -1,0 +1,317 @@
+import copy
+
+import datasets
+import pytest
+import torch
+import transformers
+
+from hf_ladder import LadderDistillationArguments, LadderDistiller, LadderError, load_ladder
+from hf_ladder.cli import main
+from tests.support.distilling import (
+    PLAIN,
+    FirstGradient,
+    arguments,
+    assert_gradients_match,
+    distil,
+    expected_gradient,
+    own_text,
+    sharp_model,
+)
+from tests.support.tiny import (
+    DEVICE,
+    log_loss,
+    make_model,
+    make_rows,
+    make_texts,
+    prune,
+    rung_snapshots,
+    same_bits,
+    same_rungs,
+    snapshot,
+)
+
+KINDS = {"per_rung": {"backend": "sparsegpt"}, "shared": {"backend": "magnitude"}}
+
+
+def family(kind="per_rung", model=None, **settings):
+    return prune(sharp_model() if model is None else model, **{"allocation": "uniform"} | KINDS[kind] | settings)
+
+
+def assert_masks_hold(model, masks):
+    for rung, kept in masks.items():
+        model.ladder.select(rung)
+        assert same_bits(model.ladder.masks(), kept)
+        assert not any(model.get_parameter(name).cpu()[~mask].any() for name, mask in kept.items())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3", "mixtral"])
+@pytest.mark.parametrize(
+    ("accumulation", "checkpointing", "everything"), [(1, False, False), (4, True, False), (2, True, True)]
+)
+def test_the_gradient_is_the_papers(architecture, accumulation, checkpointing, everything, tmp_path):
+    teacher, rows, spy = make_model(architecture), make_rows(8), FirstGradient()
+    model = family(model=make_model(architecture))
+    masks = [model.ladder.masks(rung) for rung in model.ladder.sparsities]
+    settings = {"per_device_train_batch_size": 8 // accumulation, "gradient_accumulation_steps": accumulation}
+    settings |= {"activation_checkpointing": checkpointing, "train_embeddings": everything, "max_steps": 1}
+    distil(model, teacher, rows, tmp_path, [spy], values="shared", start="dense", temperature=2, **PLAIN | settings)
+    names = dict(teacher.named_parameters()) if everything else masks[0]
+    assert_gradients_match(spy.gradients, expected_gradient(teacher, teacher, masks, rows, 2), names)
+
+
+def test_a_rung_starts_from_its_own_values(tmp_path):
+    model, rows, spy = family(), make_rows(8), FirstGradient()
+    model.ladder.select(0.3)
+    expected = expected_gradient(model, sharp_model(), [model.ladder.masks()], rows, 1)
+    before = rung_snapshots(model)
+    distil(model, sharp_model(), rows, tmp_path, [spy], sparsities=[0.3], max_steps=1, **PLAIN)
+    assert_gradients_match(spy.gradients, expected, model.ladder.masks())
+    after = rung_snapshots(model)
+    assert same_bits(after[0.6], before[0.6]) and not same_bits(after[0.3], before[0.3])
+
+
+def test_the_papers_recipe_is_a_plain_adamw_loop_on_masks_that_do_not_nest(tmp_path):
+    teacher, row = make_model(), make_rows(1)
+    models = [family(model=make_model(), sparsities=0.3), family("shared", make_model(), sparsities=0.4)]
+    masks = [model.ladder.masks() for model in models]
+    assert any((masks[1][name] & ~masks[0][name]).any() for name in masks[0])
+    settings = LadderDistillationArguments.paper(str(tmp_path), use_cpu=DEVICE == "cpu", save_strategy="no")
+    distiller = LadderDistiller(models, teacher, settings, row)
+    distiller.train()
+    distiller.save_model()
+
+    student = make_model()
+    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-4, weight_decay=0)
+    for _ in range(5):
+        for name, gradient in expected_gradient(student, teacher, masks, row, 2).items():
+            student.get_parameter(name).grad = gradient
+        optimizer.step()
+    for kept, rung in zip(masks, (0.3, 0.4), strict=True):
+        for name, parameter in load_ladder(tmp_path / f"sparsity-{rung}").named_parameters():
+            wanted = student.get_parameter(name).cpu() * kept.get(name, True)
+            torch.testing.assert_close(parameter, wanted, rtol=0, atol=5e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_improves_a_family_of_the_same_kind(kind, dtype, tmp_path):
+    teacher = sharp_model(dtype=dtype)
+    model, (rows, unseen) = family(kind, sharp_model(dtype=dtype)), own_text(teacher, 256).split(128)
+    masks, before = {rung: model.ladder.masks(rung) for rung in (0.3, 0.6)}, log_loss(model, unseen)
+    distiller = distil(model, teacher, rows, tmp_path, max_steps=40, weight_decay=0.1, logging_steps=5)
+    assert log_loss(model, unseen) < before - 0.05
+    assert {"loss_0.6", "eval_loss_0.6", *["loss_0.3"] * (kind == "shared")} <= {
+        key for entry in distiller.state.log_history for key in entry
+    }
+    distiller.save_model()
+    loaded = load_ladder(tmp_path)
+    assert (
+        same_rungs(loaded, model) and loaded.dtype == dtype and loaded.ladder.family.shared_values == (kind == "shared")
+    )
+    assert_masks_hold(loaded, masks)
+    held_out = distiller.eval_dataset.ids
+    assert not (distiller.train_dataset.ids[:, None] == held_out).all(-1).any()
+    for rung in loaded.ladder.report["distillations"][-1]["rungs"]:
+        loaded.ladder.select(rung["sparsity"])
+        assert (
+            rung["before"]
+            >= rung["after"]
+            == pytest.approx(log_loss(copy.deepcopy(loaded).float(), held_out), abs=1e-4)
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_that_only_harms_changes_nothing(kind, tmp_path, caplog):
+    model, teacher = family(kind), sharp_model()
+    before = copy.deepcopy(model)
+    distil(model, teacher, own_text(teacher), tmp_path, learning_rate=3.0)
+    assert same_rungs(model, before) and ("left some rung worse" in caplog.text) == (kind == "shared")
+
+
+def test_shared_values_keep_the_last_state_that_harmed_none(tmp_path):
+    class Spoil(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 21:
+                model.model.layers[0].mlp.down_proj.weight.data *= 30
+
+    teacher, model = sharp_model(), family("shared")
+    settings = {"per_rung_vectors": False, "max_steps": 30, "eval_strategy": "steps", "eval_steps": 10}
+    logs = distil(model, teacher, own_text(teacher, 128), tmp_path, [Spoil()], **settings).state.log_history
+    at_20 = next(entry for entry in logs if entry["step"] == 20 and "eval_loss" in entry)
+    assert [rung["after"] for rung in model.ladder.report["distillations"][0]["rungs"]] == [
+        at_20["eval_loss_0.3"],
+        at_20["eval_loss_0.6"],
+    ]
+
+
+@pytest.mark.parametrize(("kind", "values"), [("shared", "per_rung"), ("per_rung", "shared")])
+def test_the_kind_can_be_changed_and_distilled_again(kind, values, tmp_path):
+    model = family(kind)
+    masks = {rung: model.ladder.masks(rung) for rung in (0.3, 0.6)}
+    for settings in ({"values": values, "keep_best": False}, {}):
+        distil(model, sharp_model(), make_rows(16), tmp_path, **settings)
+        assert model.ladder.family.shared_values == (values == "shared") and model.ladder.family.overrides
+    assert_masks_hold(model, masks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_updates_finer_than_the_dtype_add_up(dtype, tmp_path):
+    narrow = family(model=sharp_model(dtype=dtype), sparsities=0.5)
+    wide, start = copy.deepcopy(narrow).float(), snapshot(narrow)
+    for model in (narrow, wide):
+        distil(
+            model, sharp_model(dtype=dtype), make_rows(8), tmp_path, learning_rate=2e-5, max_steps=30, keep_best=False
+        )
+    ours, exact = (
+        torch.cat([(m.get_parameter(n).float() - start[n]).flatten() for n in m.ladder.masks()]) for m in (narrow, wide)
+    )
+    assert (ours @ exact / (exact @ exact)).item() == pytest.approx(1, abs=0.1)
+
+
+def test_the_models_come_back_as_they_were_lent(tmp_path):
+    model, teacher = family(model=sharp_model("gpt2", torch.bfloat16)), sharp_model("gpt2", torch.bfloat16).train()
+    model.transformer.ln_f.requires_grad_(False)
+
+    def state(each):
+        modules = [({**vars(m), "ladder": None}.keys(), m.training, len(m._forward_hooks)) for m in each.modules()]
+        return modules, each.config.to_dict(), [(p.requires_grad, p.dtype, p.grad) for p in each.parameters()]
+
+    before, weights = (state(model), state(teacher)), snapshot(teacher)
+    distiller = distil(model, teacher, make_rows(16), tmp_path, bf16=True, activation_checkpointing=True)
+    assert (state(model), state(teacher)) == before and same_bits(snapshot(teacher), weights)
+    assert model.transformer.drop.p == 0.1 and not model.is_activation_checkpointing
+    assert distiller.evaluate().keys() >= {"eval_loss_0.3", "eval_loss_0.6"}
+
+
+@pytest.mark.parametrize(("kind", "architecture"), [("shared", "llama"), ("per_rung", "mixtral")])
+def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
+    """Mixtral's checkpoints usually have other names than its parameters."""
+    teacher, start = sharp_model(architecture), family(kind, sharp_model(architecture))
+    start.generation_config.temperature = 0.6  # which transformers refuses to save
+    rows, saves = own_text(teacher), {"save_strategy": "steps", "save_steps": 1, "save_total_limit": None}
+    whole = distil(copy.deepcopy(start), teacher, rows, tmp_path, **saves).model
+    for step in (1, 2, 7, 8, 11):
+        model = copy.deepcopy(start)
+        LadderDistiller(model, teacher, arguments(tmp_path / "again"), rows).train(str(tmp_path / f"checkpoint-{step}"))
+        assert same_rungs(model, whole) and not same_rungs(model, start)
+    with pytest.raises(LadderError, match="different temperature"):
+        LadderDistiller(start, teacher, arguments(tmp_path, temperature=3), rows).train(True)
+    with pytest.raises(LadderError, match="different data"):
+        LadderDistiller(start, teacher, arguments(tmp_path), rows[1:]).train(True)
+
+
+def test_every_source_of_data(tokenizer, tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(make_texts()))
+    stream = datasets.Dataset.from_dict({"text": make_texts()}).to_iterable_dataset()
+    for source in (None, "self", make_texts(), stream, tmp_path / "text.txt"):
+        distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path, seq_len=10), source, None, tokenizer)
+        assert distiller.train_dataset.ids.shape[1] == 10 and len(distiller.eval_dataset) >= 4
+    table = datasets.Dataset.from_dict({"input_ids": make_rows(9, 7).tolist()})
+    distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path), table, make_rows(3, 5, seed=1))
+    assert torch.equal(distiller.train_dataset.ids, make_rows(9, 7)) and distiller.eval_dataset.ids.shape == (3, 5)
+
+
+class Poison(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 9:
+            model.model.norm.weight.data.fill_(torch.nan)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"teacher": lambda: make_model(vocab_size=70)}, "vocabulary of 70"),
+        ({"teacher": lambda: None}, "Name the dense model"),
+        ({"rows": []}, "Too little text"),
+        ({"rows": make_rows(1)}, "No row is left"),
+        ({"rows": datasets.Dataset.from_dict({"input_ids": []})}, "Too little text"),
+        ({"callbacks": [Poison()]}, "not finite at update 10"),
+        ({"sparsities": [0.5]}, "not a rung"),
+        ({"train_embeddings": True}, "needs values='shared'"),
+        ({"temperature": 0}, "above 0"),
+        ({"teacher": lambda: make_model("gpt2"), "start": "dense"}, "needs the base model"),
+    ],
+)
+def test_an_error_leaves_the_family_whole(changes, message, tmp_path):
+    model, settings = family(), {"teacher": sharp_model, "rows": make_rows(16)} | changes
+    before = copy.deepcopy(model)
+    with pytest.raises(LadderError, match=message):
+        distil(model, settings.pop("teacher")(), folder=tmp_path, **settings)
+    assert same_rungs(model, before) and model.ladder.report == before.ladder.report
+
+
+def test_the_command_finds_the_base_model_and_no_namesake(workspace, capsys):
+    assert main("prune base --output family --sparsities 0.3 0.6 --num-samples 4".split()) == 0
+    command = "distill family --output out --data text.txt --max-steps 4 --seq_len 12 --learning-rate 1e-3"
+    assert main(command.split()) == 0
+    assert (
+        "loss before" in capsys.readouterr().out
+        and load_ladder("out").ladder.report["distillations"][0]["updates"] == 4
+    )
+    for flags, message in (("", "already holds a family"), ("--overwrite --nonsense 1", "unrecognized arguments")):
+        assert main(f"{command} {flags}".split()) == 1 and message in capsys.readouterr().err
+    assert main("distill family --output paper --preset paper --data text.txt --seq-len 12 --max-steps 2".split()) == 0
+    assert load_ladder("paper").ladder.report["distillations"][0]["settings"]["temperature"] == 2
+    make_model("qwen3", torch.bfloat16, seed=1).save_pretrained("base")
+    assert main(f"{command} --overwrite".split()) == 1 and "has other weights" in capsys.readouterr().err
+
+
+def test_a_large_vocabulary_is_sampled_without_bending_the_gradient(tmp_path):
+    def build():
+        return sharp_model(vocab_size=9000)
+
+    gradients = []
+    for precision in ("auto", "full"):
+        spy = FirstGradient()
+        distil(
+            family(model=build(), sparsities=0.6),
+            build(),
+            make_rows(8),
+            tmp_path,
+            [spy],
+            max_steps=1,
+            precision=precision,
+            **PLAIN,
+        )
+        gradients.append(torch.cat([gradient.flatten() for gradient in spy.gradients.values()]))
+    assert 0 < (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
+
+
+def test_c4_holds_out_whole_documents(tokenizer, tmp_path, monkeypatch):
+    table = datasets.Dataset.from_dict({"text": make_texts(100, 14)})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: {"train": table.to_iterable_dataset()})
+    distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path, seq_len=10), "c4", None, tokenizer)
+    trained, judged = (
+        set(map(tuple, rows.ids.unfold(1, 5, 1).flatten(0, 1).tolist()))
+        for rows in (distiller.train_dataset, distiller.eval_dataset)
+    )
+    assert trained and judged and not trained & judged
+
+
+def test_the_output_folder(tmp_path):
+    distiller = distil(family(), sharp_model(), make_rows(16), tmp_path, save_strategy="steps", hub_token="hf_secret")
+    distiller.save_state()
+    distiller.save_metrics("train", {"loss": 1.0})
+    distiller.save_model()
+    assert not any(b"hf_secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    spy = FirstGradient()
+    with pytest.raises(LadderError, match="already holds a family"):
+        distil(family(), sharp_model(), make_rows(16), tmp_path, [spy])
+    assert spy.gradients is None
+
+
+def test_the_command_resumes_even_over_an_old_family(workspace, monkeypatch):
+    assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
+    command = (
+        "distill family --output family --overwrite --data text.txt --seq-len 12 --max-steps 6 --save-steps 2".split()
+    )
+    step, updates = LadderDistiller.training_step, []
+
+    def interrupted(self, *args):
+        updates.append(self.state.global_step)
+        if len(updates) == 6:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    monkeypatch.setattr(LadderDistiller, "training_step", interrupted)
+    assert (main(command), main(command)) == (130, 0) and updates == [0, 1, 2, 3, 4, 5, 4, 5]

@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from hf_ladder import LadderError
+from hf_ladder.pruning.backends import Admm, Fisher, Magnitude, SparseGpt, Wanda, make_backend
+from hf_ladder.pruning.backends.admm import Schedule
+from hf_ladder.pruning.backends.cholesky import cholesky, invert_upper
+from hf_ladder.pruning.backends.selection import apportion, drop_lowest
+from tests.support.check_values import INPUTS, WEIGHT
+from tests.support.tiny import BACKENDS
+
+
+def factors_for(backend, inputs, gradients=None):
+    hessian = 2 * inputs.T @ inputs
+    factors = backend.factor_inputs(hessian.diagonal() if backend.input_statistic == "diagonal" else hessian)
+    return factors if gradients is None else factors | backend.factor_outputs((gradients.T @ gradients)[None])
+
+
+@pytest.mark.parametrize(
+    ("backend", "zeros", "error"),
+    [
+        # The references for magnitude and SparseGPT remove one weight too many from each group.
+        (Magnitude(), 49, 203.784),
+        (Wanda(), 48, 197.708),
+        (SparseGpt(group_width=8), 50, 177.664),
+        (Admm(0.1, Schedule(20, 15, ramp=False)), 48, 122.495),
+    ],
+)
+def test_check_values_of_the_reference_programs(backend, zeros, error):
+    weight, mask = backend.prune(WEIGHT, torch.ones(6, 16, dtype=torch.bool), zeros, factors_for(backend, INPUTS))
+    assert (weight == 0).sum() == (~mask).sum() == zeros
+    assert ((weight - WEIGHT) @ INPUTS.T).square().sum() == pytest.approx(error, abs=2e-3)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("seed", range(12))
+def test_counts_are_exact_and_nothing_revives(name, seed):
+    torch.manual_seed(seed)
+    rows, columns, tokens = (int(torch.randint(1, top, ())) for top in (40, 300, 80))
+    weight = torch.randn(rows, columns).round(decimals=seed % 3)  # many ties, and survivors that are zero
+    inputs = torch.randn(tokens, columns) * (torch.rand(columns) > 0.1) * (torch.rand(columns) * 6).exp()
+    backend = make_backend(name)
+    factors = factors_for(backend, inputs, torch.randn(tokens, rows))
+    mask = torch.ones(rows, columns, dtype=torch.bool)
+    while survivors := int(mask.sum()):
+        count = int(torch.randint(survivors // 3, survivors + 1, ()))
+        before = weight.clone(), mask.clone()
+        new_weight, new_mask = backend.prune(weight, mask, count, factors)
+        assert torch.equal(weight, before[0]) and torch.equal(mask, before[1])
+        assert new_mask.sum() == survivors - count
+        assert not (new_mask & ~mask).any() and not new_weight[~new_mask].any()
+        assert new_weight.isfinite().all()
+        if name in ("magnitude", "wanda"):
+            assert torch.equal(new_weight[new_mask], weight[new_mask])
+        weight, mask = new_weight, new_mask
+
+
+def test_sparsegpt_equals_the_column_by_column_algorithm():
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(400, 300) @ torch.randn(300, 300) / 17, torch.randn(10, 300)
+    hessian = 2 * inputs.double().T @ inputs.double()
+    hessian += 0.01 * hessian.diagonal().mean() * torch.eye(300)
+    upper = torch.linalg.cholesky(hessian.inverse(), upper=True)
+    expected, kept = weight.double(), torch.ones(10, 300, dtype=torch.bool)
+    for column in range(300):
+        if column % 128 == 0:
+            group = slice(column, column + 128)
+            scores = (expected[:, group] / upper.diagonal()[group]) ** 2
+            kept[:, group] = scores > scores.median()
+        error = expected[:, column] * ~kept[:, column] / upper[column, column]
+        expected -= torch.outer(error, upper[column])
+
+    got, mask = SparseGpt().prune(weight, torch.ones_like(kept), 1500, factors_for(SparseGpt(), inputs))
+    assert torch.equal(mask, kept)
+    torch.testing.assert_close(got.double(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fisher_does_less_two_sided_damage_than_admm(dtype):
+    torch.manual_seed(0)
+    weight, mask = torch.randn(200, 120), torch.ones(200, 120, dtype=torch.bool)
+    inputs = torch.randn(500, 120) @ torch.randn(120, 120)
+    gradients = torch.randn(500, 40) @ torch.randn(40, 200) + torch.randn(500, 200)
+
+    def damage(backend):
+        change = backend.prune(weight, mask, 12000, factors_for(backend, inputs, gradients))[0] - weight
+        return (gradients @ change @ inputs.T).square().sum()
+
+    assert damage(Fisher(product_dtype=dtype)) < 0.5 * damage(Admm())
+
+
+def test_ties_go_to_the_lower_index():
+    mask = torch.tensor([[True, False, True, True, True]])
+    assert drop_lowest(torch.tensor([[1.0, 0, 2, 1, 1]]), mask, 2).tolist() == [[False, False, True, False, True]]
+
+
+def test_shares_are_proportional_and_add_up():
+    assert apportion(7, torch.tensor([10, 0, 20, 5])).tolist() == [2, 0, 4, 1]
+
+
+def test_cholesky_adds_damping_and_says_so():
+    assert cholesky(torch.eye(3))[1] == 0
+    lower, extra = cholesky(torch.tensor([[1.0, 1.05], [1.05, 1.0]]))
+    torch.testing.assert_close(lower @ lower.T, torch.tensor([[1.1, 1.05], [1.05, 1.1]]))
+    assert extra == pytest.approx(0.1)
+    with pytest.raises(LadderError, match="cannot be factorised"):
+        cholesky(-torch.eye(3))
+
+
+def test_triangular_inverse():
+    torch.manual_seed(0)
+    upper = torch.eye(601) + torch.randn(601, 601).triu(1) / 100
+    torch.testing.assert_close(invert_upper(upper) @ upper, torch.eye(601))

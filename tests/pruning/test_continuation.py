@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, load_ladder
+from tests.support.tiny import block_matrices, divergence, make_model, make_rows, prune, same_bits, snapshot
+
+
+def nests(sparser, denser):
+    return not any((sparser[name] & ~denser[name]).any() for name in denser)
+
+
+@pytest.mark.parametrize("settings", [{}, {"search": "exact", "backend": "sparsegpt"}, {"allocation": "lsa"}])
+def test_a_saved_family_gains_a_sparser_rung(settings, tmp_path):
+    prune(allocation="owl", backend="wanda", exclude_modules=["o_proj"]).ladder.save_pretrained(tmp_path)
+    before = {sparsity: snapshot(load_ladder(tmp_path, sparsity)) for sparsity in (0.3, 0.6)}
+    prune(load_ladder(tmp_path), sparsities=(0.7,), **settings).ladder.save_pretrained(tmp_path, overwrite=True)
+    model = load_ladder(tmp_path)
+    assert model.ladder.sparsities == (0.3, 0.6, 0.7)
+    masks = model.ladder.masks()
+    assert nests(masks, model.ladder.masks(0.6)) and not any("o_proj" in name for name in masks)
+    assert sum(int((~mask).sum()) for mask in masks.values()) == 7 * sum(map(torch.numel, masks.values())) // 10
+    assert [rung["run"] for rung in model.ladder.report["rungs"]] == [0, 0, 1]
+    for sparsity, weights in before.items():
+        model.ladder.select(sparsity)
+        assert same_bits(snapshot(model), weights)
+
+
+def test_going_on_from_a_middle_rung_says_what_it_leaves_out(caplog):
+    model = prune()
+    model.ladder.select(0.3)
+    assert prune(model, sparsities=(0.3, 0.5)).ladder.sparsities == (0.3, 0.5)
+    assert "Rungs [0.6]" in caplog.text
+
+
+def pruned_elsewhere():
+    model = make_model()
+    for weight in block_matrices(model).values():
+        weight.data[:, ::2] = 0
+    return model
+
+
+@pytest.mark.parametrize("settings", [{}, {"allocation": "uniform", "backend": "sparsegpt"}])
+def test_another_tools_zeros_are_kept(settings):
+    model = pruned_elsewhere()
+    theirs, weights = {name: weight.cpu() != 0 for name, weight in block_matrices(model).items()}, snapshot(model)
+    prune(model, sparsities=(0.5, 0.7), **settings)
+    assert same_bits(model.ladder.masks(0.5), theirs) and nests(model.ladder.masks(0.7), theirs)
+    model.ladder.select(0.5)
+    assert same_bits(snapshot(model), weights)
+
+
+def test_a_dense_model_pulls_the_result_towards_itself():
+    dense, config, rows = make_model(), LadderPruningConfig(sparsities=(0.6,)), make_rows(64, 24)
+    guided = apply_ladder(pruned_elsewhere(), config, rows, dense_model=dense)
+    assert divergence(dense, guided, rows) < divergence(dense, apply_ladder(pruned_elsewhere(), config, rows), rows)
+    assert same_bits(snapshot(dense), snapshot(make_model()))
+
+
+def test_trained_weights_start_a_new_family():
+    model = prune()
+    model.model.layers[0].mlp.up_proj.weight.data *= 2
+    zeros = model.ladder.masks()
+    assert prune(model, sparsities=(0.7,)).ladder.sparsities == (0.7,)
+    assert nests(model.ladder.masks(), zeros)
+
+
+def test_pruning_cannot_go_back():
+    with pytest.raises(LadderError, match="zero already"):
+        prune(pruned_elsewhere(), sparsities=(0.4, 0.7))
+    with pytest.raises(LadderError, match=r"stands on rung 0\.6"):
+        prune(prune(), sparsities=(0.5, 0.7))
+    with pytest.raises(LadderError, match="own targets"):
+        prune(prune(), sparsities=(0.7,), target_modules=["up_proj"])
+    with pytest.raises(LadderError, match="vocabulary"):
+        apply_ladder(pruned_elsewhere(), None, make_rows(), dense_model=make_model(vocab_size=80))

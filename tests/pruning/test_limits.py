@@ -1,0 +1,165 @@
+"""Offloaded models, the memory estimate, and hard numerics."""
+
+import copy
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+from benchmarks.shapes import SHAPES
+from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
+from hf_ladder.cli import main
+from hf_ladder.models import modes as borrowing
+from hf_ladder.pruning.cost import estimate as planning
+from hf_ladder.pruning.cost.memory import peak_memory
+from tests.support.tiny import (
+    BACKENDS,
+    DEVICE,
+    block_matrices,
+    make_model,
+    make_rows,
+    prune,
+    same_bits,
+    same_rungs,
+    snapshot,
+)
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("qwen3", torch.float32), ("gpt2", torch.bfloat16)])
+def test_a_model_offloaded_to_the_cpu(architecture, dtype, tmp_path):
+    offloaded = accelerate.cpu_offload(make_model(architecture, dtype).cpu(), torch.device(DEVICE))
+    expected, rows = prune(make_model(architecture, dtype)), make_rows().to(DEVICE)
+    prune(offloaded)
+    assert all(parameter.is_meta for parameter in offloaded.parameters())
+    for model in (offloaded, expected):
+        model.ladder.select(0.3)
+    assert torch.equal(offloaded(rows).logits, expected(rows).logits)
+    offloaded.ladder.save_pretrained(tmp_path / "family")
+    assert same_rungs(load_ladder(tmp_path / "family"), expected)
+    offloaded.ladder.export(tmp_path / "plain")
+    assert same_bits(
+        snapshot(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")), snapshot(expected)
+    )
+
+
+def test_a_model_with_a_device_maps_hooks():
+    model = make_model()
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers", "model.norm", "lm_head"), DEVICE)
+    accelerate.dispatch_model(model, places, force_hooks=True)
+    assert same_rungs(prune(model), prune())
+
+
+def test_disk_offload_is_refused(tmp_path):
+    with pytest.raises(LadderError, match="offloaded to disk"):
+        prune(accelerate.disk_offload(make_model(), tmp_path, torch.device(DEVICE)))
+
+
+def skeleton(size):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(SHAPES[size])
+
+
+def test_the_estimate_for_8b_fits_the_promised_cards():
+    model = skeleton("8B")
+    assert (
+        model.num_parameters() * 2 < estimate_pruning(model, offload="cpu", device="cuda").memory["cuda"] < 24 * 2**30
+    )
+    assert estimate_pruning(model, device="cuda").memory["cuda"] < 72e9
+
+
+def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
+    from hf_ladder.pruning.allocation import fast
+
+    held, probe = [], fast.probe
+
+    def measure(state, *args):
+        held.append(
+            {
+                name: sum(t.nbytes for each in store.values() for t in each.values())
+                for name, store in state.stores.items()
+            }
+        )
+        return probe(state, *args)
+
+    monkeypatch.setattr(fast, "probe", measure)
+    model = make_model(hidden_size=64, intermediate_size=160, head_dim=32)
+    parts = peak_memory(estimate_pruning(model, None, make_rows())._job)[model.device]
+    prune(model, sparsities=0.1)
+    assert parts["candidates"] == held[0]["candidates"]
+    assert parts["statistics"] == pytest.approx(sum(held[0][name] for name in ("inputs", "outputs", "fisher")), rel=0.1)
+
+
+def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monkeypatch, capsys):
+    SHAPES["1.1B"].save_pretrained("large")
+    monkeypatch.setattr(planning, "_capacity", lambda device: 11 * 10**9)
+    assert main("prune large --output out --device cpu".split()) == 1
+    assert "It would fit with LadderPruner(offload=DIR)" in capsys.readouterr().err
+    assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0
+    assert "roughly" in capsys.readouterr().out and not (workspace / "out").exists()
+    monkeypatch.setattr(planning, "_capacity", lambda device: 1000)
+    with pytest.raises(LadderError, match="No setting would fit"):
+        prune()
+    assert LadderPruner(check_memory=False).prune(make_model(), make_rows()).ladder.sparsity == 0.9
+
+
+def dead_channels(model):
+    model.model.layers[0].input_layernorm.weight.data[:5] = 0
+    model.model.layers[1].post_attention_layernorm.weight.data[:] = 0
+
+
+def outliers(model):
+    model.model.layers[0].post_attention_layernorm.weight.data[3] = 1e4
+    model.model.layers[1].self_attn.v_proj.weight.data[0, 0] = 1e4
+
+
+def overflow(model):
+    for matrix in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
+        matrix.weight.data *= 3000
+    assert not model(make_rows().to(model.device)).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("trouble", [dead_channels, outliers, overflow])
+def test_hard_numerics_give_finite_weights(backend, trouble):
+    model = make_model(dtype=torch.float16)
+    trouble(model)
+    prune(model, make_rows(2, 4), backend=backend)
+    assert all(matrix.isfinite().all() for matrix in block_matrices(model).values())
+    assert sum(int((~mask).sum()) for mask in model.ladder.masks().values()) == 2304
+
+
+def test_float16_targets_that_stay_narrow_as_on_a_gpu(monkeypatch):
+    """Everything else is widened, so generation too must get the targets converted."""
+    for module in (borrowing, "hf_ladder.pruning.pruner"):
+        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.is_worked_on_a_copy", lambda target: False)
+    model = make_model(dtype=torch.float16)
+    overflow(model)
+    seen = []
+    config = LadderPruningConfig(sparsities=0.6, num_samples=4, seq_len=8)
+    LadderPruner(config, callbacks=[lambda _: seen.append(model.model.layers[0].mlp.up_proj.weight.dtype)]).prune(model)
+    assert set(seen) == {torch.float16} and all(
+        p.isfinite().all() and p.dtype == torch.float16 for p in model.parameters()
+    )
+
+
+def test_extra_damping_is_recorded(monkeypatch):
+    factorise, calls = torch.linalg.cholesky_ex, []
+
+    def fail_first(matrix):
+        calls.append(1)
+        return factorise(-matrix if len(calls) == 1 else matrix)
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", fail_first)
+    assert list(prune(backend="sparsegpt").ladder.report["runs"][0]["extra_damping"].values()) == [0.01]
+
+
+def test_nan_names_the_first_module_affected():
+    model = make_model()
+    model.model.rotary_emb.inv_freq[0] = torch.nan
+    with pytest.raises(LadderError, match=r"output of model\.rotary_emb holds NaN"):
+        prune(model)
+    model = make_model()
+    model.model.layers[1].mlp.act_fn = torch.nn.Threshold(0, torch.nan)
+    with pytest.raises(LadderError, match=r"output of model\.layers\.1\.mlp\.act_fn holds NaN"):
+        prune(copy.deepcopy(model))

@@ -1,0 +1,115 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, load_ladder
+from hf_ladder.cli import main
+from hf_ladder.pruning import checkpoint
+from tests.support.tiny import make_model, make_rows, same_bits, snapshot
+
+
+def run(folder, model=None, rows=None, stop_after=None, **settings):
+    """Returns the model, and the number of events that the run took."""
+    events = []
+
+    def count(progress):
+        events.append(progress)
+        if len(events) == stop_after:
+            raise KeyboardInterrupt
+
+    config = LadderPruningConfig(**{"sparsities": (0.3, 0.6)} | settings)
+    pruner = LadderPruner(config, callbacks=[count], checkpoint_dir=folder)
+    return pruner.prune(model or make_model(), make_rows() if rows is None else rows), len(events)
+
+
+def assert_same_family(first, second):
+    for model in (first, second):
+        model.ladder.report["runs"][-1]["seconds"] = None
+    assert json.dumps(first.ladder.report) == json.dumps(second.ladder.report)
+    for sparsity in first.ladder.sparsities:
+        first.ladder.select(sparsity)
+        second.ladder.select(sparsity)
+        assert same_bits(snapshot(first), snapshot(second)) and same_bits(first.ladder.masks(), second.ladder.masks())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {}),
+        (torch.float32, {"search": "exact", "step_fraction": 0.5}),
+        (torch.float16, {"allocation": "lsa"}),
+    ],
+)
+def test_a_run_broken_at_any_step_ends_as_an_unbroken_one(dtype, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint.Checkpoint, "is_due", True)
+    expected, events = run(None, make_model("gpt2", dtype), **settings)
+    for stop_after in range(2, events + 1, 1 + events // 12):
+        model = make_model("gpt2", dtype)
+        with pytest.raises(KeyboardInterrupt):
+            run(tmp_path / str(stop_after), model, stop_after=stop_after, **settings)
+        resumed, events_left = run(tmp_path / str(stop_after), model, **settings)
+        assert_same_family(resumed, expected)
+        assert events_left <= events - stop_after + 3
+        assert len(list((tmp_path / str(stop_after)).glob("state-*"))) == 1
+
+
+def test_another_run_is_refused(tmp_path):
+    run(tmp_path)
+    others = {"seed": {"seed": 1}, "model": {"model": make_model(seed=1)}, "calibration_set": {"rows": make_rows(5)}}
+    for name, other in others.items():
+        with pytest.raises(LadderError, match=f"different {name}"):
+            run(tmp_path, **other)
+    with pytest.raises(LadderError, match="nor a checkpoint"):
+        run(tmp_path / "rung-0.3")
+
+
+def test_a_full_disk_does_not_end_the_run(tmp_path, monkeypatch, caplog):
+    def full(*args):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(checkpoint, "write_shards", full)
+    assert_same_family(run(tmp_path)[0], run(None)[0])
+    assert "No space left" in caplog.text
+
+
+def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog):
+    make_model().save_pretrained(tmp_path / "base")
+    command = ["prune", str(tmp_path / "base"), "--sparsities", "0.3", "0.6", "--num-samples", "4", "--device", "cpu"]
+    command.append("--output")
+    killed_in_second_rung = (
+        "import os, sys, torch, hf_ladder.cli, hf_ladder.pruning.climb\n"
+        "torch.set_num_threads(1)\n"
+        "hf_ladder.pruning.climb.Reporter.notify = lambda at, *args: at.sparsity > 0.4 and os.kill(os.getpid(), 9)\n"
+        "hf_ladder.cli.main(sys.argv[1:])"
+    )
+    arguments = [sys.executable, "-c", killed_in_second_rung, *command, str(tmp_path / "broken")]
+    assert subprocess.run(arguments, cwd=request.config.rootpath).returncode == -signal.SIGKILL
+    assert main([*command, str(tmp_path / "broken")]) == main([*command, str(tmp_path / "whole")]) == 0
+    assert caplog.text.count("Resuming") == 1 and not list((tmp_path / "broken").glob(".*/"))
+    assert_same_family(load_ladder(tmp_path / "broken"), load_ladder(tmp_path / "whole"))
+
+
+def test_the_same_weights_in_another_model_are_refused(tmp_path):
+    run(tmp_path)
+    with pytest.raises(LadderError, match="different model"):
+        run(tmp_path, make_model(hidden_act="relu"))
+
+
+def test_batches_may_shrink_and_leftovers_are_swept(tmp_path):
+    run(tmp_path)
+    (tmp_path / "state-9").mkdir()
+    assert run(tmp_path, batch_size=1)[1] == 1 and not (tmp_path / "state-9").exists()
+
+
+@pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "checkpoint.json"])
+def test_a_damaged_checkpoint_is_refused(pattern, tmp_path):
+    run(tmp_path)
+    path = next(tmp_path.glob(pattern))
+    path.write_bytes(path.read_bytes()[:-20] + bytes(20))
+    with pytest.raises(LadderError, match="damaged"):
+        run(tmp_path)
