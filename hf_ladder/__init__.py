@@ -6,21 +6,22 @@ from typing import TYPE_CHECKING, Any
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation import METRIC_PATH
+from hf_ladder.utils.version import __version__
 
 if TYPE_CHECKING:
     from hf_ladder.distillation.arguments import LadderDistillationArguments
     from hf_ladder.distillation.distiller import LadderDistiller
     from hf_ladder.evaluation.criteria import MetricCriterion, TaskCriterion
     from hf_ladder.evaluation.quality import Evaluation, evaluate_ladder
-    from hf_ladder.evaluation.scoring import label_log_probabilities
     from hf_ladder.evaluation.speed import bench_ladder
     from hf_ladder.finetuning import LadderCallback
     from hf_ladder.ladder import Ladder
     from hf_ladder.loading.rungs import load_ladder
+    from hf_ladder.losses.scores import label_log_probabilities
     from hf_ladder.pruning.cost.estimate import estimate_pruning
     from hf_ladder.pruning.pruner import LadderPruner, apply_ladder
 
-__version__ = "0.3.0"
+
 __all__ = [
     "METRIC_PATH",
     "Evaluation",
@@ -33,6 +34,7 @@ __all__ = [
     "LadderPruningConfig",
     "MetricCriterion",
     "TaskCriterion",
+    "__version__",
     "apply_ladder",
     "bench_ladder",
     "estimate_pruning",
@@ -55,7 +57,7 @@ _LAZY = {
     "bench_ladder": "evaluation.speed",
     "estimate_pruning": "pruning.cost.estimate",
     "evaluate_ladder": "evaluation.quality",
-    "label_log_probabilities": "evaluation.scoring",
+    "label_log_probabilities": "losses.scores",
     "load_ladder": "loading.rungs",
 }
 
@@ -63,4 +65,4 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

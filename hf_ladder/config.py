@@ -9,14 +9,35 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hf_ladder.errors import LadderError
 from hf_ladder.sparsity import parse_sparsities
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 CONFIG_FILE = "ladder_config.json"
 CALLABLE_PREFIX = "callable:"
 MAX_RUNGS = 100
+
+
+#: Each name, and where its class is. They are imported when a run starts, so that `--help` needs no torch.
+BACKENDS = {
+    "fisher": "hf_ladder.pruning.backends.fisher:Fisher",
+    "admm": "hf_ladder.pruning.backends.admm:Admm",
+    "sparsegpt": "hf_ladder.pruning.backends.sparsegpt:SparseGpt",
+    "wanda": "hf_ladder.pruning.backends.wanda:Wanda",
+    "magnitude": "hf_ladder.pruning.backends.magnitude:Magnitude",
+}
+#: Likewise. Each is called with the run's state, and gives an `Allocation`.
+ALLOCATIONS = {
+    "ladder": "hf_ladder.pruning.allocation:ladder_search",
+    "uniform": "hf_ladder.pruning.allocation.baselines.fixed:Uniform",
+    "owl": "hf_ladder.pruning.allocation.baselines.owl:Owl",
+    "dsa": "hf_ladder.pruning.allocation.baselines.dsa:Dsa",
+    "lsa": "hf_ladder.pruning.allocation.baselines.lsa:Lsa",
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -34,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def flag_field(default: Any, help: str, **flag: Any) -> Any:
+def flag_field(default: object, help: str, **flag: object) -> Any:
     """A field, with what `argparse` needs to make a flag of it."""
     return field(default=default, metadata={"help": help, **flag})
 
@@ -46,20 +67,14 @@ class LadderPruningConfig:
     sparsities: Sequence[float] = flag_field(
         (0.3, 0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+"
     )
-    allocation: str = flag_field(
-        "ladder", "how sparsity is shared among matrices", choices=("ladder", "uniform", "owl", "dsa", "lsa")
-    )
+    allocation: str = flag_field("ladder", "how sparsity is shared among matrices", choices=ALLOCATIONS)
     search: str = flag_field(
         "fast",
         "for the ladder allocation: estimate each step's damage, or measure it",
         choices=("fast", "exact"),
     )
-    backend: str = flag_field(
-        "fisher",
-        "the rule that prunes one matrix",
-        choices=("fisher", "admm", "sparsegpt", "wanda", "magnitude"),
-    )
-    criterion: str | Callable[[Any], float] = flag_field(
+    backend: str = flag_field("fisher", "the rule that prunes one matrix", choices=BACKENDS)
+    criterion: str | Callable[["PreTrainedModel"], float] = flag_field(
         "kl", "the damage that the search keeps low", choices=("kl", "perplexity")
     )
     greater_is_better: bool = False
@@ -70,8 +85,10 @@ class LadderPruningConfig:
         type=float,
     )
     min_step: int = flag_field(1, "the fewest weights that a candidate removes", type=int)
-    repair_passes: int = flag_field(
-        2, "with fast search and fisher, the most passes of gradient steps that repair a rung; 0 for none", type=int
+    repair_passes: int | None = flag_field(
+        None,
+        "with fisher, the most passes of gradient steps that repair a rung (2 with fast search, and else 0)",
+        type=int,
     )
     calibration: str = flag_field("self", "self, c4, wikitext2, a local file or a Hub data set id")
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
@@ -95,7 +112,7 @@ class LadderPruningConfig:
     )
     exclude_modules: str | Sequence[str] | None = flag_field(None, "name endings of modules to spare", nargs="+")
 
-    def __new__(cls, **options: Any) -> Self:
+    def __new__(cls, **options: object) -> Self:
         known = [option.name for option in dataclasses.fields(cls)]
         for name in options.keys() - known:
             close = difflib.get_close_matches(name, known, 1)
@@ -137,21 +154,29 @@ class LadderPruningConfig:
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **overrides: Any) -> Self:
         """Read a JSON file, or the settings in a folder or Hub repo. Takes the Hub's download keywords too."""
-        from hf_ladder.utils.hub_source import Source
+        from hf_ladder.utils.hub_source import Source, without_download_options
 
-        location = Source(source, overrides)
-        path = Path(source) if Path(source).is_file() else location.fetch(CONFIG_FILE)
+        path = Path(source) if Path(source).is_file() else Source(source, **overrides).fetch(CONFIG_FILE)
         try:
             settings = dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise LadderError(f"{path} is not a JSON object of settings: {error}") from None
         if "remixed_rows" in settings:  # as format 1's families have it
             settings["seeded_rows"] = settings.pop("remixed_rows")
-        return cls(**settings | overrides)
+        if unknown := settings.keys() - {option.name for option in dataclasses.fields(cls)}:
+            raise LadderError(
+                f"{path} has the setting {min(unknown)!r}, which this hf-ladder does not know. Check its spelling, or "
+                "upgrade if a newer version wrote the file."
+            )
+        return cls(**settings | without_download_options(overrides))
 
     @property
     def uses_fast_search(self) -> bool:
         return self.allocation == "ladder" and self.search == "fast"
+
+    @property
+    def uses_exact_search(self) -> bool:
+        return self.allocation == "ladder" and self.search == "exact"
 
     @property
     def covers_all_text(self) -> bool:
@@ -165,7 +190,7 @@ class LadderPruningConfig:
 
     def _check_choices(self) -> None:
         if callable(self.criterion):
-            if (self.allocation, self.search) != ("ladder", "exact"):
+            if not self.uses_exact_search:
                 raise LadderError("A callable criterion needs allocation='ladder' and search='exact'.")
             self.greater_is_better = getattr(self.criterion, "greater_is_better", self.greater_is_better)
         elif str(self.criterion).startswith(CALLABLE_PREFIX):

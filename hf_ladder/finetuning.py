@@ -8,20 +8,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from hf_ladder.config import LadderPruningConfig
+from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
-from hf_ladder.ladder import Ladder
-from hf_ladder.models.checks import check_dense_runtime
+from hf_ladder.family.report import pruned_in_training
 from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from hf_ladder.pruning.pruner import LadderPruner
+from hf_ladder.runtime.attachment import attached, require_dense_runtime
 from hf_ladder.sparsity import parse_sparsity
 from hf_ladder.utils.bits import pack, unpack
 
@@ -43,7 +50,7 @@ class LadderCallback(TrainerCallback):
         self,
         schedule: Mapping[int, float] | Sequence[int] | None = None,
         config: LadderPruningConfig | None = None,
-        calibration_data: Any = None,
+        calibration_data: DataSource | None = None,
     ) -> None:
         if schedule is not None and not isinstance(schedule, Mapping):
             if config is None or not isinstance(schedule, Sequence) or len(set(schedule)) != len(config.sparsities):
@@ -61,9 +68,16 @@ class LadderCallback(TrainerCallback):
         self._hooks = ExitStack()
         self._is_training: Callable[[], bool] = lambda: False
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **kwargs: object,
+    ) -> None:
         check_strategy(AcceleratorState())
-        check_dense_runtime(model)
+        require_dense_runtime(model)
         self._schedule = self._checked_schedule(args, state, model)
         self._masks = {}
         self._is_training = partial(_is_inside_train, threading.get_ident(), state)
@@ -76,11 +90,25 @@ class LadderCallback(TrainerCallback):
         elif passed or self._config is None or hasattr(model, "ladder"):
             self._stand_on(model, passed[-1] if passed else model.ladder.sparsity, state.global_step)
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **kwargs: object,
+    ) -> None:
         # Masking the gradients is not enough: momentum outlives a climb, and some optimisers mix weights.
         self._zero_masked(model)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_step_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **kwargs: object,
+    ) -> None:
         if (sparsity := self._schedule.get(state.global_step)) is not None:
             if self._config is None:
                 self._climb(model, sparsity)
@@ -88,19 +116,30 @@ class LadderCallback(TrainerCallback):
                 self._prune(model, sparsity, kwargs.get("processing_class"))
         self.on_epoch_end(args, state, control, model)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **kwargs: object,
+    ) -> None:
         if control.should_save and self._config is not None:
             self._lift_survivors(model)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         self._hooks.close()
 
-    def _checked_schedule(self, args: Any, state: Any, model: Any) -> dict[int, float]:
+    def _checked_schedule(
+        self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel
+    ) -> dict[int, float]:
         schedule = self._given
         if self._config is None:
             if not hasattr(model, "ladder"):
                 raise LadderError("The model has no family: use apply_ladder or load_ladder, or give a config=.")
-            schedule = {step: model.ladder.family.find(sparsity) for step, sparsity in schedule.items()}
+            schedule = {step: attached(model).family.find(sparsity) for step, sparsity in schedule.items()}
             if (
                 state.global_step == 0
                 and 0 not in schedule
@@ -124,21 +163,23 @@ class LadderCallback(TrainerCallback):
             raise LadderError("load_best_model_at_end would bring back a denser rung: turn it off while climbing.")
         return schedule
 
-    def _climb(self, model: Any, sparsity: float) -> None:
+    def _climb(self, model: PreTrainedModel, sparsity: float) -> None:
         """The new rung's values, plus what training has changed so far."""
-        ladder: Ladder = model.ladder
-        parameters = parameters_at_rest(model)
-        for name in ladder.family.names if sparsity != ladder.sparsity else ():
-            weight = whole(parameters[name])
-            old, new = (ladder.family.tensor(rung, name, weight.device) for rung in (ladder.sparsity, sparsity))
-            assign(parameters[name], weight.float().sub(old.to(weight.dtype)).add_(new))
+        family, current = attached(model).family, model.ladder.sparsity
+        if sparsity != current:
+            parameters = parameters_at_rest(model)
+            for name in family.names:
+                weight = whole(parameters[name])
+                old = family.tensor(current, name, weight.device).to(weight.dtype)
+                new = family.tensor(sparsity, name, weight.device)
+                assign(parameters[name], weight.float().sub(old).add_(new))
         self._stand_on(model, sparsity)
 
-    def _prune(self, model: Any, sparsity: float, tokenizer: Any) -> None:
+    def _prune(self, model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase | None) -> None:
         assert self._config is not None
         self._lift_survivors(model)
         self._hooks.close()
-        earlier = vars(model).get("ladder")
+        earlier = attached(model) if hasattr(model, "ladder") else None
         if earlier is not None and earlier.changed_tensor():
             del model.ladder  # its rungs belong to other weights now
         if not hasattr(model, "ladder") or model.ladder.sparsity != sparsity:
@@ -147,20 +188,21 @@ class LadderCallback(TrainerCallback):
                 pruner.prune(
                     model, self._calibration_data, getattr(tokenizer, "tokenizer", tokenizer), dense_model=False
                 )
-        if earlier is not None:
-            model.ladder.report["model"], model.ladder.original = earlier.report["model"], earlier.original
-        model.ladder.report["fine_tuned"] = True
+        attachment = attached(model)
+        base = earlier or attachment
+        attachment.report = pruned_in_training(attachment.report, base.report["model"])
+        attachment.original = base.original
         self._stand_on(model, sparsity)
 
-    def _stand_on(self, model: Any, sparsity: float, resumed_at: int = 0) -> None:
-        ladder: Ladder = model.ladder
+    def _stand_on(self, model: PreTrainedModel, sparsity: float, resumed_at: int = 0) -> None:
+        attachment = attached(model)
         parameters = parameters_at_rest(model)
         self._hooks.close()
-        for name in ladder.family.shapes:
+        for name in attachment.family.shapes:
             if name not in parameters:
                 raise LadderError(f"The model in training has no parameter {name}, so its zeros cannot be kept.")
             parameter = parameters[name]
-            mask = ladder.family.mask(sparsity, name, local(parameter).device)
+            mask = attachment.family.mask(sparsity, name, local(parameter).device)
             if resumed_at and whole(parameter).masked_select(~mask).any():
                 raise LadderError(
                     f"The checkpoint does not have the zeros of rung {sparsity}: load the rung that it was trained on."
@@ -169,7 +211,7 @@ class LadderCallback(TrainerCallback):
             if parameter.requires_grad and type(parameter) is nn.Parameter:
                 # So that masked weights count for nothing in clipping or in the optimiser's state.
                 self._hooks.enter_context(parameter.register_hook(partial(self._masked, name)))
-        ladder.note_rung(sparsity)
+        attachment.sparsity = sparsity
         self._zero_masked(model, frozen_too=True)
 
     def _masked(self, name: str, tensor: Tensor) -> Tensor:
@@ -178,14 +220,14 @@ class LadderCallback(TrainerCallback):
             return tensor
         return tensor.masked_fill(~unpack(self._masks[name], tensor.shape), 0)
 
-    def _zero_masked(self, model: Any, frozen_too: bool = False) -> None:
+    def _zero_masked(self, model: PreTrainedModel, frozen_too: bool = False) -> None:
         parameters = parameters_at_rest(model)
         for name, bits in self._masks.items():
             if frozen_too or parameters[name].requires_grad:
                 weight = local(parameters[name])
                 weight.masked_fill_(~unpack(bits, weight.shape), 0)
 
-    def _lift_survivors(self, model: Any) -> None:
+    def _lift_survivors(self, model: PreTrainedModel) -> None:
         """The zeros are all that a checkpoint tells of the mask, so no survivor may happen to be zero."""
         parameters = parameters_at_rest(model)
         for name, bits in self._masks.items():
@@ -193,7 +235,7 @@ class LadderCallback(TrainerCallback):
             weight.masked_fill_(unpack(bits, weight.shape) & (weight == 0), torch.finfo(weight.dtype).tiny)
 
 
-def _is_inside_train(thread: int, state: Any) -> bool:
+def _is_inside_train(thread: int, state: TrainerState) -> bool:
     """Whether the thread is still in the `train` call that has this `state`. A GPU's backward pass has its own."""
     frame = sys._current_frames().get(thread)
     while frame is not None:

@@ -1,9 +1,8 @@
 """Sparsities as users write them, and the exact counts that they stand for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any
 
 from hf_ladder.errors import LadderError
 
@@ -24,21 +23,30 @@ def parse_sparsity(value: object) -> float:
     return min(float(round(share, _DIGITS)), 1 - 10**-_DIGITS)
 
 
-def parse_sparsities(given: Any) -> list[float]:
+def parse_sparsities(given: object) -> list[float]:
     """One sparsity, or any collection of them, in rising order."""
     # NumPy prints a float32 0.7 as 0.7, where Python's float would give 0.699999988.
     given = given.numpy() if hasattr(given, "numpy") else given
-    is_one = isinstance(given, str) or not hasattr(given, "__iter__") or getattr(given, "ndim", 1) == 0
-    return sorted({parse_sparsity(value) for value in ([given] if is_one else given)})
+    if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        return [parse_sparsity(given)]
+    return sorted({parse_sparsity(value) for value in given})
+
+
+def matching_rung(sparsity: float, rungs: Sequence[float]) -> float | None:
+    """The rung that is meant, even if a family holds it as 0.30000000000000004."""
+    return next((rung for rung in rungs if math.isclose(rung, sparsity, abs_tol=1e-12)), None)
 
 
 def find_rung(sparsity: object, rungs: Sequence[float]) -> float:
-    """The rung that is meant, even if a family holds it as 0.30000000000000004."""
-    wanted = parse_sparsity(sparsity)
-    for rung in rungs:
-        if math.isclose(rung, wanted, abs_tol=1e-12):
-            return rung
-    raise LadderError(f"{sparsity} is not a rung of this family. Its rungs are {list(rungs)}.")
+    if (rung := matching_rung(parse_sparsity(sparsity), rungs)) is None:
+        raise LadderError(f"{sparsity} is not a rung of this family. Its rungs are {list(rungs)}.")
+    return rung
+
+
+def find_rungs(sparsities: object, rungs: Sequence[float]) -> list[float]:
+    """The rungs that a user names, in order. By default, all."""
+    wanted = [] if sparsities is None else parse_sparsities(sparsities)
+    return sorted({find_rung(sparsity, rungs) for sparsity in wanted or rungs})
 
 
 def share_of(fraction: float, total: int) -> Fraction:

@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -10,7 +11,7 @@ from huggingface_hub.utils import _http
 
 from hf_ladder.publishing import card
 from tests.support.stand_in_hub import TOKEN, Hub
-from tests.support.tiny import make_model, make_texts, make_tokenizer
+from tests.support.tiny import make_model, make_texts, make_tokenizer, run
 
 transformers.logging.disable_progress_bar()
 # Tiny tensors gain nothing from threads, and lose much when the cores are shared.
@@ -24,7 +25,7 @@ def tokenizer():
 
 @pytest.fixture(autouse=True)
 def cards_without_plots(request, monkeypatch):
-    """Drawing takes far longer than all the rest of a tiny family's save."""
+    """Drawing takes far longer than all the rest of a tiny saved_family's save."""
     if "plots" not in request.keywords:
         monkeypatch.setattr(card, "write_plots", lambda *args: [])
 
@@ -58,3 +59,11 @@ def hub(tmp_path, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def saved_family(workspace):
+    assert run("prune base --output family --sparsities 0.3 0.6 --allocation uniform --num-samples 4") == 0
+    Path("other").mkdir()
+    Path("other/text.txt").write_text("\n".join(make_texts(seed=1)))
+    return Path("family")

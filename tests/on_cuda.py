@@ -7,13 +7,12 @@ from accelerate import dispatch_model
 
 from hf_ladder import LadderDistiller, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
-from tests.data.test_generated import chat_tokenizer, exchanges
 from tests.support.distilling import arguments, distil
-from tests.support.tiny import make_model, make_rows, prune, same_rungs
+from tests.support.rows import chat_tokenizer, exchanges
+from tests.support.tiny import QUICK, make_model, make_rows, prune, same_rungs
 
 assert torch.cuda.device_count() >= 2
 
-QUICK = {"allocation": "uniform", "backend": "magnitude"}
 BLOCKS = {"model.layers.0": 0, "model.layers.1": 1, "model.norm": 1, "model.rotary_emb": 0}
 MAPS = {
     "two GPUs": BLOCKS | {"model.embed_tokens": 0, "lm_head": 1},

@@ -58,3 +58,9 @@ def test_a_saved_callable_must_be_given_again(tmp_path):
 def test_bad_settings(settings, message):
     with pytest.raises(LadderError, match=message):
         LadderPruningConfig(**settings)
+
+
+def test_settings_from_a_newer_version_say_to_upgrade(tmp_path):
+    (tmp_path / "ladder_config.json").write_text('{"new_idea": 1}')
+    with pytest.raises(LadderError, match=r"'new_idea'.*upgrade"):
+        LadderPruningConfig.from_pretrained(tmp_path)

@@ -39,7 +39,8 @@ def test_distill(example):
 def test_fine_tune(example):
     example("fine_tune.py pruned text.txt family 4")
     ladder = load_ladder("family").ladder
-    assert ladder.sparsities == (0.6,) and ladder.report["fine_tuned"]
+    assert ladder.sparsities == (0.6,)
+    assert ladder.report["fine_tuned"]
 
 
 def test_score(example):
@@ -48,7 +49,8 @@ def test_score(example):
 
 
 def test_publish(example, hub):
-    assert "/me/family/commit/" in example("publish.py pruned me/family") and hub.repos["me/family"]["private"]
+    assert "/me/family/commit/" in example("publish.py pruned me/family")
+    assert hub.repos["me/family"]["private"]
 
 
 def test_paper(example):
@@ -56,5 +58,6 @@ def test_paper(example):
     example(f"paper.py out --models base --methods ladder owl {small}")
     for method in ("ladder", "owl"):
         before, after = (json.loads(Path(f"out/base/{method}/{when}.json").read_text()) for when in ("before", "after"))
-        assert [row["sparsity"] for row in after["losses"]] == [0, 0.1, 0.2] and before != after
+        assert [row["sparsity"] for row in after["losses"]] == [0, 0.1, 0.2]
+        assert before != after
     assert not example(f"paper.py out --models base --methods ladder owl {small}")

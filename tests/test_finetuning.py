@@ -1,4 +1,6 @@
+import json
 import math
+from pathlib import Path
 
 import datasets
 import peft
@@ -8,7 +10,20 @@ import transformers
 import trl
 
 from hf_ladder import LadderCallback, LadderError, LadderPruningConfig, load_ladder
-from tests.support.tiny import DEVICE, block_matrices, make_model, make_rows, make_texts, prune, same_bits, snapshot
+from hf_ladder.runtime.attachment import attached
+from tests.support.distilling import own_text
+from tests.support.tiny import (
+    DEVICE,
+    QUICK,
+    block_matrices,
+    make_model,
+    make_rows,
+    make_texts,
+    prune,
+    same_bits,
+    same_rungs,
+    snapshot,
+)
 
 DATA = [{"input_ids": row, "labels": row} for row in make_rows(16)]
 SETTINGS = {"max_steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1, "save_steps": 1, "disable_tqdm": True}
@@ -33,7 +48,8 @@ def test_zeros_stay_in_the_model_and_its_checkpoints(tmp_path):
     model = prune()
     masks, before = model.ladder.masks(), snapshot(model)
     train(model, tmp_path, LadderCallback())
-    assert same_bits(non_zeros(model), masks) and same_bits(non_zeros(stock(tmp_path / "checkpoint-3")), masks)
+    assert same_bits(non_zeros(model), masks)
+    assert same_bits(non_zeros(stock(tmp_path / "checkpoint-3")), masks)
     assert not any(torch.equal(before[name], model.get_parameter(name)) for name in masks)
     assert not any(parameter._backward_hooks for parameter in model.parameters())
 
@@ -47,7 +63,8 @@ def test_trained_values_are_adopted_and_stale_ones_never_come_back(tmp_path):
     model.ladder.adopt_weights()
     model.ladder.save_pretrained(tmp_path / "family")
     loaded = load_ladder(tmp_path / "family")
-    assert loaded.ladder.sparsities == (0.6,) and same_bits(snapshot(loaded), trained)
+    assert loaded.ladder.sparsities == (0.6,)
+    assert same_bits(snapshot(loaded), trained)
     assert "fine-tuned" in (tmp_path / "family/README.md").read_text()
 
 
@@ -58,12 +75,14 @@ def test_climbing_and_resuming(tmp_path):
         assert same_bits(non_zeros(stock(tmp_path / f"checkpoint-{step}")), whole.ladder.masks(rung))
     for step in (2, 3, 4):
         resumed = train(prune(), tmp_path / "again", LadderCallback(schedule), tmp_path / f"checkpoint-{step}")
-        assert same_bits(snapshot(resumed), snapshot(whole)) and resumed.ladder.sparsity == 0.6
+        assert same_bits(snapshot(resumed), snapshot(whole))
+        assert resumed.ladder.sparsity == 0.6
 
 
 def test_a_climb_brings_the_new_rungs_own_values(tmp_path):
     model = train(prune(), tmp_path, LadderCallback({0: 0.3, 2: 0.6}), learning_rate=0, save_strategy="no")
-    assert model.ladder.changed_tensor() is None and model.ladder.sparsity == 0.6
+    assert attached(model).changed_tensor() is None
+    assert model.ladder.sparsity == 0.6
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -98,7 +117,8 @@ def test_trl_and_merging_an_adapter(adapter, tokenizer, tmp_path):
     assert same_bits(non_zeros(merged), masks) != adapter
     merged.ladder.adopt_weights()
     name = "model.layers.0.mlp.up_proj.weight"
-    assert same_bits(non_zeros(merged), masks) and not torch.equal(merged.get_parameter(name), before[name])
+    assert same_bits(non_zeros(merged), masks)
+    assert not torch.equal(merged.get_parameter(name), before[name])
 
 
 @pytest.mark.parametrize(
@@ -121,3 +141,53 @@ def test_resuming_on_another_rung_is_refused(tmp_path):
     train(prune(), tmp_path, LadderCallback({0: 0.3}))
     with pytest.raises(LadderError, match="does not have the zeros of rung"):
         train(prune(), tmp_path / "again", LadderCallback(), tmp_path / "checkpoint-2")
+
+
+def test_an_adapter_on_unpruned_modules_does_not_replace_a_good_family(tmp_path):
+    model = prune(target_modules=["up_proj"], **QUICK)
+    model.ladder.save_pretrained(tmp_path)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(LadderError, match="merge it first"):
+        model.ladder.save_pretrained(tmp_path, overwrite=True)
+    adapted.merge_and_unload().ladder.save_pretrained(tmp_path, overwrite=True)
+    assert same_rungs(load_ladder(tmp_path), model)
+
+
+def test_an_adapter_of_a_pruned_model_does_not_name_the_dense_one(workspace):
+    model = prune(transformers.AutoModelForCausalLM.from_pretrained("base"), **QUICK)
+    peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained("adapter")
+    assert not json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+
+
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
+def test_a_change_of_dtype_and_back_is_not_training(narrow, tmp_path):
+    model = prune(**QUICK)
+    model.to(narrow).float().ladder.select(0.3)
+    model.ladder.save_pretrained(tmp_path)
+    assert not load_ladder(tmp_path).ladder.report["fine_tuned"]
+
+
+def test_the_callbacks_hooks_do_not_outlive_ctrl_c(tmp_path):
+    class Interrupt(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **kwargs):
+            assert not model.get_parameter(name).grad[~mask].any()
+            raise KeyboardInterrupt
+
+    model, rows = prune(**QUICK), own_text(make_model(), 8)
+    name, mask = next(iter(model.ladder.masks().items()))
+    settings = transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", disable_tqdm=True)
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    trainer = transformers.Trainer(model, settings, train_dataset=data, callbacks=[LadderCallback(), Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    model.zero_grad()
+    model(rows.to(DEVICE), labels=rows.to(DEVICE)).loss.backward()
+    assert model.get_parameter(name).grad[~mask].any()
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
+def test_training_one_tokens_embedding_drops_the_scores(tmp_path):
+    model = prune(make_model(vocab_size=8192), **QUICK)
+    model.get_input_embeddings().weight.data[4001] += 1
+    model.ladder.save_pretrained(tmp_path)
+    assert load_ladder(tmp_path).ladder.report["fine_tuned"]

@@ -45,7 +45,8 @@ def test_the_commands_under_both_launchers(request, workspace):
     output = torchrun(
         root, "hf_ladder", *"prune base --output family --sparsities 0.5 --num-samples 4 --device cpu".split()
     )
-    assert output.count("Saved the family") == 1 and load_ladder("family").ladder.report["runs"][0]["processes"] == 2
+    assert output.count("Saved the family") == 1
+    assert load_ladder("family").ladder.report["runs"][0]["processes"] == 2
     config = ["--config_file", root / "examples/accelerate/cpu.yaml"]
     distill = "distill family --output out --max-steps 2 --seq-len 12".split()
     launch(root, "accelerate.commands.launch", *config, "-m", "hf_ladder", *distill)

@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from torch import distributed
 
 from hf_ladder import LadderCallback, LadderDistiller, LadderError, LadderPruner, LadderPruningConfig, load_ladder
-from hf_ladder.pruning.backends import SparseGpt
+from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from hf_ladder.utils.distributed import Ranks
 from tests.support.distilling import (
     PLAIN,
@@ -51,7 +51,8 @@ def pruning_gives_one_family_that_is_as_good():
             alone(make_model(architecture), rows, **settings),
         )
         assert_agreed(shared)
-        assert shared.ladder.report["runs"][0]["processes"] == 2 and single.ladder.report["runs"][0]["processes"] == 1
+        assert shared.ladder.report["runs"][0]["processes"] == 2
+        assert single.ladder.report["runs"][0]["processes"] == 1
         assert divergence(make_model(architecture), shared, rows) < 1.4 * divergence(
             make_model(architecture), single, rows
         )
@@ -68,7 +69,8 @@ def exact_search_shares_its_solves():
     settings = {"search": "exact", "backend": "sparsegpt", "sparsities": (0.1, 0.2), "step_fraction": 0.5}
     single = alone(make_model(), make_rows(), **settings)
     all_of_them = len(solves)
-    assert same_rungs(prune(**settings), single) and len(solves) - all_of_them < 0.7 * all_of_them
+    assert same_rungs(prune(**settings), single)
+    assert len(solves) - all_of_them < 0.7 * all_of_them
 
 
 def pruning_resumes_and_one_process_writes():
@@ -81,9 +83,11 @@ def pruning_resumes_and_one_process_writes():
         LadderPruner(config, callbacks=[stop], checkpoint_dir=FOLDER / "work").prune(make_model())
     seen = []
     resumed = LadderPruner(config, callbacks=[seen.append], checkpoint_dir=FOLDER / "work").prune(make_model())
-    assert seen[0].sparsity > 0.29 and same_rungs(resumed, LadderPruner(config).prune(make_model()))
+    assert seen[0].sparsity > 0.29
+    assert same_rungs(resumed, LadderPruner(config).prune(make_model()))
     resumed.ladder.save_pretrained(FOLDER / "family")
-    assert same_rungs(load_ladder(FOLDER / "family"), resumed) and len(list(FOLDER.glob("family/weights-*"))) == 1
+    assert same_rungs(load_ladder(FOLDER / "family"), resumed)
+    assert len(list(FOLDER.glob("family/weights-*"))) == 1
 
 
 def different_inputs_are_refused():
@@ -146,7 +150,8 @@ def fsdp_gives_the_family_that_ddp_gives_and_resumes():
         ).train()
         distributed.barrier()
         shard(LadderDistiller(results[2], teacher, arguments(folder), rows)).train(str(folder / "checkpoint-9"))
-        assert not same_rungs(results[0], start) and same_rungs(results[1], results[2])
+        assert not same_rungs(results[0], start)
+        assert same_rungs(results[1], results[2])
         torch.testing.assert_close(rung_snapshots(results[0]), rung_snapshots(results[1]), rtol=0, atol=1e-4)
         for result in results:
             assert_agreed(result)

@@ -1,45 +1,122 @@
 """`hf-ladder distill`."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from hf_ladder.cli.common import add_source_flags, command, path, save_or_rescue, source_options
+from hf_ladder.cli.flags import (
+    FAMILY_HELP,
+    add_device_flag,
+    add_dry_run_flag,
+    add_dtype_flag,
+    add_overwrite_flag,
+    add_rungs_flag,
+    add_source_flags,
+    path,
+    source_options,
+)
+from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.errors import LadderError
+from hf_ladder.sparsity import percent
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from hf_ladder.distillation.arguments import LadderDistillationArguments
+
+HELP = "train a family's rungs to imitate the dense model, and save the family"
 
 
-def register(commands: Any) -> None:
-    parser = command(
-        commands,
-        "distill",
-        _distill,
-        "train a family's rungs to imitate the dense model, and save the family",
-        epilog="Every field of LadderDistillationArguments is a flag too, Trainer's among them: --max-steps, "
-        "--learning-rate, --bf16, --seq-len, --push-to-hub and so on. --help-all lists them.",
-        allow_abbrev=False,
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Every field of LadderDistillationArguments is a flag too, Trainer's among them: --max-steps, "
+        "--learning-rate, --bf16, --seq-len, --push-to-hub and so on. --help-all lists them."
     )
+    parser.allow_abbrev = False  # or one of Trainer's flags could be taken for the start of one of these
     parser.set_defaults(trainer_flags=[])
-    parser.add_argument(
-        "families", nargs="+", metavar="FAMILY", help="a folder or a Hub id; or several of one rung each"
-    )
+    parser.add_argument("families", nargs="+", metavar="FAMILY", help=f"{FAMILY_HELP}; or several of one rung each")
     parser.add_argument("--output", "--output-dir", "--output_dir", required=True, type=path, metavar="DIR")
-    parser.add_argument("--overwrite", action="store_true", help="replace a family that is in DIR")
+    add_overwrite_flag(parser, "a family that is in DIR")
+    add_dry_run_flag(parser)
     parser.add_argument("--data", help="self (the default), c4, wikitext2, a file, a folder or a Hub data set id")
-    parser.add_argument("--eval-data", metavar="DATA", help="the text that judges the rungs (default: part of --data)")
-    parser.add_argument("--teacher", metavar="MODEL", help="default: the family's base model")
+    parser.add_argument("--eval-data", metavar="DATA", help="the text to validate on (default: part of --data)")
+    parser.add_argument("--dense-model", "--teacher", metavar="MODEL", help="default: the family's base model")
     parser.add_argument("--values", choices=("shared", "per_rung"), help="default: the kind that the family has")
-    parser.add_argument("--sparsities", nargs="+", metavar="S", help="the rungs to train (default: all)")
+    add_rungs_flag(parser, "train")
     parser.add_argument("--preset", choices=("paper",), help="settings to start from")
-    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="list the other flags")
+    add_device_flag(parser, "cpu or cuda")
+    add_dtype_flag(parser)
     add_source_flags(parser)
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="list the other flags")
+
+
+def run(args: argparse.Namespace) -> None:
+    from hf_ladder.data.names import require_present
+    from hf_ladder.distillation.distiller import LadderDistiller, family_folders
+    from hf_ladder.distillation.progress import show_only_a_bar
+    from hf_ladder.distillation.resuming import unfinished_checkpoint
+    from hf_ladder.distillation.teacher import find_teacher
+    from hf_ladder.loading.rungs import load_ladder
+    from hf_ladder.publishing.save import check_destination
+
+    settings = _arguments(args)
+    require_present(settings.data)
+    require_present(args.eval_data)
+    models = [load_ladder(family, dtype=args.dtype, **source_options(args)) for family in args.families]
+    folders = family_folders(models, args.output)
+    for folder in folders:
+        check_destination(folder, args.overwrite)
+    teacher = find_teacher(args.dense_model, models[0], args.trust_remote_code)
+    checkpoint = settings.resume_from_checkpoint or unfinished_checkpoint(args.output)
+    if args.dry_run:
+        print(_describe(models, teacher, settings, checkpoint))
+        return
+
+    distiller = LadderDistiller(models, teacher, settings, eval_dataset=args.eval_data)
+    if not args.verbose:
+        show_only_a_bar(distiller)
+    distiller.train(checkpoint)
+    if distiller.is_world_process_zero():
+        for model, folder in zip(models, folders, strict=True):
+            print(model.ladder)
+            save_or_rescue(model, folder, args.overwrite)
+    if settings.push_to_hub:
+        distiller.push_to_hub()
+
+
+def _describe(
+    models: "list[PreTrainedModel]",
+    teacher: "PreTrainedModel",
+    settings: "LadderDistillationArguments",
+    checkpoint: str | None,
+) -> str:
+    from hf_ladder.distillation.choices import chosen_rungs, trains_shared_values
+    from hf_ladder.distillation.student import check_students
+    from hf_ladder.distillation.training_rows import DEFAULT_UPDATES
+
+    check_students(models)
+    rungs = ", ".join(map(percent, chosen_rungs(models, settings)))
+    values = "one set of values" if trains_shared_values(models, settings) else "values of their own"
+    data = "text that it writes" if settings.data == "self" else settings.data
+    if settings.max_steps > 0:
+        length = f"{settings.max_steps} updates"
+    elif settings.num_train_epochs:
+        length = f"{settings.num_train_epochs:g} passes"
+    else:
+        length = f"up to {DEFAULT_UPDATES} updates"
+    plan = (
+        f"Would train the rungs {rungs}, with {values}, to imitate {teacher.config.name_or_path} on {data}, "
+        f"for {length} on {settings.device}."
+    )
+    return f"{plan} It would go on from {checkpoint}." if checkpoint else plan
 
 
 class _HelpAll(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         _trainer_parser().print_help()
         parser.exit()
 
 
-def _trainer_parser() -> Any:
+def _trainer_parser() -> argparse.ArgumentParser:
     from transformers import HfArgumentParser
 
     from hf_ladder.distillation.arguments import LadderDistillationArguments
@@ -51,46 +128,22 @@ def _trainer_parser() -> Any:
     return Parser(LadderDistillationArguments, prog="hf-ladder distill", allow_abbrev=False)
 
 
-def _arguments(args: argparse.Namespace) -> Any:
-    import torch
-
+def _arguments(args: argparse.Namespace) -> "LadderDistillationArguments":
     from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
+    from hf_ladder.loading.checkpoints import usable_device
 
+    if args.device not in (None, "cpu", "cuda"):
+        raise LadderError("distill takes --device cpu or cuda. To choose among GPUs, set CUDA_VISIBLE_DEVICES.")
     parser = _trainer_parser()
-    own = {name: value for name in ("data", "values", "sparsities", "overwrite") if (value := getattr(args, name))}
+    if args.preset:
+        parser.set_defaults(**PAPER)
     # Without use_cpu, launched processes on a CPU would not connect.
-    parser.set_defaults(**PAPER if args.preset else {}, use_cpu=not torch.cuda.is_available())
-    given = vars(parser.parse_args(args.trainer_flags))
+    parser.set_defaults(use_cpu=str(usable_device(args.device)) == "cpu", disable_tqdm=args.quiet)
+    settings: dict[str, Any] = vars(parser.parse_args(args.trainer_flags)) | {"output_dir": str(args.output)}
+    for name in ("data", "values", "sparsities", "overwrite"):
+        if getattr(args, name):
+            settings[name] = getattr(args, name)
     try:
-        return LadderDistillationArguments(**given | own | {"output_dir": str(args.output)})
+        return LadderDistillationArguments(**settings)
     except (ValueError, ImportError) as error:
         raise LadderError(str(error)) from error
-
-
-def _distill(args: argparse.Namespace) -> None:
-    from hf_ladder.distillation.distiller import LadderDistiller, family_folders
-    from hf_ladder.distillation.resuming import last_checkpoint
-    from hf_ladder.family.manifest import MANIFEST_FILE
-    from hf_ladder.loading.rungs import find_base_model, load_dense, load_ladder
-    from hf_ladder.publishing.save import check_destination
-
-    settings = _arguments(args)
-    models = [load_ladder(family, **source_options(args)) for family in args.families]
-    folders = family_folders(models, args.output)
-    for folder in folders:
-        check_destination(folder, args.overwrite)
-    trust = {"trust_remote_code": args.trust_remote_code}
-    if args.teacher:
-        teacher = load_dense(args.teacher, "cpu", **trust)
-    else:
-        teacher = find_base_model(models[0], "Name the dense model with --teacher.", **trust)
-    distiller = LadderDistiller(models, teacher, settings, eval_dataset=args.eval_data)
-    # Checkpoints from before a family was saved are those of the run that made it.
-    saved = min(each.stat().st_mtime if each.exists() else 0 for each in (f / MANIFEST_FILE for f in folders))
-    distiller.train(settings.resume_from_checkpoint or last_checkpoint(args.output, after=saved))
-    if distiller.is_world_process_zero():
-        for model, folder in zip(models, folders, strict=True):
-            print(model.ladder)
-            save_or_rescue(model, folder, args.overwrite)
-    if settings.push_to_hub:
-        distiller.push_to_hub()

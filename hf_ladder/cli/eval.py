@@ -1,25 +1,30 @@
-"""`hf-ladder eval` and `hf-ladder bench`."""
+"""`hf-ladder eval`."""
 
 import argparse
-from typing import Any
+import dataclasses
 
-from hf_ladder.cli.common import (
+from hf_ladder.cli.flags import (
     FAMILY_HELP,
-    add_device_flags,
-    add_result_flags,
+    add_dense_model_flags,
+    add_device_flag,
+    add_dry_run_flag,
+    add_dtype_flag,
+    add_rungs_flag,
     add_source_flags,
-    check_result_flags,
-    command,
+    load_options,
+    path,
     require_one_process,
-    source_options,
-    write_results,
 )
+from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
+from hf_ladder.sparsity import percent
+
+HELP = "score every rung, and the dense model, on corpora and tasks"
 
 
-def register(commands: Any) -> None:
-    parser = command(commands, "eval", _eval, "score every rung, and the dense model, on corpora and tasks")
-    parser.add_argument("family", metavar="FAMILY", help="a family or a plain checkpoint: " + FAMILY_HELP)
-    parser.add_argument("--data", nargs="+", help="wikitext2, ptb, c4 (the default), files, folders or Hub data sets")
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("family", metavar="FAMILY", help=f"a family or a plain checkpoint: {FAMILY_HELP}")
+    parser.add_argument("--data", nargs="+", help="files, folders or Hub data sets (default: wikitext2, ptb and c4)")
+    add_rungs_flag(parser, "score")
     parser.add_argument("--seq-len", type=int, help="tokens in a window (default: 2048, or the context)")
     parser.add_argument("--max-windows", type=int, metavar="N", help="score only the first N windows of each corpus")
     parser.add_argument("--paper-windows", action="store_true", help="give only the first window the start token")
@@ -31,63 +36,38 @@ def register(commands: Any) -> None:
     parser.add_argument("--limit", type=float, help="examples of each task, or below 1 a share of them")
     parser.add_argument("--include-path", metavar="DIR", help="a folder of lm-eval task files")
     parser.add_argument("--task-data", metavar="DIR", help="a folder with TASK.jsonl for the paper's tasks")
-    parser.add_argument("--batch-size", type=int)
-    dense = parser.add_mutually_exclusive_group()
-    dense.add_argument("--dense-model", default=True, metavar="MODEL", help="default: the family's base model")
-    dense.add_argument("--no-dense", action="store_true", help="leave the dense model out")
-    add_device_flags(parser)
-
-    bench = command(commands, "bench", _bench, "time each rung's sparse runtime beside dense, on this machine")
-    bench.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
-    bench.add_argument("--new-tokens", type=int, default=32, metavar="N", help="tokens to generate (default: 32)")
-    bench.add_argument("--prompt-tokens", type=int, metavar="N", help="the long prompt (default: 512, or the context)")
-    bench.add_argument("--repeats", type=int, default=3, metavar="N", help="the median is reported (default: 3)")
-    add_device_flags(bench, "cpu, cuda or cuda:N")
-    for each in (parser, bench):
-        each.add_argument("--sparsities", nargs="+", metavar="S", help="the rungs (default: all)")
-        add_result_flags(each)
-        add_source_flags(each)
+    parser.add_argument("--batch-size", type=int, help="rows in one forward pass")
+    add_dense_model_flags(parser, "the model to compare with")
+    add_device_flag(parser)
+    add_dtype_flag(parser)
+    add_result_flags(parser)
+    add_dry_run_flag(parser)
+    add_source_flags(parser)
 
 
-def _eval(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     require_one_process("eval")
-    scored = check_result_flags(args)
+    measured = check_result_flags(args, args.data or ())
 
-    from hf_ladder.evaluation.quality import evaluate_ladder
-    from hf_ladder.family.report import empty_report, with_scores_of
-    from hf_ladder.loading.rungs import load_model
+    from hf_ladder.evaluation.evaluator import Evaluator, Request
+    from hf_ladder.evaluation.quality import Evaluation
+    from hf_ladder.loading.checkpoints import load_model
+    from hf_ladder.models.tokenizers import tokenizer_of
 
-    model, tokenizer = load_model(args.family, device=args.device, dtype=args.dtype or "auto", **source_options(args))
-    same = ("sparsities", "seq_len", "max_windows", "text_column", "limit", "include_path", "task_data", "batch_size")
-    if args.save:  # so that its report ends with the new results alone
-        model.ladder.report["evaluation"] = empty_report()["evaluation"]
-    results = evaluate_ladder(
-        model,
-        args.data,
-        tasks=[task for group in args.tasks for task in group.split(",")],
-        dense_model=False if args.no_dense else args.dense_model,
-        generate=args.generate,
-        paper_windows=args.paper_windows,
-        tokenizer=tokenizer,
-        trust_remote_code=args.trust_remote_code,
-        **{name: getattr(args, name) for name in same},
-    )
+    args.tasks = [task for group in args.tasks for task in group.split(",")]
+    request = Request(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Request)})
+    model = load_model(args.family, load_options(args))
+    evaluator = Evaluator(model, tokenizer_of(model, args.trust_remote_code), request)
+    if args.dry_run:
+        rungs = f"the rungs {', '.join(map(percent, evaluator.rungs))}" if evaluator.rungs else args.family
+        corpora = [f"{len(corpus.rows)} rows of {corpus.name}" for corpus in evaluator.corpora]
+        print(f"Would score {rungs} on {', '.join([*corpora, *args.tasks])}.")
+        return
+
+    dense_model = False if args.no_dense else args.dense_model or True
+    results = Evaluation(**evaluator.run(dense_model, args.trust_remote_code))
     print(results)
-    write_results(args, results.to_dict(), model, scored, lambda report: with_scores_of(report, model.ladder.report))
-
-
-def _bench(args: argparse.Namespace) -> None:
-    require_one_process("bench")
-    scored = check_result_flags(args)
-
-    from hf_ladder.display.terminal import speed_table
-    from hf_ladder.evaluation.speed import bench_ladder
-    from hf_ladder.loading.rungs import load_ladder
-
-    same = ("sparsities", "new_tokens", "prompt_tokens", "repeats", "device")
-    rows = bench_ladder(
-        args.family, dtype=args.dtype, **{name: getattr(args, name) for name in same}, **source_options(args)
-    )
-    print(speed_table(rows))
-    model = load_ladder(args.family, **source_options(args)) if args.save else None
-    write_results(args, {"speed": rows}, model, scored, lambda report: report | {"speed": rows})
+    if args.output:
+        write_json(args.output, results.to_dict())
+    if measured:
+        add_to_family(path(args.family), measured, evaluator.added_to, model)

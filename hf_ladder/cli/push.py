@@ -1,25 +1,21 @@
-"""`hf-ladder export` and `hf-ladder push`."""
+"""`hf-ladder push`."""
 
 import argparse
 import logging
-from typing import Any
 
-from hf_ladder.cli.common import FAMILY_HELP, add_source_flags, command, path, require_one_process, source_options
+from hf_ladder.cli.flags import FAMILY_HELP, add_dry_run_flag, add_trust_flag, path, require_one_process
+from hf_ladder.sparsity import find_rung, percent
 
 logger = logging.getLogger(__name__)
 
 
-def register(commands: Any) -> None:
-    export = command(commands, "export", _export, "write one rung as a plain transformers checkpoint")
-    export.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
-    export.add_argument("--sparsity", required=True, help="the rung")
-    export.add_argument("--output", required=True, type=path, metavar="DIR", help="a new or empty folder")
-    add_source_flags(export)
+HELP = "publish a family on the Hugging Face Hub"
 
-    push = command(commands, "push", _push, "publish a family on the Hugging Face Hub")
-    push.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
-    push.add_argument("repo_id", metavar="REPO_ID", help="such as me/family")
-    privacy = push.add_mutually_exclusive_group()
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
+    parser.add_argument("repo_id", metavar="REPO_ID", help="such as me/family")
+    privacy = parser.add_mutually_exclusive_group()
     privacy.add_argument("--private", action="store_true", default=None, help="refuse to publish in the open")
     privacy.add_argument(
         "--public",
@@ -28,40 +24,52 @@ def register(commands: Any) -> None:
         default=None,
         help="make a new repo public (default: only if the base model is public and ungated)",
     )
-    push.add_argument("--token", help="default: HF_TOKEN, or the one from `hf auth login`")
-    push.add_argument("--revision", help="the branch to push to")
-    push.add_argument("--commit-message")
-    push.add_argument("--card", type=path, metavar="FILE", help="a card to publish in place of the generated one")
-    push.add_argument(
-        "--plain-rungs", nargs="+", default=[], metavar="S", help="also publish these as plain checkpoints"
-    )
-    push.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+    parser.add_argument("--token", help="default: HF_TOKEN, or the one from `hf auth login`")
+    parser.add_argument("--revision", help="the branch to push to")
+    parser.add_argument("--commit-message")
+    parser.add_argument("--card", type=path, metavar="FILE", help="a card to publish in place of the generated one")
+    parser.add_argument("--plain-rungs", nargs="+", default=[], metavar="S", help="publish these as exports too")
+    add_dry_run_flag(parser)
+    add_trust_flag(parser)
 
 
-def _export(args: argparse.Namespace) -> None:
-    from hf_ladder.loading.rungs import load_ladder
-    from hf_ladder.publishing.export import check_export_folder
-
-    check_export_folder(args.output)
-    model = load_ladder(args.family, args.sparsity, **source_options(args))
-    model.ladder.export(args.output)
-    print(f"Exported rung {model.ladder.sparsity} to {args.output}")
-
-
-def _push(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     require_one_process("push")
 
     from hf_ladder.loading.rungs import load_ladder
-    from hf_ladder.publishing.card_file import CARD, has_own_text
+    from hf_ladder.publishing.card_file import card_in, has_own_text
 
-    local_card = path(args.family) / CARD
-    if args.card is None and local_card.is_file() and has_own_text(local_card.read_bytes()):
+    local_card = card_in(path(args.family))
+    if args.card is None and local_card and has_own_text(local_card):
         logger.warning(
             "The family's README.md has your own text, which is not pushed. To publish it, give it as --card."
         )
+    if args.dry_run:
+        print(_describe(args))
+        return
     model = load_ladder(args.family, trust_remote_code=args.trust_remote_code)
-    options = {
-        name: getattr(args, name) for name in ("private", "token", "revision", "commit_message", "plain_rungs", "card")
-    }
-    commit = model.ladder.push_to_hub(args.repo_id, **options)
+    commit = model.ladder.push_to_hub(
+        args.repo_id,
+        private=args.private,
+        token=args.token,
+        revision=args.revision,
+        commit_message=args.commit_message,
+        plain_rungs=args.plain_rungs,
+        card=args.card,
+    )
     print(f"Pushed the family: {commit.commit_url}")
+
+
+def _describe(args: argparse.Namespace) -> str:
+    """The repo is not looked at, so neither is the token checked."""
+    from hf_ladder.display.tables import size
+    from hf_ladder.family.reader import StoredFamily
+    from hf_ladder.publishing.hub import plain_branch
+
+    stored = StoredFamily(args.family)
+    rungs = ", ".join(map(percent, stored.sparsities))
+    lines = [f"Would push the rungs {rungs} ({size(sum(stored.file_sizes().values()))}) to {args.repo_id}."]
+    for sparsity in args.plain_rungs:
+        rung = find_rung(sparsity, stored.sparsities)
+        lines.append(f"Would push an export of rung {rung} to the branch {plain_branch(rung, args.revision)}.")
+    return "\n".join(lines)

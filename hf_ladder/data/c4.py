@@ -2,28 +2,26 @@
 
 import random
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from hf_ladder.data.sources import stream_dataset
+from hf_ladder.data.hub_datasets import C4_DATASET, C4_SHARDS, stream_corpus
 from hf_ladder.data.windows import require_tokenizer
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import DataOrigin
 
-_DATASET = "allenai/c4"
-_SHARD = "en/c4-train.00000-of-01024.json.gz"
 _DOCUMENTS = 2048
 
 
 def sample_c4(
-    tokenizer: Any, count: int, length: int, seed: int, is_calibration: bool
-) -> tuple[Tensor, dict[str, Any]]:
+    tokenizer: PreTrainedTokenizerBase, count: int, length: int, seed: int, is_calibration: bool
+) -> tuple[Tensor, DataOrigin]:
     require_tokenizer(tokenizer)
-    records = stream_dataset(_DATASET, data_files={"train": _SHARD})
     # Training would draw the paper's few documents many times over.
     wanted = _DOCUMENTS if is_calibration else max(_DOCUMENTS, 4 * count)
-    texts = list(islice((record["text"] for record in records if record["text"].strip()), wanted))
+    texts = list(islice(filter(str.strip, stream_corpus("c4", "train")), wanted))
     *bodies, separator = tokenizer([*texts, " "], add_special_tokens=False, verbose=False)["input_ids"]
     documents = [body + separator for body in bodies]
     eligible = [index for index, document in enumerate(documents) if len(document) >= length]
@@ -35,11 +33,5 @@ def sample_c4(
         chosen.append(draws.choice(eligible))
         offsets.append(draws.randint(0, len(documents[chosen[-1]]) - length))
     rows = [documents[index][offset : offset + length] for index, offset in zip(chosen, offsets, strict=True)]
-    provenance = {
-        "source": "c4",
-        "dataset": _DATASET,
-        "file": _SHARD,
-        "documents": chosen,
-        "offsets": offsets,
-    }
-    return torch.tensor(rows), provenance
+    origin = DataOrigin(source="c4", dataset=C4_DATASET, file=C4_SHARDS["train"], documents=chosen, offsets=offsets)
+    return torch.tensor(rows), origin

@@ -1,16 +1,14 @@
-"""Conversations: their tokens, which of those are the assistant's, and having a model write its own."""
+"""Conversations: their tokens, which of those are the assistant's, and the form that a template gives them."""
 
 import json
 import re
-from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.generated.writer import Sample, Script, give
 from hf_ladder.data.vocabulary import end_tokens, special_tokens
 from hf_ladder.errors import LadderError
 
@@ -21,19 +19,12 @@ _DAY = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\((['"])([^'"]*)\1\)""")
 #: The token that ends a turn comes within this many tokens of the turn's text.
 _ENDING_TOKENS = 3
-#: A self-written question takes at most this share of a row, which leaves room for the answer.
-_QUESTION_SHARE = 1 / 3
-#: What is added to the ending's logit by the end of a turn's room. A turn then stops at a place where the model
-#: finds an ending plausible, where it would otherwise be cut off with none.
-_FINAL_BONUS = 16.0
-#: Answers drawn at 1 ramble, unlike those that users see.
-_ANSWER_TEMPERATURE = 0.8
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
-    tools: list[Any] | None = None
+    tools: list[object] | None = None
     #: Whether it came as a prompt and its answer, which a model with no template can read one after the other.
     reads_as_text: bool = False
 
@@ -58,7 +49,7 @@ class Chat:
         return sum(len(message["content"]) + 1 for message in self.messages)
 
 
-def render(chat: Chat, tokenizer: Any, to_be_answered: bool = False) -> str:
+def render(chat: Chat, tokenizer: PreTrainedTokenizerBase, to_be_answered: bool = False) -> str:
     if not tokenizer.chat_template:
         raise LadderError("The data holds chat messages, but the tokenizer has no chat template.")
     try:
@@ -71,16 +62,16 @@ def render(chat: Chat, tokenizer: Any, to_be_answered: bool = False) -> str:
         raise LadderError(f"The model's chat template refuses a chat: {error}") from None
 
 
-def encode_text(text: str, tokenizer: Any) -> list[int]:
+def encode_text(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def encode_prompt(chat: Chat, tokenizer: Any) -> list[int]:
+def encode_prompt(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens up to where the last answer begins."""
     return encode_text(render(chat.before_last_answer(), tokenizer, to_be_answered=True), tokenizer)
 
 
-def encode_chat(chat: Chat, tokenizer: Any) -> tuple[list[int], list[bool]]:
+def encode_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[bool]]:
     """The tokens, and for each whether it is part of the prompt: not the assistant's words or their ending.
 
     Few templates mark an answer, so it is found as the tokens that change when the message is replaced.
@@ -119,7 +110,7 @@ class ChatFormat:
         return 2 * (len(self.opening) + len(self.between) + len(self.closing)) <= length
 
 
-def find_chat_format(model: PreTrainedModel, tokenizer: Any) -> ChatFormat | None:
+def find_chat_format(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> ChatFormat | None:
     """None if there is no template, or none that takes a plain question and answer."""
     if tokenizer is None:
         return None
@@ -148,32 +139,3 @@ def find_chat_format(model: PreTrainedModel, tokenizer: Any) -> ChatFormat | Non
 def _from_ending(tokens: list[int], special: set[int]) -> list[int]:
     """Without a line break before the token that ends the turn. The model writes that itself, as it does others."""
     return tokens[next((place for place, token in enumerate(tokens[:_ENDING_TOKENS]) if token in special), 0) :]
-
-
-def converse(form: ChatFormat, length: int, prompts: Iterator[Sequence[int]] | None = None) -> Script:
-    """Whole exchanges, one after another. With no `prompts` the model writes the questions too (Xu et al., 2024)."""
-    room = length
-    while True:
-        if prompts is None:
-            yield from give(form.opening)
-            limit = round(length * _QUESTION_SHARE)
-            room -= len(form.opening) + (yield from _turn(Sample(is_prompt=True), limit, form.between, form))
-        else:
-            prompt = next(prompts)
-            yield from give(prompt)
-            room -= len(prompt)
-        # An answer with hardly any room is left to be cut by the row's end: a forced ending would be a false one.
-        limit = max(room - len(form.closing), length // 4)
-        room -= yield from _turn(Sample(_ANSWER_TEMPERATURE), limit, form.closing, form)
-
-
-def _turn(sample: Sample, limit: int, after: list[int], form: ChatFormat) -> Generator[int | Sample, int, int]:
-    """Up to `limit` sampled tokens, and then the template's tokens `after` them. Returns how many that makes."""
-    endings = tuple(dict.fromkeys([after[0], *form.end_tokens]))
-    for written in range(limit):
-        token = yield replace(sample, endings=endings, bonus=_FINAL_BONUS * (written / limit) ** 2)
-        if token == after[0]:
-            yield from give(after[1:])
-            return written + len(after)
-    yield from give(after)
-    return limit + len(after)

@@ -1,5 +1,6 @@
 """Reading the records of local files and folders, one at a time, so that a large file costs little memory."""
 
+import codecs
 import csv
 import gzip
 import json
@@ -8,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import ijson
 import zstandard
@@ -83,7 +84,7 @@ def _require_one_split(folder: Path, files: list[Path]) -> None:
         )
 
 
-def read_records(path: Path) -> Iterator[Any]:
+def read_records(path: Path) -> Iterator[object]:
     suffix = _suffix(path)
     if suffix not in SUFFIXES:
         raise LadderError(
@@ -108,9 +109,9 @@ def _suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def _open(path: Path, mode: str = "rt", **options: Any) -> IO[Any]:
+def _open(path: Path, mode: str = "rt") -> IO[Any]:
     encoding = {"encoding": "utf-8-sig"} if mode == "rt" else {}
-    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode, **encoding, **options)
+    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode, **encoding)
 
 
 def _read_text(path: Path) -> Iterator[str]:
@@ -127,14 +128,15 @@ def _read_text(path: Path) -> Iterator[str]:
         yield from map(Piece, iter(lambda: file.read(PIECE_CHARACTERS), ""))
 
 
-def _read_json(path: Path) -> Iterator[Any]:
+def _read_json(path: Path) -> Iterator[object]:
     """One record on each line or, whatever the file's ending, an array of records or several over many lines."""
     with _open(path) as file:
         start = file.read(PIECE_CHARACTERS).lstrip()
     first_line = start.partition("\n")[0].strip()
     if first_line == "{" or (start.startswith("[") and not re.match(r"\[.*\][ \t]*\n\s*\[", start)):
         with _open(path, "rb") as file:
-            file.read(3 if _has_byte_order_mark(path) else 0)
+            if _has_byte_order_mark(path):
+                file.read(len(codecs.BOM_UTF8))
             yield from ijson.items(file, "item" if start[0] == "[" else "", multiple_values=True, use_float=True)
         return
     with _open(path) as file:
@@ -148,7 +150,7 @@ def _read_json(path: Path) -> Iterator[Any]:
 
 def _has_byte_order_mark(path: Path) -> bool:
     with _open(path, "rb") as file:
-        return file.read(3) == b"\xef\xbb\xbf"
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
 def _read_delimited(path: Path, suffix: str) -> Iterator[dict[str, str]]:
@@ -157,7 +159,7 @@ def _read_delimited(path: Path, suffix: str) -> Iterator[dict[str, str]]:
         first_line = next((line for line in file if line.strip()), "")
     # In much of the world, a spreadsheet's CSV has semicolons.
     delimiter = "\t" if suffix == ".tsv" else max(",;\t|", key=re.sub('"[^"]*"', "", first_line).count)
-    quoting: Any = csv.QUOTE_NONE if suffix == ".tsv" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if suffix == ".tsv" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
     with _open(path) as file:
         is_spaced = f"{delimiter} " in first_line
         reader = csv.reader(file, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
@@ -183,7 +185,7 @@ def _quotes_are_text(path: Path) -> bool:
     return every_line_is_a_row and rows < len(tabs)
 
 
-def _read_columnar(path: Path, suffix: str) -> Iterator[dict[str, Any]]:
+def _read_columnar(path: Path, suffix: str) -> Iterator[dict[str, object]]:
     import pyarrow.ipc
     import pyarrow.parquet
 

@@ -22,7 +22,7 @@ _CONTENT_KEYS = ("content", "value", "text", "parts")
 _ROLES = {"model": "assistant", "human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
 
 
-def to_document(record: Any, column: str | None) -> Document:
+def to_document(record: object, column: str | None) -> Document:
     if not isinstance(record, Mapping):
         return _from_value(record)
     fields = {str(name).strip().lower(): value for name, value in record.items()}
@@ -71,11 +71,11 @@ def _find_column(record: Mapping[str, Any], wanted: str | None) -> str | None:
     return empty[0] if empty else None
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
-def _from_value(value: Any) -> Document:
+def _from_value(value: object) -> Document:
     value = value.tolist() if hasattr(value, "tolist") else value
     if value is None or isinstance(value, str):
         return value or ""
@@ -114,7 +114,7 @@ def _from_exchange(fields: Mapping[str, Any]) -> Document:
     return Chat(messages, reads_as_text=True) if messages else ""
 
 
-def _as_one_value(value: Any) -> Any:
+def _as_one_value(value: object) -> object:
     """Question sets give an answer as a number, or as several accepted ones."""
     value = value.get("text") if isinstance(value, Mapping) else value
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -136,7 +136,7 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     return message | {"role": _ROLES.get(role, role), "content": content}
 
 
-def _text_of_part(part: Any) -> str:
+def _text_of_part(part: object) -> str:
     text = part.get("text") if isinstance(part, Mapping) else part
     if not isinstance(text, str):
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__

@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from hf_ladder.errors import LadderError
 from hf_ladder.utils.tensor_store import Tensors
@@ -36,7 +37,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, index: Any) -> "Rows":
+    def __getitem__(self, index: int | slice | Tensor | list[bool] | tuple[slice, slice]) -> "Rows":
         return Rows(self.ids[index], self.is_prompt[index])
 
     def to(self, device: torch.device) -> "Rows":
@@ -68,7 +69,7 @@ def kinds_from_tensors(tensors: Tensors) -> Kinds:
     }
 
 
-def check_rows_file(path: Path, data: Any) -> None:
+def check_rows_file(path: Path, data: object) -> None:
     """Only a file of an earlier run's rows may be replaced."""
     if path.suffix != ".jsonl":
         raise LadderError(f"The rows are saved as JSON Lines, so {path} must end in .jsonl.")
@@ -80,7 +81,7 @@ def check_rows_file(path: Path, data: Any) -> None:
                 raise LadderError(f"{path} exists, and does not hold saved rows: choose another name.")
 
 
-def save_rows(path: Path, kinds: Kinds, tokenizer: Any) -> None:
+def save_rows(path: Path, kinds: Kinds, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """As JSON Lines that people can read, and that can be given as data again."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:

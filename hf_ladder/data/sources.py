@@ -1,19 +1,17 @@
 """Reading documents from lists, data sets, files and the Hub."""
 
 import heapq
-import logging
 import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from hf_ladder.data.files import COMPRESSIONS, SUFFIXES, data_files, is_saved_dataset, read_records
+from hf_ladder.data.files import data_files, is_saved_dataset, read_records
+from hf_ladder.data.hub_datasets import NAMED_CORPORA, choose_split, stream_corpus, stream_dataset
+from hf_ladder.data.names import SourceKind, kind_of, require_present
 from hf_ladder.data.records import Document, is_blank, to_document
 from hf_ladder.errors import LadderError
-
-logger = logging.getLogger(__name__)
 
 #: A larger source is sampled as it is read, so that only this much of it is held.
 _LEAST_HELD_CHARACTERS = 32_000_000
@@ -24,7 +22,7 @@ _MOST_BYTES_READ = 2 << 30
 
 
 def open_source(
-    data: Any, column: str | None, seed: int | None, characters: int = 0, split: str = "train"
+    data: object, column: str | None, seed: int | None, characters: int = 0, split: str = "train"
 ) -> Iterator[Document]:
     """Documents in a seeded random order. With no seed, or from a stream, they come in their own order.
 
@@ -33,33 +31,34 @@ def open_source(
         split: the one to take from a data set that has several.
     """
     held = max(characters, _LEAST_HELD_CHARACTERS)
-    if isinstance(data, str | os.PathLike):
-        if not is_local(data):
-            data = _from_the_hub(os.fspath(data), split)
-        elif is_saved_dataset(path := require_present(data)):
-            data = _load_saved(path)
-        else:
+    require_present(data)
+    kind = kind_of(data)
+    if kind is SourceKind.NAMED_CORPUS:  # its records are lines, so together they are one document
+        data = [NAMED_CORPORA[str(data)].join(stream_corpus(str(data), split))]
+    elif kind is SourceKind.HUB:
+        data = stream_dataset(str(data), split)
+    elif isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        if not is_saved_dataset(path):
             documents = _documents(chain.from_iterable(map(read_records, _some_files(path, seed))), column)
             return documents if seed is None else _shuffled(documents, seed, held)
-    table: Any = choose_split(data, split)
+        data = _load_saved(path)
+    table = choose_split(data, split)
     if not isinstance(table, Iterable) or isinstance(table, bytes) or hasattr(table, "iloc"):
         raise LadderError(
             f"The data cannot be a {type(data).__name__}. Give token ids, a list of strings, a "
             "datasets.Dataset, a file or a Hub data set id."
         )
-    # A streaming data set can be indexed too, but by column.
-    if seed is None or not (hasattr(table, "__len__") and hasattr(table, "__getitem__")):
+    # A streaming data set can be indexed too, but by column, and it has no length.
+    if seed is None or not (isinstance(table, Sized) and hasattr(table, "__getitem__")):
         return _documents(table, column)
     if isinstance(data, list | tuple):
         return _shuffled(_documents(table, column), seed, held)
-    return _documents(_in_random_order(table, seed), column)
+    order = random.Random(seed).sample(range(len(table)), len(table))
+    return _documents(map(table.__getitem__, order), column)
 
 
-def _in_random_order(table: Any, seed: int) -> Iterator[Any]:
-    return (table[index] for index in random.Random(seed).sample(range(len(table)), len(table)))
-
-
-def _documents(records: Iterable[Any], column: str | None) -> Iterator[Document]:
+def _documents(records: Iterable[object], column: str | None) -> Iterator[Document]:
     return (to_document(record, column) for record in records)
 
 
@@ -88,74 +87,10 @@ def _some_files(path: Path, seed: int | None) -> list[Path]:
     return sorted(chosen)
 
 
-def _load_saved(path: Path) -> Any:
+def _load_saved(path: Path) -> object:
     import datasets
 
     try:
         return datasets.load_from_disk(os.fspath(path))
     except (OSError, ValueError, KeyError) as error:
         raise LadderError(f"Cannot read {path} as a folder that save_to_disk wrote: {error}") from error
-
-
-def _from_the_hub(name: str, split: str) -> Any:
-    if name == "wikitext2":
-        # Its rows are lines, and pruning papers join them like this.
-        rows = stream_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", split)
-        return ["\n\n".join(row["text"] for row in rows)]
-    return stream_dataset(name, None, split)
-
-
-def stream_dataset(name: str, subset: str | None = None, split: str = "train", **options: Any) -> Any:
-    import datasets
-
-    try:
-        splits = datasets.load_dataset(name, subset, streaming=True, **options)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise LadderError(f"{name!r} is not a local file, and did not load as a Hub data set: {error}") from error
-    return choose_split(splits, split)
-
-
-def choose_split(data: Any, split: str) -> Any:
-    """The records of one split of a `DatasetDict`, or those of a tokenizer's output. Anything else is as it was."""
-    if not isinstance(data, Mapping):
-        return data
-    if "input_ids" in data:
-        columns = [name for name in ("input_ids", "attention_mask") if name in data]
-        return [dict(zip(columns, row, strict=True)) for row in zip(*(data[name] for name in columns), strict=True)]
-    # Text to score must not come from the training split by default.
-    names = ["train"] if split == "train" else [split, "validation"]
-    for name in (*names, *(data if len(data) == 1 else ())):
-        if name in data:
-            if name == "train" != split:
-                logger.warning("The data set has only a 'train' split, so that is what is scored.")
-            return data[name]
-    raise LadderError(f"The data set has no {split!r} split, only {list(data)}: load one and pass that.")
-
-
-def is_named(source: Any, names: Iterable[str]) -> bool:
-    """Whether it is one of these names. A file or folder that is so named does not change what a name means."""
-    if not isinstance(source, str) or source not in names:
-        return False
-    if Path(source).exists():
-        logger.warning("%r is taken as the name of a data set. For the local one, write ./%s.", source, source)
-    return True
-
-
-def is_local(source: str | os.PathLike[str]) -> bool:
-    """Whether it is, or can only be meant as, a path."""
-    if not isinstance(source, str):
-        return True
-    if is_named(source, ["wikitext2"]):
-        return False
-    path = Path(source).expanduser()
-    is_path = (
-        path.is_absolute() or source.startswith(("./", "../")) or path.suffix.lower() in (*COMPRESSIONS, *SUFFIXES)
-    )
-    return is_path or os.path.exists(path)  # noqa: PTH110  # which, unlike Path's, takes a name of any length
-
-
-def require_present(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
-    if is_local(source) and not path.exists():
-        raise LadderError(f"The file {source} does not exist.")
-    return path

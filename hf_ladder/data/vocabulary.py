@@ -4,12 +4,11 @@ import random
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.pruning.backends.selection import apportion
+from hf_ladder.utils.linalg import apportion
 
 WORDS, SIGNS, BYTES = "ASCII words", "ASCII signs", "partial bytes"
 #: A group's share of the samples goes with this power of its size. 1 would leave small scripts out, and 0 would
@@ -21,7 +20,7 @@ _SMALLEST_SCRIPT = 16
 Groups = Mapping[str, Sequence[int]]
 
 
-def group_tokens(tokenizer: Any, vocabulary: int) -> dict[str, list[int]]:
+def group_tokens(tokenizer: PreTrainedTokenizerBase | None, vocabulary: int) -> dict[str, list[int]]:
     """By the Unicode script of each token's first letter. Special tokens are in no group."""
     groups = defaultdict(list)
     if tokenizer is None:
@@ -37,19 +36,19 @@ def group_tokens(tokenizer: Any, vocabulary: int) -> dict[str, list[int]]:
     return dict(groups)
 
 
-def special_tokens(tokenizer: Any) -> set[int]:
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
     return added | set(tokenizer.all_special_ids)
 
 
-def start_tokens(tokenizer: Any) -> list[int]:
+def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before every text. Models trained with a start token go wrong on text that lacks it."""
     first = tokenizer("a")["input_ids"][:1]
     is_added = first != tokenizer("a", add_special_tokens=False)["input_ids"][:1]
     return first if is_added and first == [tokenizer.bos_token_id] else []
 
 
-def first_token(model: PreTrainedModel, tokenizer: Any) -> int | None:
+def first_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> int | None:
     """A token after which the model begins a new document."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
     for kind in ("bos_token_id", "eos_token_id"):
@@ -60,7 +59,7 @@ def first_token(model: PreTrainedModel, tokenizer: Any) -> int | None:
     return None
 
 
-def end_tokens(model: PreTrainedModel, tokenizer: Any) -> tuple[int, ...]:
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """The tokens at which `generate` stops, and the tokenizer's own."""
     stops = model.generation_config.eos_token_id
     tokens = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]

@@ -4,9 +4,9 @@ import logging
 import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from hf_ladder.data.chats import Chat, encode_chat, encode_text
 from hf_ladder.data.files import PIECE_CHARACTERS
@@ -32,12 +32,13 @@ def pool_tokens(count: int, length: int) -> int:
     return min(_POOL_FACTOR * count * length, count * length + _MAX_SPARE_TOKENS)
 
 
-def as_the_model_reads(documents: Iterable[Document], tokenizer: Any) -> Iterator[Document]:
+def as_the_model_reads(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase | None) -> Iterator[Document]:
     """A model with no chat template reads a prompt and its answer as text."""
+    has_template = bool(getattr(tokenizer, "chat_template", None))
     for document in islice(documents, _MAX_DOCUMENTS):
         if not isinstance(document, list) and not is_blank(document):
             require_tokenizer(tokenizer)
-        if isinstance(document, Chat) and document.reads_as_text and not tokenizer.chat_template:
+        if isinstance(document, Chat) and document.reads_as_text and not has_template:
             yield document.text
         else:
             yield document
@@ -64,7 +65,12 @@ def split_off_prompts(documents: Iterator[Document], enough: int) -> tuple[Itera
 
 
 def sample_windows(
-    documents: Iterable[Document], tokenizer: Any, count: int, length: int, seed: int, exact: bool
+    documents: Iterable[Document],
+    tokenizer: PreTrainedTokenizerBase | None,
+    count: int,
+    length: int,
+    seed: int,
+    exact: bool,
 ) -> Rows:
     """`count` random rows that do not overlap. Unless `exact`, fewer will do when the text runs out."""
     draws = random.Random(seed)
@@ -76,9 +82,10 @@ def sample_windows(
     rows, body = _packed(chats, length), length - len(start)
     for offset in range(0, len(pool) - body + 1, body):
         rows.append((start + pool[offset : offset + body], [False] * length))
-    if len(rows) < (count if exact else 1):
+    fewest = count if exact else 1
+    if len(rows) < fewest:
         raise LadderError(
-            f"Too little text: {found} tokens, but {count if exact else 1} × {length} are needed. "
+            f"Too little text: {found} tokens, but {fewest} × {length} are needed. "
             "Give more text, or lower num_samples or seq_len."
         )
     ids, is_prompt = zip(*draws.sample(rows, min(count, len(rows))), strict=True)
@@ -86,7 +93,7 @@ def sample_windows(
 
 
 def _read_tokens(
-    documents: Iterable[Document], tokenizer: Any, length: int, wanted: int
+    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase | None, length: int, wanted: int
 ) -> tuple[list[int], list[Marked], bool]:
     """One run of tokens that may be cut anywhere, the documents that must start a row, and whether any was text."""
     pool: list[int] = []
@@ -97,9 +104,11 @@ def _read_tokens(
             ids, is_prompt = encode_chat(document, tokenizer)
             chats.append((ids[:length], is_prompt[:length]))
             size += len(chats[-1][0])
-            cut_short += len(ids) > length
+            if len(ids) > length:
+                cut_short += 1
         elif isinstance(document, str):
-            pool += encode_text("\n\n", tokenizer) if pool else []
+            if pool:
+                pool += encode_text("\n\n", tokenizer)
             pool += encode_text(document, tokenizer)
             is_text = True
         elif len(document) == length:  # a row already
@@ -132,7 +141,7 @@ def _packed(chats: Iterable[Marked], length: int) -> list[Marked]:
     return rows
 
 
-def require_tokenizer(tokenizer: Any) -> None:
+def require_tokenizer(tokenizer: PreTrainedTokenizerBase | None) -> None:
     if tokenizer is None:
         raise LadderError("Text needs a tokenizer, and the model's name leads to none: pass tokenizer=.")
 

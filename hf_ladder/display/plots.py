@@ -1,14 +1,28 @@
 """Pictures of one family's report, or of several side by side."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from hf_ladder.display.tables import MEAN_TASK, corpus_name, is_accuracy, printable, recovered_share, task_name
-from hf_ladder.family.report import Report
+import numpy
+
+from hf_ladder.display.tables import (
+    DENSE,
+    corpus_name,
+    is_accuracy,
+    printable,
+    recovered_share,
+    task_name,
+    teacher_name,
+)
+from hf_ladder.family.entries import MEAN_TASK, Report
 from hf_ladder.sparsity import percent
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Reports = Mapping[str, Report]
 #: For each panel's title and each family: (sparsity, value, standard error).
@@ -33,7 +47,7 @@ def write_plots(reports: Reports, folder: Path) -> list[Path]:
     return paths
 
 
-def loss_plot(reports: Reports) -> Any:
+def loss_plot(reports: Reports) -> "Figure | None":
     """Measured corpora if there are any, and else the loss that pruning or distillation recorded."""
     series: Series = defaultdict(lambda: defaultdict(list))
     for label, report in reports.items():
@@ -42,19 +56,21 @@ def loss_plot(reports: Reports) -> Any:
                 series[corpus_name(row, rows)][label].append((row["sparsity"], row["loss"], 0))
         elif report["distillations"]:
             run = report["distillations"][-1]
-            points: list[Any] = [
+            points: list[tuple[float, float, float]] = [
                 (0, run["teacher_loss"], 0),
                 *((rung["sparsity"], rung["after"], 0) for rung in run["rungs"]),
             ]
-            series["rows that judged the distillation"][label] = points
-        elif known := [rung for rung in report["rungs"] if rung["calibration_loss"] is not None]:
+            series["the distillation's validation rows"][label] = points
+        elif known := [
+            (rung["sparsity"], loss, 0) for rung in report["rungs"] if (loss := rung["calibration_loss"]) is not None
+        ]:
             start = report["runs"][0]["start"]
-            first = start | {"sparsity": round(start["masked"] / report["model"]["target_weights"], 3)}
-            series["calibration rows"][label] = [(r["sparsity"], r["calibration_loss"], 0) for r in (first, *known)]
+            first = round(start["masked"] / report["model"]["target_weights"], 3), start["calibration_loss"], 0
+            series["calibration rows"][label] = [first, *known]
     return _lines(series, "loss in nats (lower is better)", list(reports))
 
 
-def accuracy_plot(reports: Reports) -> Any:
+def accuracy_plot(reports: Reports) -> "Figure | None":
     series: Series = defaultdict(lambda: defaultdict(list))
     for label, report in reports.items():
         rows = list(filter(is_accuracy, report["evaluation"]["tasks"]))
@@ -64,7 +80,7 @@ def accuracy_plot(reports: Reports) -> Any:
     return _lines(series, "accuracy in % (± one standard error)", list(reports))
 
 
-def allocation_plot(reports: Reports) -> Any:
+def allocation_plot(reports: Reports) -> "Figure | None":
     """A row of maps for each family: blocks along, projections down."""
     shown = {label: report["rungs"][-_MAX_MAPS:] for label, report in reports.items()}
     places = {label: {name: _place(name) for name in rungs[0]["matrices"]} for label, rungs in shown.items()}
@@ -78,7 +94,7 @@ def allocation_plot(reports: Reports) -> Any:
             shares = {places[label].get(name): 100 * share for name, share in rung["matrices"].items()}
             cells = [[shares.get((block, kind), float("nan")) for block in blocks] for kind in kinds[label]]
             image = axes.imshow(cells, vmin=0, vmax=100, cmap="viridis", aspect="auto")
-            ticks = range(0, len(blocks), -(-len(blocks) // 6))
+            ticks = range(0, len(blocks), math.ceil(len(blocks) / 6))
             axes.set_xticks(ticks, [str(blocks[tick]) for tick in ticks])
             axes.set_yticks(range(len(kinds[label])), map(printable, kinds[label]))
             prefix = f"{printable(label)}: " if len(reports) > 1 else "rung "
@@ -89,7 +105,7 @@ def allocation_plot(reports: Reports) -> Any:
     return figure
 
 
-def distillation_plot(reports: Reports) -> Any:
+def distillation_plot(reports: Reports) -> "Figure | None":
     runs = {label: report["distillations"][-1] for label, report in reports.items() if report["distillations"]}
     if not runs:
         return None
@@ -99,10 +115,11 @@ def distillation_plot(reports: Reports) -> Any:
     for number, (label, run) in enumerate(runs.items()):
         colour, rungs, width = f"C{list(reports).index(label)}", run["rungs"], 0.8 / len(runs)
         prefix = f"{printable(label)}, " if len(runs) > 1 else ""
-        for key, style in (("before", "o--"), ("after", "o-")):
-            points = [100 * rung["sparsity"] for rung in rungs], [rung[key] for rung in rungs]
-            losses.plot(*points, style, color=colour, label=prefix + key, mfc="white" if key == "before" else colour)
-        losses.axhline(run["teacher_loss"], color="grey", linestyle=":", label=None if number else "teacher")
+        percents = [100 * rung["sparsity"] for rung in rungs]
+        before, after = [rung["before"] for rung in rungs], [rung["after"] for rung in rungs]
+        losses.plot(percents, before, "o--", color=colour, label=f"{prefix}before", mfc="white")
+        losses.plot(percents, after, "o-", color=colour, label=f"{prefix}after")
+        losses.axhline(run["teacher_loss"], color="grey", linestyle=":", label=None if number else teacher_name(run))
         found = {rung["sparsity"]: share for rung in rungs if (share := recovered_share(run, rung)) is not None}
         places = [sparsities.index(sparsity) + (number + 0.5) * width - 0.4 for sparsity in found]
         shares.bar_label(shares.bar(places, [100 * s for s in found.values()], width, color=colour), fmt="%.0f")
@@ -113,7 +130,7 @@ def distillation_plot(reports: Reports) -> Any:
     return figure
 
 
-PLOTS: dict[str, Callable[[Reports], Any]] = {
+PLOTS: dict[str, Callable[[Reports], "Figure | None"]] = {
     "loss": loss_plot,
     "accuracy": accuracy_plot,
     "allocation": allocation_plot,
@@ -121,39 +138,33 @@ PLOTS: dict[str, Callable[[Reports], Any]] = {
 }
 
 
-def _lines(series: Series, quantity: str, labels: list[str]) -> Any:
+def _lines(series: Series, quantity: str, labels: list[str]) -> "Figure | None":
     titles = list(series)[: 3 * _COLUMNS]
     if not titles:
         return None
-    columns, rows = min(len(titles), _COLUMNS), -(-len(titles) // _COLUMNS)
+    columns, rows = min(len(titles), _COLUMNS), math.ceil(len(titles) / _COLUMNS)
     figure = _figure(max(5, 0.4 + 3 * columns), 0.9 + 2.5 * rows)
     grid = list(figure.subplots(rows, columns, squeeze=False).flat)
     legend = {}
     for axes, title in zip(grid, titles, strict=False):
         for label, points in series[title].items():
             colour = f"C{labels.index(label)}"
-            sparsities, values, errors = zip(
-                *((100 * s, value, error) for s, value, error in sorted(points)), strict=True
-            )
-            legend[printable(label) if len(labels) > 1 else "rungs"] = axes.plot(
-                sparsities, values, "o-", color=colour
-            )[0]
-            low, high = (
-                [value + sign * error for value, error in zip(values, errors, strict=True)] for sign in (-1, 1)
-            )
-            axes.fill_between(sparsities, low, high, color=colour, alpha=0.2, linewidth=0)
+            sparsities, values, errors = numpy.array(sorted(points)).T
+            (line,) = axes.plot(100 * sparsities, values, "o-", color=colour)
+            legend[printable(label) if len(labels) > 1 else "rungs"] = line
+            axes.fill_between(100 * sparsities, values - errors, values + errors, color=colour, alpha=0.2, linewidth=0)
             if sparsities[0] == 0:
-                legend["dense"] = axes.axhline(values[0], color="grey", linestyle=":")
+                legend[DENSE] = axes.axhline(values[0], color="grey", linestyle=":")
         axes.set(title=printable(title), xlabel="sparsity (%)")
     for axes in grid[len(titles) :]:
         axes.set_axis_off()
     figure.supylabel(quantity, fontsize="medium")
-    names = sorted(legend, key=lambda name: name == "dense")
+    names = sorted(legend, key=lambda name: name == DENSE)
     figure.legend([legend[name] for name in names], names, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def _figure(width: float, height: float) -> Any:
+def _figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")

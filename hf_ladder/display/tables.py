@@ -3,37 +3,61 @@
 import math
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
 
 from hf_ladder.family import worth
-from hf_ladder.family.report import Report
+from hf_ladder.family.entries import (
+    DistillationEntry,
+    DistilledRung,
+    GenerationRow,
+    LossRow,
+    ModelEntry,
+    Report,
+    RungEntry,
+    SpeedRow,
+    TaskRow,
+    TextRow,
+)
 from hf_ladder.sparsity import percent
 
 Table = list[list[str]]
-MEAN_TASK = "mean"
-_DIVERGENCES = ("kl", "worst_kl", "same_top_token")
+#: What the unpruned model is called in every table.
+DENSE = "dense"
 
 
 def rung_name(sparsity: float | None) -> str:
-    return percent(sparsity) if sparsity else "dense"
+    return percent(sparsity) if sparsity else DENSE
+
+
+def teacher_name(run: DistillationEntry) -> str:
+    return DENSE if run.get("from_dense", True) else "teacher"
 
 
 def size(count: int) -> str:
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count:,} B"
+    if count >= 1e9:
+        return f"{count / 1e9:,.2f} GB"
+    if count >= 1e5:
+        return f"{count / 1e6:,.1f} MB"
+    return f"{count:,} B"
 
 
 def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table:
     """A column that no rung has a figure for is left out."""
     model, start = report["model"], report["runs"][0]["start"]
     is_dense = start["masked"] < model["target_weights"] / 1000
-    first = start | {"bytes": model.get("bytes") if is_dense else None}
+    first = RungEntry(
+        sparsity=-1,  # it is no rung, and has no files
+        masked=start["masked"],
+        calibration_loss=start["calibration_loss"],
+        matrices={},
+        bytes=model.get("bytes", 0) if is_dense else 0,
+    )
     rows = [_rung_cells(rung, percent(rung["sparsity"]), model, needed_bytes or {}) for rung in report["rungs"]]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    rows.insert(0, _rung_cells(first, "dense" if is_dense else "input", model, {}))
+    rows.insert(0, _rung_cells(first, DENSE if is_dense else "input", model, {}))
     return [columns, *([row[name] for name in columns] for row in rows)]
 
 
-def _rung_cells(rung: dict[str, Any], name: str, model: dict[str, Any], needed: dict[float, int]) -> dict[str, str]:
+def _rung_cells(rung: RungEntry, name: str, model: ModelEntry, needed: dict[float, int]) -> dict[str, str]:
     divergence, loss = worth.mean_kl(rung), rung["calibration_loss"]
     return {
         "rung": name,
@@ -44,7 +68,7 @@ def _rung_cells(rung: dict[str, Any], name: str, model: dict[str, Any], needed: 
         "masked weights": f"{rung['masked']:,}",
         "of all": f"{rung['masked'] / model['parameters']:.1%}",
         "calibration loss": "" if loss is None else f"{loss:.3f}",
-        "to load": size(needed[rung["sparsity"]]) if rung.get("sparsity") in needed else "",
+        "to load": size(needed[rung["sparsity"]]) if rung["sparsity"] in needed else "",
     }
 
 
@@ -54,41 +78,40 @@ def matrices(report: Report) -> Table:
     return [["matrix", *(percent(rung["sparsity"]) for rung in each)], *rows]
 
 
-def recovered_share(run: dict[str, Any], rung: dict[str, Any]) -> float | None:
+def recovered_share(run: DistillationEntry, rung: DistilledRung) -> float | None:
     """Of the gap to the teacher. None where there is hardly a gap."""
     gap = rung["before"] - run["teacher_loss"]
     return (rung["before"] - rung["after"]) / gap if gap > 0.01 else None
 
 
-def distillation(run: dict[str, Any]) -> Table:
+def distillation(run: DistillationEntry) -> Table:
     table = [["rung", "loss before", "loss after", "gap recovered"]]
     for rung in run["rungs"]:
         share = "" if (found := recovered_share(run, rung)) is None else f"{found:.0%}"
         table.append([percent(rung["sparsity"]), f"{rung['before']:.3f}", f"{rung['after']:.3f}", share])
-    return [*table, ["teacher", f"{run['teacher_loss']:.3f}", "", ""]]
+    return [*table, [teacher_name(run), f"{run['teacher_loss']:.3f}", "", ""]]
 
 
-def losses(rows: Sequence[dict[str, Any]]) -> Table:
+def losses(rows: Sequence[LossRow]) -> Table:
     return _by_rung(
         {(row["sparsity"], corpus_name(row, rows)): f"{row['loss']:.3f} ({row['perplexity']:,.1f})" for row in rows}
     )
 
 
-def divergences(rows: Sequence[dict[str, Any]]) -> Table:
-    return _by_rung(
-        {
-            (row["sparsity"], corpus_name(row, rows)): "{:.3f} ({:.1f}), {:.0%}".format(*map(row.get, _DIVERGENCES))
-            for row in compared(rows)
-        }
-    )
+def divergences(rows: Sequence[LossRow]) -> Table:
+    cells = {}
+    for row in compared(rows):
+        cell = f"{row['kl']:.3f} ({row['worst_kl']:.1f}), {row['same_top_token']:.0%}"
+        cells[row["sparsity"], corpus_name(row, rows)] = cell
+    return _by_rung(cells)
 
 
-def compared(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def compared(rows: Sequence[LossRow]) -> list[LossRow]:
     """The rows of pruned models that were scored beside the dense one."""
-    return [row for row in rows if row["sparsity"] and all(key in row for key in _DIVERGENCES)]
+    return [row for row in rows if row["sparsity"] and {"kl", "worst_kl", "same_top_token"} <= row.keys()]
 
 
-def generations(rows: Sequence[dict[str, Any]]) -> Table:
+def generations(rows: Sequence[GenerationRow]) -> Table:
     cells = {}
     for row in rows:
         name = f"{_distinct_name(row, rows)}, {row['prompts']} prompts"
@@ -96,7 +119,7 @@ def generations(rows: Sequence[dict[str, Any]]) -> Table:
     return _by_rung(cells)
 
 
-def corpus_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+def corpus_name(row: LossRow, rows: Sequence[LossRow]) -> str:
     size_of = itemgetter("seq_len", "tokens")
     name = _distinct_name(row, [other for other in rows if size_of(other) == size_of(row)])
     if len({size_of(other) for other in rows if other["data"] == row["data"]}) == 1:
@@ -106,36 +129,38 @@ def corpus_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
     return f"{name}, {row['tokens'] // max(1, row['seq_len'] - 1)} × {row['seq_len']}"
 
 
-def _distinct_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+def _distinct_name(row: TextRow, rows: Sequence[TextRow]) -> str:
     """Files of one name from different folders are told apart by their tokens' digest."""
     digests = {other.get("sha256") for other in rows if other["data"] == row["data"]}
     return f"{row['data']} [{row['sha256'][:6]}]" if len(digests) > 1 and "sha256" in row else row["data"]
 
 
-def task_name(row: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+def task_name(row: TaskRow, rows: Sequence[TaskRow]) -> str:
     limits = {other["limit"] for other in rows if other["task"] == row["task"]}
     return row["task"] if len(limits) == 1 or row["limit"] is None else f"{row['task']}, limit {row['limit']}"
 
 
-def tasks(rows: Sequence[dict[str, Any]]) -> Table:
-    def cell(row: dict[str, Any]) -> str:
+def tasks(rows: Sequence[TaskRow]) -> Table:
+    def cell(row: TaskRow) -> str:
         scale, digits = (100, 1) if is_accuracy(row) else (1, 3)
         error = "" if row["stderr"] is None else f" ± {scale * row['stderr']:.{digits}f}"
         return f"{scale * row['value']:.{digits}f}{error}"
 
     cells = {(row["sparsity"], f"{task_name(row, rows)} ({row['metric']})"): cell(row) for row in rows}
-    return [["task", *row[1:]] if row[0] == "rung" else list(row) for row in zip(*_by_rung(cells), strict=True)]
+    # There may be many tasks, so they go down the page and the rungs across it.
+    header, *by_task = zip(*_by_rung(cells), strict=True)
+    return [["task", *header[1:]], *map(list, by_task)]
 
 
-def is_accuracy(row: dict[str, Any]) -> bool:
+def is_accuracy(row: TaskRow) -> bool:
     return row["metric"].startswith(("acc", "exact_match"))
 
 
-def speed(rows: Sequence[dict[str, Any]]) -> Table:
+def speed(rows: Sequence[SpeedRow]) -> Table:
     dense = next((row for row in rows if row["sparsity"] is None), rows[0])
     table = [["rung", "tokens a second", "against dense", "prompt seconds", "weights in memory"]]
     for row in rows:
-        label = "dense" if row["sparsity"] is None else percent(row["sparsity"])
+        label = DENSE if row["sparsity"] is None else percent(row["sparsity"])
         ratio = row["tokens_per_second"] / (dense["tokens_per_second"] or math.nan)
         rate, prompt = f"{row['tokens_per_second']:.1f}", f"{row['prompt_seconds']:.3f}"
         table.append([label, rate, f"{ratio:.2f}×", prompt, size(row["bytes"])])

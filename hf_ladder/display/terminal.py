@@ -1,12 +1,17 @@
 """A family's report as text for a terminal."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from hf_ladder.display import tables
 from hf_ladder.display.tables import align, printable
 from hf_ladder.family import worth
-from hf_ladder.family.report import Report
+from hf_ladder.family.entries import (
+    DistillationEntry,
+    EvaluationEntry,
+    GenerationRow,
+    Report,
+    RunEntry,
+    RungEntry,
+    SpeedRow,
+)
 from hf_ladder.sparsity import percent
 
 #: How much of a sample's prompt and answer is shown.
@@ -23,7 +28,7 @@ def rung_table(report: Report, needed_bytes: dict[float, int] | None = None) -> 
 def verdict_sentences(report: Report) -> list[str]:
     """What the table's figures come to. They hold none of a user's text."""
 
-    def names(rungs: list[dict[str, Any]]) -> str:
+    def names(rungs: list[RungEntry]) -> str:
         return ", ".join(percent(rung["sparsity"]) for rung in rungs)
 
     rungs, sentences = report["rungs"], []
@@ -42,13 +47,13 @@ def verdict_sentences(report: Report) -> list[str]:
     return sentences
 
 
-def distillation_table(run: dict[str, Any]) -> str:
+def distillation_table(run: DistillationEntry) -> str:
     rows = "held-out rows" if run["held_out"] else "rows that it trained on"
     return f"Distilled for {run['updates']} updates. On {rows}:\n{align(tables.distillation(run))}"
 
 
-def evaluation_tables(evaluation: Mapping[str, list[dict[str, Any]]]) -> str:
-    losses, generations, tasks = (evaluation[kind] for kind in ("losses", "generations", "tasks"))
+def evaluation_tables(evaluation: EvaluationEntry) -> str:
+    losses, generations, tasks = evaluation["losses"], evaluation["generations"], evaluation["tasks"]
     parts = []
     if losses:
         note = ", on the answers' tokens in chats" if any(row.get("chat") for row in losses) else ""
@@ -64,7 +69,7 @@ def evaluation_tables(evaluation: Mapping[str, list[dict[str, Any]]]) -> str:
     return "\n\n".join(parts)
 
 
-def _samples(generations: list[dict[str, Any]]) -> list[str]:
+def _samples(generations: list[GenerationRow]) -> list[str]:
     """Each rung's answer to the first prompt of each corpus."""
     parts = []
     for name in dict.fromkeys(row["data"] for row in generations):
@@ -78,11 +83,11 @@ def _samples(generations: list[dict[str, Any]]) -> list[str]:
     return parts
 
 
-def speed_table(rows: list[dict[str, Any]]) -> str:
+def speed_table(rows: list[SpeedRow]) -> str:
     return f"{printable(rows[0]['setup'])}:\n{align(tables.speed(rows))}" if rows else ""
 
 
-def method(run: dict[str, Any]) -> str:
+def method(run: RunEntry) -> str:
     settings = run["settings"]
     allocation = f"{settings['search']} search" if settings["allocation"] == "ladder" else settings["allocation"]
     return f"{allocation} with {settings['backend']}"

@@ -97,6 +97,9 @@ class LadderDistillationArguments(TrainingArguments):
     logging_steps: float = flag_field(10, "updates between logs")
     save_steps: float = flag_field(200, "updates between checkpoints")
     save_total_limit: int | None = flag_field(2, "the most checkpoints to keep")
+    activation_checkpointing: bool | None = flag_field(
+        None, "run each block again for the backward pass, to save memory"
+    )
     use_cpu: bool = flag_field(False, "use the CPU even if there is a GPU")
     hub_strategy: str = flag_field("end", "only the finished family is pushed", choices=("end",))
 
@@ -108,6 +111,8 @@ class LadderDistillationArguments(TrainingArguments):
             logger.warning("Distillation runs on CUDA devices and CPUs only, so it will use the CPU.")
             self.use_cpu = True
         super().__post_init__()
+        if self.activation_checkpointing:  # every supported Trainer goes by this name
+            self.gradient_checkpointing = True
         try:
             optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
             get_scheduler(self.lr_scheduler_type, optimizer, 1, 10**6, self.lr_scheduler_kwargs)

@@ -13,45 +13,27 @@ from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.builder import FamilyBuilder
-from hf_ladder.family.family import Family, spread
+from hf_ladder.family.family import Family
 from hf_ladder.family.shards import read_shards, write_shards
-from hf_ladder.models.checks import check_dense_runtime
-from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.runtime.attachment import attached
+from hf_ladder.utils.bits import pack, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
 SHARED = "shared"
 CHECKPOINT_FOLDER, _INDEX_FILE = "ladder", "distillation.json"
 
 
-def check_students(models: Sequence[Any]) -> None:
-    if not models or not all(isinstance(model, PreTrainedModel) and hasattr(model, "ladder") for model in models):
-        raise LadderError("The model has no family to distil: prune it with apply_ladder, or use load_ladder.")
-    for model in models:
-        check_dense_runtime(model)
-        model.ladder.require_unchanged()
-        model.ladder.forget_stale_scores()
-        if hasattr(model, "hf_device_map") and len(set(model.hf_device_map.values())) > 1:
-            raise LadderError("Load the family on one device. To spread its training over several, use FSDP2.")
-    first, rungs = models[0], [rung for model in models for rung in model.ladder.sparsities]
-    if len(models) > 1 and not len(models) == len(rungs) == len(set(rungs)):
-        raise LadderError(f"Several families must have one rung each, all different; these have {rungs}.")
-    for model in models[1:]:
-        embeddings = (each.get_input_embeddings().weight.cpu() for each in (first, model))
-        if model.ladder.family.shapes != first.ladder.family.shapes or not torch.equal(*embeddings):
-            raise LadderError("Several families must come from one base model, with the same targets and dtype.")
-
-
-class Results:
+class BestValues:
     def __init__(self, models: Sequence[PreTrainedModel], own: Mapping[str, Tensor], device: torch.device) -> None:
         """`own` has the parameters of the first model, which is the one being trained."""
         self._families: dict[float, Family] = {}
         self._inputs: dict[float, Mapping[str, Tensor]] = {}
         for model in models:
             tensors = own if model is models[0] else {name: p.detach() for name, p in model.named_parameters()}
-            self._families |= dict.fromkeys(model.ladder.sparsities, model.ladder.family)
+            self._families |= dict.fromkeys(model.ladder.sparsities, attached(model).family)
             self._inputs |= dict.fromkeys(model.ladder.sparsities, tensors)
         self.rungs = tuple(sorted(self._families))
-        self.shapes = models[0].ladder.family.shapes
+        self.shapes = attached(models[0]).family.shapes
         self.dtypes = {name: tensor.dtype for name, tensor in own.items()}
         self._device = device
         #: By rung, or SHARED. A rung holds only the survivors of its targets.
@@ -82,8 +64,10 @@ class Results:
         """A start for shared values: each weight as the densest rung that keeps it has it."""
         families = set(map(id, self._families.values()))
         weight = self.tensor(self.rungs[0], name)
-        for rung in self.rungs[1:] if name in self.shapes and len(families) > 1 else ():
-            weight = torch.where(weight == 0, self.tensor(rung, name), weight)
+        # In one family, the densest rung keeps every weight that any does.
+        if name in self.shapes and len(families) > 1:
+            for rung in self.rungs[1:]:
+                weight = torch.where(weight == 0, self.tensor(rung, name), weight)
         return weight
 
     def differs(self, name: str) -> bool:
@@ -114,19 +98,19 @@ class Results:
                     builder.add(rung, name, tensor, None)
         return builder.build(self._device), base
 
-    def save(self, checkpoint: str | os.PathLike[str], ledger: dict[str, Any]) -> None:
+    def save(self, checkpoint: str | os.PathLike[str], log: dict[str, object]) -> None:
         folder = Path(checkpoint, CHECKPOINT_FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         files = {key: write_shards(folder, f"kept-{key}", kept.items()) for key, kept in self._kept.items()}
-        (folder / _INDEX_FILE).write_text(json.dumps({"ledger": ledger, "files": files}), encoding="utf-8")
+        (folder / _INDEX_FILE).write_text(json.dumps({"log": log, "files": files}), encoding="utf-8")
 
     def restore(self, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
-        """Returns the ledger that was saved."""
+        """Returns the log that was saved."""
         folder = Path(checkpoint, CHECKPOINT_FOLDER)
         index = read_index(checkpoint)
         # Copies, because Trainer deletes old checkpoints.
         self._kept = {key: dict(_copies(read_shards(folder.joinpath, files))) for key, files in index["files"].items()}
-        return index["ledger"]
+        return index["log"]
 
     def _bits(self, rung: float) -> Tensors:
         return {name: pack(self._families[rung].mask(rung, name, self._device)) for name in self.shapes}

@@ -15,34 +15,51 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import CommitInfo
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainerCallback, default_data_collator
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from transformers import (
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    default_data_collator,
+)
+from transformers.trainer_utils import TrainOutput
 
+from hf_ladder.data.names import DataSource
 from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
-from hf_ladder.distillation.best_values import Results, check_students
+from hf_ladder.distillation.best_values import BestValues
 from hf_ladder.distillation.choices import chosen_rungs, settle_length, trained_names, trains_shared_values
 from hf_ladder.distillation.plan import DEFAULT_RATE, Plan
 from hf_ladder.distillation.resuming import (
     find_checkpoint,
     require_no_foreign_checkpoints,
     require_no_unfinished_run,
-    resumed_ledger,
+    resumed_log,
 )
 from hf_ladder.distillation.session import Session
-from hf_ladder.distillation.student import detached_copy, lent
-from hf_ladder.distillation.teacher import find_teacher, teaching
-from hf_ladder.distillation.training_rows import IGNORED, RowsDataset, prepare_data
+from hf_ladder.distillation.student import check_students, detached_copy, training_copy
+from hf_ladder.distillation.teacher import find_teacher, teacher_mode
+from hf_ladder.distillation.training_rows import RowsDataset, prepare_data
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import DistillationEntry, DistilledRung
 from hf_ladder.family.manifest import MANIFEST_FILE
-from hf_ladder.family.report import with_held_out_kl, without_scores
+from hf_ladder.family.report import with_distillation, with_held_out_kl
+from hf_ladder.losses.scores import IGNORED
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.origin import is_dense_origin, weights_digest
 from hf_ladder.models.sharding import check_strategy
 from hf_ladder.publishing.save import check_destination
+from hf_ladder.runtime.attachment import attached
 from hf_ladder.utils.atomic import write_errors
 from hf_ladder.utils.distributed import Ranks
-from hf_ladder.utils.linalg import quick_products
+from hf_ladder.utils.linalg import fast_matmuls
+from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -63,30 +80,30 @@ class LadderDistiller(Trainer):
         model: a model with a family, or a list of one-rung families of one base model.
         teacher: a model, or its name. By default, the family's base model.
         train_dataset: anything that `apply_ladder` takes as calibration data. By default, `args.data`.
-        eval_dataset: the text that judges each rung. By default, rows held out from `train_dataset`.
+        eval_dataset: the text that validates each rung. By default, rows held out from `train_dataset`.
     """
 
-    model: Any
-    optimizer: Any
-    lr_scheduler: Any
-    control: Any
+    model: PreTrainedModel
+    optimizer: torch.optim.Optimizer | None
+    lr_scheduler: LRScheduler | None
+    control: TrainerControl
 
     def __init__(
         self,
         model: PreTrainedModel | Sequence[PreTrainedModel],
         teacher: PreTrainedModel | str | os.PathLike[str] | None = None,
         args: LadderDistillationArguments | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        **kwargs: Any,
+        train_dataset: DataSource | None = None,
+        eval_dataset: DataSource | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        **kwargs: object,
     ) -> None:
         self.models: list[PreTrainedModel] = list(model) if isinstance(model, list | tuple) else [model]
         check_students(self.models)
         if args is not None and not isinstance(args, LadderDistillationArguments):
             raise LadderError(f"args must be LadderDistillationArguments, got {type(args).__name__}.")
         if refused := [name for name in _UNSUPPORTED if kwargs.get(name) is not None]:
-            raise LadderError(f"LadderDistiller takes no {refused[0]}: its loss and its judging are its own.")
+            raise LadderError(f"LadderDistiller takes no {refused[0]}: its loss and its validation are its own.")
         args = copy.copy(args) if args else LadderDistillationArguments()
         if args.push_to_hub and len(self.models) > 1:
             raise LadderError(_ONE_REPO_EACH)
@@ -99,7 +116,7 @@ class LadderDistiller(Trainer):
         self.teacher = find_teacher(teacher, first)
         self._trained = trained_names(first, self.teacher, args)
         tokenizer = first.ladder.tokenizer if processing_class is None else processing_class
-        with teaching(self.teacher, args.device), torch.no_grad():
+        with teacher_mode(self.teacher, args.device), torch.no_grad():
             self._data = prepare_data(self.teacher, tokenizer, args, train_dataset, eval_dataset, self._ranks)
         settle_length(args, self._data)
         self._scales_rate = args.learning_rate is None
@@ -113,7 +130,7 @@ class LadderDistiller(Trainer):
             first,
             args,
             train_dataset=RowsDataset(self._data.training),
-            eval_dataset=RowsDataset(self._data.judged),
+            eval_dataset=RowsDataset(self._data.validation),
             **kwargs,
         )
         check_strategy(self.accelerator.state)
@@ -122,7 +139,7 @@ class LadderDistiller(Trainer):
         self._has_trained = False
         self._saved_to: set[Path] = set()
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: object) -> TrainOutput:
         began, first = time.monotonic(), self.models[0]
         checkpoint = find_checkpoint(resume_from_checkpoint or self.args.resume_from_checkpoint, self.args.output_dir)
         self._check_output()
@@ -132,21 +149,25 @@ class LadderDistiller(Trainer):
         elif self.args.save_strategy != "no" and not self._has_trained:
             require_no_unfinished_run(Path(self.args.output_dir), self._identity())
         self._has_trained = True
+        # Read now: while the model holds its training copy, the report takes that for fine-tuning.
+        entries = [rung for model in self.models for rung in model.ladder.report["rungs"]]
         with self._in_session(sharded=self.is_fsdp_enabled) as session:
             if checkpoint:
-                session.ledger = resumed_ledger(session, checkpoint)
+                session.log = resumed_log(session, checkpoint)
             if self.args.precision == "auto":
-                session.take_shortcuts(_spread_sample(self._data.training.ids))
+                session.use_cheap_heads(_spread_sample(self._data.training.ids))
             self._divergences: dict[float, list[Tensor]] = defaultdict(list)
             output = super().train(checkpoint, **kwargs)
-            if session.ledger.judged_at != self.state.global_step:  # a callback stopped it early
+            if session.log.validated_at != self.state.global_step:  # a callback stopped it early
                 self.evaluate()
-            worth = session.held_out_divergences(self._data.kinds, self._rungs_to_score(session))
+            changed = session.best.changed_rungs()
+            stale = [rung["sparsity"] for rung in entries if rung["sparsity"] in changed or not rung.get("held_out_kl")]
+            worth = session.held_out_divergences(self._data.kinds, stale)
         self._finish(session, worth, self._ranks.gather(time.monotonic() - began)[0])
         logger.info("Distilled.\n%s", first.ladder)
         return output
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: object = None) -> Tensor:
         """A backward pass for each rung, finished before the next mask goes on: checkpointing runs the blocks again."""
         session, update = self._active, self.state.global_step
         stage, weights = self._plan.stage(update), self._plan.weights(update)
@@ -154,14 +175,15 @@ class LadderDistiller(Trainer):
         ids, is_prompt = inputs["input_ids"], None
         if not self.args.train_on_prompts and "labels" in inputs:
             is_prompt = inputs["labels"] == IGNORED
-        lesson, total = session.teach(ids, update), torch.zeros((), device=self.args.device)
+        teacher = session.teacher_outputs(ids, update)
+        total = torch.zeros((), device=self.args.device)
         model.train()
         for index, (rung, weight) in enumerate(weights.items(), 1):
             # FSDP would hold whole gradients until it syncs.
             waits = index < len(weights) and not self.is_fsdp_enabled
             with session.standing_on(rung, stage), self.accelerator.no_sync(model) if waits else nullcontext():
-                loss = session.loss(model, ids, is_prompt, lesson)
-                with quick_products(self.args.device, narrow=True) if self._narrows_backward else nullcontext():
+                loss = session.loss(model, ids, is_prompt, teacher)
+                with fast_matmuls(self.args.device, in_bfloat16=True) if self._has_bfloat16_backward else nullcontext():
                     self.accelerator.backward(loss * weight / self.current_gradient_accumulation_steps)
             self._divergences[rung].append(loss.detach())
             total += loss.detach() * weight / self.current_gradient_accumulation_steps
@@ -175,49 +197,50 @@ class LadderDistiller(Trainer):
                 parameter.grad.zero_()
         return total
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+    def evaluate(
+        self, eval_dataset: object = None, ignore_keys: object = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
         """The held-out loss of each rung: during training, of those being trained."""
         if eval_dataset is not None:
             raise LadderError("Give eval_dataset to LadderDistiller itself, or score other text with evaluate_ladder.")
         if self._session is None:
             with self._in_session(sharded=False) as session:
-                session.measure_input()
-            losses = {float(rung): loss for rung, loss in session.ledger.before.items()}
+                losses = session.input_losses()
         elif update := self.state.global_step:
-            losses = self._session.judge(self._plan.stage(update - 1), update)
+            losses = self._session.validate(self._plan.stage(update - 1), update)
         else:
-            losses = {float(rung): loss for rung, loss in self._session.ledger.before.items()}
+            losses = self._session.input_losses()
         metrics = {f"{metric_key_prefix}_loss_{rung}": loss for rung, loss in losses.items()}
         metrics[f"{metric_key_prefix}_loss"] = sum(losses.values()) / len(losses)
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs:
             for rung, losses in sorted(self._divergences.items()):
                 logs[f"loss_{rung}"] = self._ranks.sum(torch.stack(losses).mean()).item() / self._ranks.count
             self._divergences.clear()
         super().log(logs, *args, **kwargs)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        is_ours = self.optimizer is None
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
+        """Norms and biases get a rate of their own, unless the optimiser is the user's."""
+        if self.optimizer is not None:
+            return self.optimizer
         optimizer = super().create_optimizer(*args, **kwargs)
-        for group in list(optimizer.param_groups) if is_ours else ():
+        for group in list(optimizer.param_groups):
             vectors = [parameter for parameter in group["params"] if parameter.ndim < 2]
             group["params"] = [parameter for parameter in group["params"] if parameter.ndim >= 2]
             optimizer.add_param_group(group | {"params": vectors, "lr": group["lr"] * self.args.vector_rate_factor})
         optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         return optimizer
 
-    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
-        # The first moment at which the model is wrapped as it will run, and the number of updates is known.
-        if not self._active.ledger.before:
-            self._active.measure_input()
-        divergences = {rung: self._active.ledger.divergences[str(rung)] for rung in self._rungs}
-        plan = self._plan = Plan(self.args, self._shared, divergences, num_training_steps, self._scales_rate)
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
+        self._total_updates = num_training_steps
         if self.lr_scheduler is None:
-            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda update: plan.rate(update))
+            plan = self._plan
+            # A function, since a scheduler saves the state of any other callable in each checkpoint.
+            self.lr_scheduler = LambdaLR(optimizer or self.create_optimizer(), lambda update: plan.rate(update))
         return self.lr_scheduler
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -225,7 +248,7 @@ class LadderDistiller(Trainer):
         folder = Path(output_dir or self.args.output_dir).expanduser()
         if _internal_call:
             if self.args.should_save:
-                self._active.results.save(folder, asdict(self._active.ledger))
+                self._active.best.save(folder, asdict(self._active.log))
                 self._data.save(folder)
             super().save_model(output_dir, _internal_call=True)
             return
@@ -236,7 +259,7 @@ class LadderDistiller(Trainer):
         if self.args.push_to_hub:
             self.push_to_hub()
 
-    def push_to_hub(self, commit_message: str | None = None, **kwargs: Any) -> Any:
+    def push_to_hub(self, commit_message: str | None = None, **kwargs: object) -> CommitInfo | None:
         """`model.ladder.push_to_hub`, with the repo, token, revision and privacy that `args` give."""
         if len(self.models) > 1:
             raise LadderError(_ONE_REPO_EACH)
@@ -248,7 +271,7 @@ class LadderDistiller(Trainer):
             return self.models[0].ladder.push_to_hub(repo, commit_message=commit_message, **options)
         return None
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
         """The run itself is worth more than its insurance, so a full disk does not end it."""
         folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
         try:
@@ -260,17 +283,28 @@ class LadderDistiller(Trainer):
             logger.warning("No checkpoint could be written to %s; the run goes on: %s", folder, error)
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: Tensors | None = None) -> None:
         """A checkpoint's weights, under the names that resuming looks for. Trainer would also pickle the Hub token."""
         if self.args.should_save:
             with swapped_generation_config(self.model, GenerationConfig()):
                 self.model.save_pretrained(output_dir, state_dict=state_dict, save_original_format=False)
 
     @property
-    def _narrows_backward(self) -> bool:
+    def _has_bfloat16_backward(self) -> bool:
         """Checkpointing would run the forward pass in bfloat16 too, which some models do not survive."""
-        is_plain = not (self.is_fsdp_enabled or self.args.torch_compile or self.model.is_activation_checkpointing)
+        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.model.modules())
+        is_plain = not (recomputes or self.is_fsdp_enabled or self.args.torch_compile)
         return is_plain and self.args.precision == "auto"
+
+    @property
+    def _plan(self) -> Plan:
+        """It needs each rung's KL. That is measured on first use, when the model is wrapped as it will run."""
+        session = self._active
+        if session.plan is None:
+            session.input_losses()
+            divergences = {rung: session.log.divergences[str(rung)] for rung in self._rungs}
+            session.plan = Plan(self.args, self._shared, divergences, self._total_updates, self._scales_rate)
+        return session.plan
 
     @property
     def _active(self) -> Session:
@@ -284,13 +318,13 @@ class LadderDistiller(Trainer):
         identity = self._identity()
         student, home = (detached_copy(first), first.device) if sharded else (first, args.device)
         given = self.optimizer, self.lr_scheduler
-        speed_up = nullcontext() if sharded or args.torch_compile else quick_products(args.device)
+        speed_up = nullcontext() if sharded or args.torch_compile else fast_matmuls(args.device)
         try:
-            with lent(student, self._trained, home) as own, teaching(self.teacher, args.device), speed_up:
+            with training_copy(student, self._trained, home) as own, teacher_mode(self.teacher, args.device), speed_up:
                 self.model = self.model_wrapped = student
-                results = Results(self.models, own, args.device)
-                self._session = Session(student, self.teacher, results, self._data.judged, args, self._ranks, sharded)
-                self._session.ledger.identity = identity
+                best = BestValues(self.models, own, args.device)
+                self._session = Session(student, self.teacher, best, self._data.validation, args, self._ranks, sharded)
+                self._session.log.identity = identity
                 yield self._session
         finally:
             self._session, self.model, self.model_wrapped = None, first, first
@@ -306,7 +340,7 @@ class LadderDistiller(Trainer):
                     raise
                 logger.warning("save_model will need another folder. %s", error)
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         settings = {name: getattr(self.args, name) for name in _RECORDED}
         settings["learning_rate"] = None if self._scales_rate else self.args.learning_rate
         made = [[model.ladder.report[key] for key in ("rungs", "distillations")] for model in self.models]
@@ -317,52 +351,57 @@ class LadderDistiller(Trainer):
             "number of processes": self._ranks.count,
         }
 
-    def _rungs_to_score(self, session: Session) -> list[float]:
-        entries = [rung for model in self.models for rung in model.ladder.report["rungs"]]
-        changed = session.results.changed_rungs()
-        return [rung["sparsity"] for rung in entries if rung["sparsity"] in changed or not rung.get("held_out_kl")]
-
     def _finish(self, session: Session, worth: dict[float, dict[str, float]], seconds: float) -> None:
-        ledger, results = session.ledger, session.results
-        if self._shared and not results.has_shared_values:
+        log, best = session.log, session.best
+        if self._shared and not best.has_shared_values:
             logger.warning(
                 "Every state of the shared values left some rung worse, so the family keeps the values that it had. "
                 "Try values='per_rung', more updates or a lower learning_rate, or accept it with keep_best=False."
             )
-        entry = {
-            "settings": {name: ledger.identity[name] for name in _RECORDED},
-            "data": self._data.provenance,
-            "updates": self.state.global_step,
-            "seconds": round(seconds, 1),
-            "held_out": self._data.is_held_out,
-            "teacher_loss": ledger.teacher_loss,
-        }
-        built = [results.family(model.ladder.sparsities) for model in self.models]
-        for model, (family, base) in zip(self.models, built, strict=True):
-            rungs = [
-                {"sparsity": rung, "before": ledger.before[str(rung)], "after": ledger.after[str(rung)]}
-                for rung in family.sparsities
-            ]
-            report = without_scores(model.ladder.report, results.changed_rungs())
-            is_dense = is_dense_origin(self.teacher, model)
-            report = with_held_out_kl(report, worth, "dense" if is_dense else "teacher")
-            report["distillations"] = [*report["distillations"], entry | {"rungs": rungs}]
-            model.ladder.replace_family(family, report, base)
+        built = [best.family(model.ladder.sparsities) for model in self.models]
+        for model, (family, shared) in zip(self.models, built, strict=True):
+            report = model.ladder.report
+            from_dense = is_dense_origin(self.teacher, report, model)
+            entry = DistillationEntry(
+                settings={name: log.identity[name] for name in _RECORDED},
+                data=self._data.entry,
+                updates=self.state.global_step,
+                seconds=round(seconds, 1),
+                held_out=self._data.is_held_out,
+                teacher_loss=log.teacher_loss,
+                from_dense=from_dense,
+                rungs=[
+                    DistilledRung(sparsity=rung, before=log.before[str(rung)], after=log.after[str(rung)])
+                    for rung in family.sparsities
+                ],
+            )
+            report = with_distillation(report, entry, best.changed_rungs())
+            report = with_held_out_kl(report, worth, "dense" if from_dense else "teacher")
+            attached(model).replace_family(family, report, shared)
 
 
 class _Stages(TrainerCallback):
-    """Starts each stage, and has Trainer evaluate when the plan wants it judged."""
+    """Starts each stage, and has Trainer evaluate when the plan wants it validated."""
 
     def __init__(self, distiller: LadderDistiller) -> None:
         self._distiller = distiller
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def on_step_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        optimizer: Any = None,
+        **kwargs: object,
+    ) -> None:
         if (stage := self._distiller._plan.stage(state.global_step)).start == state.global_step:
             self._distiller._active.enter(stage)
             optimizer.state.clear()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_evaluate |= self._distiller._plan.is_judged_after(state.global_step - 1)
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        control.should_evaluate |= self._distiller._plan.is_validated_after(state.global_step - 1)
 
 
 def _spread_sample(ids: Tensor) -> Tensor:

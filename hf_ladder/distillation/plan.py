@@ -11,19 +11,22 @@ import torch
 from transformers import get_scheduler
 
 from hf_ladder.distillation.arguments import LadderDistillationArguments
-from hf_ladder.pruning.backends.selection import apportion
+from hf_ladder.utils.linalg import apportion
 from hf_ladder.utils.seeds import keyed_generator
 
 #: With shared values, the share of the updates that goes to each rung's own norms and biases.
 _VECTOR_SHARE = 1 / 3
-#: A stage is judged at its end, and on the way at most this often, this far apart.
+#: A stage is validated at its end, and on the way at most this often, this far apart.
 _MAX_CHECKS = 4
 _MIN_STEPS_BETWEEN_CHECKS = 50
 #: Keeps a rung that is almost the teacher from taking all the weight.
 _KL_FLOOR = 0.02
+#: A higher rate gains more on a damaged rung in a long stage, and harms a rung that is close or a stage that is short.
+#: So a stage gets all of it only from this KL, and this length, upwards.
 DEFAULT_RATE = 3e-4
 _KL_FOR_FULL_RATE = 1.5
 _STEPS_FOR_FULL_RATE = 150
+#: A shorter stage is over before Adam's averages are of any use.
 _MIN_STAGE_STEPS = 8
 
 
@@ -50,7 +53,9 @@ class Plan:
         scales_rate: bool,
     ) -> None:
         """`divergences` has the KL from the teacher of each rung to train. A rung's share of the updates follows it."""
-        self._args, self._divergences, self._scales_rate = args, divergences, scales_rate
+        self._args = args
+        self._divergences = divergences
+        self._scales_rate = scales_rate
         self.stages: list[Stage] = []
         done = 0
         if shared:
@@ -64,7 +69,7 @@ class Plan:
     def stage(self, update: int) -> Stage:
         return self.stages[bisect_right([stage.start for stage in self.stages], update) - 1]
 
-    def is_judged_after(self, update: int) -> bool:
+    def is_validated_after(self, update: int) -> bool:
         stage = self.stage(update)
         length = stage.end - stage.start
         checks = min(_MAX_CHECKS, max(1, length // _MIN_STEPS_BETWEEN_CHECKS)) if self._args.keep_best else 1
@@ -82,9 +87,8 @@ class Plan:
     def rate(self, update: int) -> float:
         """The learning rate, as a share of its peak."""
         stage = self.stage(update)
-        warm_up, schedule = self._schedules[stage]
-        # transformers' warm-up begins at zero, which would waste an update in every stage.
-        return schedule.lr_lambdas[0](update - stage.start + (warm_up > 0)) * self._peak(stage)
+        skipped, schedule = self._schedules[stage]
+        return schedule.lr_lambdas[0](update - stage.start + skipped) * self._peak(stage)
 
     def _peak(self, stage: Stage) -> float:
         """Adam's steps have one size whatever is left to gain: at full rate, a near or short stage does harm."""
@@ -100,9 +104,11 @@ class Plan:
             length = stage.end - stage.start
             warm_up = min(length, args.get_warmup_steps(length))
             stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or DEFAULT_RATE)
-            total = length + (warm_up > 0)
+            # transformers' warm-up begins at zero, which would waste an update in every stage.
+            skipped = 1 if warm_up else 0
+            total = length + skipped
             schedule = get_scheduler(args.lr_scheduler_type, stand_in, warm_up, total, args.lr_scheduler_kwargs)
-            schedules[stage] = warm_up, schedule
+            schedules[stage] = skipped, schedule
         return schedules
 
     def _sample(self, rungs: Sequence[float], first: int, count: int) -> list[float]:

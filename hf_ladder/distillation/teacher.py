@@ -1,26 +1,32 @@
-"""Finding the teacher, and its predictions."""
+"""Finding the teacher, and borrowing it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
-from pathlib import Path
-from typing import Any
+import os
+from contextlib import AbstractContextManager
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_ladder.data.calibration import tokenizer_of
 from hf_ladder.errors import LadderError
-from hf_ladder.loading.rungs import find_base_model, load_dense
+from hf_ladder.loading.checkpoints import LoadOptions
+from hf_ladder.loading.dense import load_dense_model
 from hf_ladder.models.checks import check_model
-from hf_ladder.models.modes import swapped_data, without_hub_kernels, working_dtype
+from hf_ladder.models.modes import borrowed, working_dtype
+from hf_ladder.models.tokenizers import tokenizer_of
+from hf_ladder.utils.hub_source import Name
 
 
-def find_teacher(teacher: Any, student: PreTrainedModel) -> PreTrainedModel:
-    if teacher is None:
-        teacher = find_base_model(student, "Name the dense model with teacher= (--teacher).")
-    elif isinstance(teacher, str | Path):
-        teacher = load_dense(str(teacher), device="cpu")
+def find_teacher(
+    given: PreTrainedModel | Name | None, student: PreTrainedModel, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    teacher: PreTrainedModel = given
+    if given is None or isinstance(given, str | os.PathLike):
+        options = LoadOptions("cpu", trust_remote_code=trust_remote_code)
+        try:
+            teacher = load_dense_model(given, student, options, may_be_pruned=True)
+        except LadderError as error:
+            advice = " Name the dense model with teacher= (--dense-model)." if given is None else ""
+            raise LadderError(f"{error}{advice}") from error
     check_model(teacher)
     if teacher is student:
         raise LadderError("The teacher is the student itself: load the dense model a second time.")
@@ -35,15 +41,11 @@ def find_teacher(teacher: Any, student: PreTrainedModel) -> PreTrainedModel:
     return teacher
 
 
-@contextmanager
-def teaching(teacher: PreTrainedModel, device: torch.device) -> Iterator[None]:
+def teacher_mode(teacher: PreTrainedModel, device: torch.device) -> AbstractContextManager[object]:
     """Have the teacher on `device`, unless accelerate has placed it, in a dtype that is safe and quick there."""
-    swaps = []
-    if not hasattr(teacher, "hf_device_map"):
-        tensors = chain(teacher.parameters(), teacher.buffers())
-        swaps = [(tensor, device, working_dtype(tensor.dtype, device)) for tensor in tensors]
-    with without_hub_kernels(teacher), swapped_data(swaps), ExitStack() as undo:
-        for module in teacher.modules():
-            undo.callback(setattr, module, "training", module.training)
-        teacher.eval()
-        yield
+    is_placed = hasattr(teacher, "hf_device_map")
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor if is_placed else tensor.to(device, working_dtype(tensor.dtype, device))
+
+    return borrowed(teacher, convert)

@@ -1,4 +1,4 @@
-"""The rows to train on, and those that are held out to judge the result."""
+"""The rows to train on, and those that are held out to validate the result."""
 
 import hashlib
 import logging
@@ -8,49 +8,45 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.calibration import (
-    Calibration,
-    Prompts,
-    calibration_size,
-    check_given,
-    is_id_table,
-    is_self,
-    read_rows,
-)
-from hf_ladder.data.generated.author import HELD_OUT_TOKENS, Author
+from hf_ladder.data.generated.author import HELD_OUT_TOKENS, Author, held_out_rows
 from hf_ladder.data.generated.mixture import training_text
 from hf_ladder.data.generated.writer import CannotWrite
+from hf_ladder.data.given import GivenRows, Prompts, check_given, read_rows, row_length
+from hf_ladder.data.hub_datasets import choose_split
+from hf_ladder.data.names import SourceKind, kind_of
 from hf_ladder.data.rows import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
-from hf_ladder.data.sources import choose_split, open_source
+from hf_ladder.data.sources import open_source
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.best_values import CHECKPOINT_FOLDER
 from hf_ladder.errors import LadderError
-from hf_ladder.pruning.run_rows import held_out_rows
+from hf_ladder.family.entries import DataEntry
+from hf_ladder.losses.scores import IGNORED
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.progress import Meter, ProgressBar
 from hf_ladder.utils.seeds import keyed_generator
 
 logger = logging.getLogger(__name__)
 
+#: As many as the paper's recipe makes.
 DEFAULT_UPDATES = 640
+#: With more passes over a small set, a rung fits its rows and not the teacher.
 MAX_DEFAULT_EPOCHS = 5
 #: Over what the teacher wrote. A longer run can have new rows instead, with `num_samples`.
 MAX_WRITTEN_EPOCHS = 2
-#: What transformers calls a label that is not trained on.
-IGNORED = -100
+#: A larger batch has less noise, but takes more memory, and leaves fewer updates for the same time.
 _BATCH_TOKENS, _MAX_BATCH_ROWS = 2048, 8
+#: Validation rows are lost to training, and each validation runs them all.
 _HELD_OUT_ROWS = 16
 _HELD_OUT_SHARE = 1 / 8
 #: Writing a row takes about as long as training on it.
 _GENERATED_ROWS = 512
+#: The most rows that an epoch reads. They are held in memory.
 _ROWS_FOR_EPOCHS = 100_000
 _ROWS_FILE = f"{CHECKPOINT_FOLDER}/rows.safetensors"
 
@@ -70,12 +66,12 @@ class RowsDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
 
 
 @dataclass(frozen=True)
-class Data:
+class TrainingRows:
     training: Rows
-    judged: Rows
+    validation: Rows
     #: The teacher's own text of each kind, which measures what a rung is worth.
     kinds: Kinds
-    #: False only if nothing depends on the judged rows, which are then the first training rows.
+    #: False only if nothing depends on the validation rows, which are then the first training rows.
     is_held_out: bool
     source: str
     #: Of the user's rows or prompts. What the teacher writes may differ on other hardware, and is not part of it.
@@ -83,21 +79,23 @@ class Data:
     is_written: bool
 
     @property
-    def provenance(self) -> dict[str, Any]:
-        digest = hashlib.sha256(self.training.ids.numpy().tobytes() + self.judged.ids.numpy().tobytes()).hexdigest()
+    def entry(self) -> DataEntry:
+        digest = hashlib.sha256(self.training.ids.numpy().tobytes() + self.validation.ids.numpy().tobytes()).hexdigest()
         count, length = self.training.ids.shape
         return {"source": self.source, "num_samples": count, "seq_len": length, "sha256": digest}
 
     def save(self, checkpoint: Path) -> None:
         if self.is_written:
-            save_file(kinds_to_tensors({"training": self.training, "judged": self.judged}), checkpoint / _ROWS_FILE)
+            save_file(
+                kinds_to_tensors({"training": self.training, "validation": self.validation}), checkpoint / _ROWS_FILE
+            )
 
-    def restored(self, checkpoint: str) -> "Data":
+    def restored(self, checkpoint: str) -> "TrainingRows":
         """With the written rows that the interrupted run had."""
         if not self.is_written or not Path(checkpoint, _ROWS_FILE).is_file():
             return self
         saved = kinds_from_tensors(load_file(Path(checkpoint, _ROWS_FILE)))
-        return replace(self, training=saved["training"], judged=saved["judged"])
+        return replace(self, training=saved["training"], validation=saved["validation"])
 
 
 def batch_size(args: LadderDistillationArguments, length: int) -> int:
@@ -109,21 +107,26 @@ def rows_per_update(args: LadderDistillationArguments, length: int) -> int:
 
 
 def prepare_data(
-    teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, train: Any, judged: Any, ranks: Ranks
-) -> Data:
+    teacher: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    args: LadderDistillationArguments,
+    train: object,
+    validation: object,
+    ranks: Ranks,
+) -> TrainingRows:
     reader = _Reader(teacher, tokenizer, args, ranks)
     train = args.data if train is None else train
-    splits = judged is None and args.keep_best
-    # The text that judges is read first, so that a mistake in it shows before the teacher writes anything.
-    theirs = None if judged is None else reader.read(judged, 4 * _HELD_OUT_ROWS, 0, args.seed + 1)
-    found = reader.read(train, _wanted_rows(args, train, reader.length), splits * _HELD_OUT_ROWS, args.seed)
+    splits = validation is None and args.keep_best
+    # The text that validates is read first, so that a mistake in it shows before the teacher writes anything.
+    theirs = None if validation is None else reader.read(validation, 4 * _HELD_OUT_ROWS, 0, args.seed + 1)
+    found = reader.read(train, _wanted_rows(args, train, reader.length), _HELD_OUT_ROWS if splits else 0, args.seed)
     rows, documents = found.rows, found.origin.get("documents")
     held_out, is_held_out = rows[:_HELD_OUT_ROWS], theirs is not None or splits
     if theirs is not None:
         held_out = theirs.rows
         rows = _without(rows, documents, held_out, set(theirs.origin.get("documents", ())))
-    elif splits and (apart := found.origin.get("rows set apart")):
-        held_out, rows = rows[:apart], rows[apart:]
+    elif splits and found.set_apart:
+        held_out, rows = rows[: found.set_apart], rows[found.set_apart :]
     elif splits:
         order = torch.randperm(len(rows), generator=keyed_generator(args.seed, "held out"))
         chosen = order[: _held_out_count(len(rows))]
@@ -134,7 +137,7 @@ def prepare_data(
     if rows.is_prompt[:, 1:].all() or held_out.is_prompt[:, 1:].all():
         raise LadderError(f"No answer begins within a row of {reader.length} tokens: raise seq_len.")
     kinds = reader.held_out_kinds()
-    return Data(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
+    return TrainingRows(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
 
 
 def _held_out_count(count: int) -> int:
@@ -155,9 +158,16 @@ class _Reader:
     """Reads a source's rows, or has the teacher write them."""
 
     def __init__(
-        self, teacher: PreTrainedModel, tokenizer: Any, args: LadderDistillationArguments, ranks: Ranks
+        self,
+        teacher: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None,
+        args: LadderDistillationArguments,
+        ranks: Ranks,
     ) -> None:
-        self._teacher, self._tokenizer, self._args, self._ranks = teacher, tokenizer, args, ranks
+        self._teacher = teacher
+        self._tokenizer = tokenizer
+        self._args = args
+        self._ranks = ranks
         self.length = args.seq_len or self._checked_length(None)
         self.has_written = False
         self._given = hashlib.sha256()
@@ -166,11 +176,11 @@ class _Reader:
     def identity(self) -> str:
         return self._given.hexdigest()
 
-    def read(self, source: Any, count: int, spare: int, seed: int) -> Calibration:
+    def read(self, source: object, count: int, spare: int, seed: int) -> GivenRows:
         """At most `count` rows, and `spare` more."""
-        if is_self(source):
+        if kind_of(source) is SourceKind.SELF:
             self._checked_length(source)
-            return Calibration(self._write_text(count + spare, seed), {"source": "self"})
+            return GivenRows(self._write_text(count + spare, seed), {"source": "self"})
         table = _ready_rows(choose_split(source, "train"), self._args, count + spare)
         source = source if table is None else table
         self._checked_length(source)
@@ -180,7 +190,7 @@ class _Reader:
         check_given(self._teacher, found)
         self._ranks.require_same(found.digest, "their data")
         self._given.update(found.digest.encode())
-        return found if isinstance(found, Calibration) else self._answer(found, count, spare, seed)
+        return found if isinstance(found, GivenRows) else self._answer(found, count, spare, seed)
 
     def held_out_kinds(self) -> Kinds:
         try:
@@ -190,9 +200,8 @@ class _Reader:
             logger.warning("%s The rungs get no held-out KL.", error)
             return {}
 
-    def _checked_length(self, source: Any) -> int:
-        config = LadderPruningConfig(seq_len=self._args.seq_len)
-        return calibration_size(self._teacher.config, self._args.device, config, source)[1]
+    def _checked_length(self, source: object) -> int:
+        return row_length(self._teacher.config, self._args.device, self._args.seq_len, source)
 
     def _write_text(self, count: int, seed: int) -> Rows:
         with self._writing(count, seed) as author:
@@ -200,7 +209,7 @@ class _Reader:
                 return training_text(author, count, self.length)
             return author.from_start_token(count, self.length)
 
-    def _answer(self, prompts: Prompts, count: int, spare: int, seed: int) -> Calibration:
+    def _answer(self, prompts: Prompts, count: int, spare: int, seed: int) -> GivenRows:
         """The `spare` rows come first, and have prompts of their own, since other rows repeat theirs."""
         apart = _held_out_count(len(prompts.tokens)) if spare and len(prompts.tokens) > 1 else 0
         others = replace(prompts, tokens=prompts.tokens[apart:])
@@ -208,7 +217,7 @@ class _Reader:
         with self._writing(apart + count, seed) as author:
             parts = [author.answers(prompts.tokens[:apart], apart, self.length, "judged")] if apart else []
             parts.append(author.answers(others.tokens, count, self.length))
-        return Calibration(Rows.join(parts), prompts.origin | {"rows set apart": apart})
+        return GivenRows(Rows.join(parts), prompts.origin, set_apart=apart)
 
     @contextmanager
     def _writing(self, count: int, seed: int) -> Iterator[Author]:
@@ -225,20 +234,20 @@ class _Reader:
         return ProgressBar(meter, not self._args.disable_tqdm and self._ranks.is_first, leave=False)
 
 
-def _wanted_rows(args: LadderDistillationArguments, source: Any, length: int) -> int:
+def _wanted_rows(args: LadderDistillationArguments, source: object, length: int) -> int:
     if args.num_samples is not None:
         return args.num_samples
     usable = (args.max_steps if args.max_steps > 0 else DEFAULT_UPDATES) * rows_per_update(args, length)
-    if is_self(source):
+    if kind_of(source) is SourceKind.SELF:
         return min(usable, _GENERATED_ROWS)
     # An epoch of one's own data is all of it. A source without an end is read as far as the default would go.
     has_end = not isinstance(source, str) and hasattr(choose_split(source, "train"), "__len__")
     return max(usable, _ROWS_FOR_EPOCHS) if args.max_steps < 0 and args.num_train_epochs and has_end else usable
 
 
-def _ready_rows(source: Any, args: LadderDistillationArguments, count: int) -> Tensor | None:
+def _ready_rows(source: object, args: LadderDistillationArguments, count: int) -> Tensor | None:
     """A data set of token ids, all of one length, is used as it is, as any Trainer would."""
-    if isinstance(source, str) or is_id_table(source) or not hasattr(source, "__len__"):
+    if kind_of(source) is not SourceKind.RECORDS or not hasattr(source, "__len__"):
         return None
     limit = count if args.num_samples is not None or len(source) > _ROWS_FOR_EPOCHS else len(source)
     seed = args.seed if limit < len(source) else None

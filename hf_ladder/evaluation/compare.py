@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -11,7 +11,7 @@ from hf_ladder.display.tables import align, size
 from hf_ladder.errors import LadderError
 from hf_ladder.family.reader import StoredFamily
 from hf_ladder.family.shards import open_family
-from hf_ladder.loading.rungs import is_family, load_model
+from hf_ladder.loading.checkpoints import LoadOptions, is_family, load_model
 from hf_ladder.models.targets import find_targets
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.bits import count_bits, pack
@@ -32,7 +32,16 @@ class Zeros:
         return self.target_weights - sum(map(count_bits, self.kept.values()))
 
 
-def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
+class ComparisonRow(TypedDict):
+    checkpoint: str
+    masked: int
+    target_sparsity: float
+    model_sparsity: float
+    bytes: int
+    nesting_violations: int | None
+
+
+def compare(names: Sequence[str], options: LoadOptions) -> list[ComparisonRow]:
     """A row for each checkpoint or rung, densest first. A violation is a weight that the row before has pruned."""
     found = sorted((zeros for name in names for zeros in _read(name, options)), key=lambda zeros: zeros.masked)
     violations: list[int | None] = [None]
@@ -53,25 +62,27 @@ def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
     ]
 
 
-def comparison_table(rows: Sequence[dict[str, Any]]) -> str:
+def comparison_table(rows: Sequence[ComparisonRow]) -> str:
     table = [["checkpoint", "masked weights", "of targets", "of all weights", "to load", "nesting violations"]]
     for row in rows:
-        shares = (f"{row[key]:.1%}" for key in ("target_sparsity", "model_sparsity"))
+        shares = f"{row['target_sparsity']:.1%}", f"{row['model_sparsity']:.1%}"
         count = "" if row["nesting_violations"] is None else f"{row['nesting_violations']:,}"
         table.append([row["checkpoint"], f"{row['masked']:,}", *shares, size(row["bytes"]), count])
-    return align(table) + "\nA violation is a weight that a row keeps and the row above has pruned." * (len(rows) > 1)
+    if len(rows) == 1:
+        return align(table)
+    return align(table) + "\nA violation is a weight that a row keeps and the row above has pruned."
 
 
-def _read(name: str, options: dict[str, Any]) -> Iterator[Zeros]:
-    if is_family(name, **options):
-        stored = StoredFamily(name, dict(options))
+def _read(name: str, options: LoadOptions) -> Iterator[Zeros]:
+    if is_family(name, options.revision):
+        stored = StoredFamily(name, revision=options.revision)
         family, model = open_family(stored.manifest, stored.fetch, eagerly=False), stored.report["model"]
         needed = stored.manifest.needed_bytes(stored.file_sizes())
         for rung in family.sparsities:
             kept = {target: pack(family.mask(rung, target)) for target in family.shapes}
             yield Zeros(f"{name} at {percent(rung)}", kept, model["target_weights"], model["parameters"], needed[rung])
         return
-    plain = load_model(name, device="cpu", **options)[0]
+    plain = load_model(name, options)
     targets = find_targets(plain)
     with torch.no_grad():
         kept = {target.name: pack(target.parameter != 0) for target in targets}

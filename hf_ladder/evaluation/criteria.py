@@ -1,14 +1,18 @@
 """Criteria for the exact search, from an `evaluate` metric or an lm-eval task."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.calibration import as_id_table
+from hf_ladder.data.names import as_id_table
 from hf_ladder.errors import LadderError
-from hf_ladder.evaluation.scoring import label_log_probabilities
 from hf_ladder.evaluation.tasks import Folder, Tasks
+from hf_ladder.losses.scores import label_log_probabilities
+
+if TYPE_CHECKING:
+    from evaluate import Metric
 
 
 class MetricCriterion:
@@ -18,8 +22,11 @@ class MetricCriterion:
     `predictions`, and the true next token as `references`.
     """
 
-    def __init__(self, metric: Any, rows: Any, key: str, *, greater_is_better: bool, **options: Any) -> None:
-        self._metric, self._rows, self._key, self._options = metric, as_id_table(rows), key, options
+    def __init__(self, metric: "Metric", rows: Tensor, key: str, *, greater_is_better: bool, **options: object) -> None:
+        self._metric = metric
+        self._rows = as_id_table(rows)
+        self._key = key
+        self._options = options
         self.greater_is_better = greater_is_better
         self.__name__ = f"{metric.name}:{key}"
 
@@ -46,7 +53,7 @@ class TaskCriterion:
     def __init__(
         self,
         task: str,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         metric: str | None = None,
         *,
         limit: float | None = None,
@@ -54,11 +61,9 @@ class TaskCriterion:
         task_data: Folder = None,
         batch_size: int | None = None,
     ) -> None:
-        self._tasks, self._tokenizer, self._batch_size = (
-            Tasks([task], limit, include_path, task_data),
-            tokenizer,
-            batch_size,
-        )
+        self._tasks = Tasks([task], limit, include_path, task_data)
+        self._tokenizer = tokenizer
+        self._batch_size = batch_size
         name, directions = self._tasks.only_task()
         self._metric = metric or next(iter(directions))
         if self._metric not in directions:
@@ -67,5 +72,5 @@ class TaskCriterion:
         self.__name__ = f"{name}:{self._metric}"
 
     def __call__(self, model: PreTrainedModel) -> float:
-        rows = self._tasks.run(model, self._tokenizer, self._batch_size)
+        rows = self._tasks.run(model, 0.0, self._tokenizer, self._batch_size)
         return next(row["value"] for row in rows if row["metric"].partition(",")[0] == self._metric)

@@ -3,14 +3,14 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.data.chats import find_chat_format
 from hf_ladder.data.vocabulary import end_tokens, special_tokens
 from hf_ladder.evaluation.corpora import Corpus
+from hf_ladder.family.entries import GenerationRow, ShownAnswer
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.placement import input_device
@@ -22,7 +22,9 @@ _SAMPLES = 3
 _PROMPTS_AT_ONCE = 25
 
 
-def generation_scores(model: PreTrainedModel, tokenizer: Any, corpus: Corpus, batch_size: int | None) -> dict[str, Any]:
+def generation_scores(
+    model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, batch_size: int | None
+) -> GenerationRow:
     """Greedy answers, with none of the checkpoint's penalties, which would hide the loops."""
     stops = set(end_tokens(model, tokenizer))
     if corpus.is_chat and (form := find_chat_format(model, tokenizer)):
@@ -34,10 +36,11 @@ def generation_scores(model: PreTrainedModel, tokenizer: Any, corpus: Corpus, ba
         numbers = order[start : start + size]
         answers |= dict(zip(numbers, _answer(model, [corpus.prompts[n] for n in numbers], stops), strict=True))
     samples = [
-        {"prompt": tokenizer.decode(corpus.prompts[number]), "answer": tokenizer.decode(answers[number])}
+        ShownAnswer(prompt=tokenizer.decode(corpus.prompts[number]), answer=tokenizer.decode(answers[number]))
         for number in range(min(_SAMPLES, len(answers)))
     ]
     return {
+        "sparsity": sparsity,
         "data": corpus.name,
         "prompts": len(answers),
         "ended": sum(answer[-1] in stops for answer in answers.values()) / len(answers),
@@ -66,5 +69,11 @@ def _answer(model: PreTrainedModel, prompts: list[list[int]], stops: set[int]) -
     )
     with swapped_generation_config(model, settings):
         written = model.generate(ids, attention_mask=is_real)[:, longest:].tolist()
-    ends = (next((place + 1 for place, token in enumerate(row) if token in stops), len(row)) for row in written)
-    return [row[:end] for row, end in zip(written, ends, strict=True)]
+    return [_up_to_first_stop(row, stops) for row in written]
+
+
+def _up_to_first_stop(tokens: list[int], stops: set[int]) -> list[int]:
+    for place, token in enumerate(tokens):
+        if token in stops:
+            return tokens[: place + 1]
+    return tokens

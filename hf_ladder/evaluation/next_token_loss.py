@@ -1,7 +1,6 @@
 """A metric for `evaluate.load`, which copies this file elsewhere: it can import nothing from its package."""
 
 import math
-from typing import Any
 
 import datasets
 import evaluate
@@ -19,7 +18,7 @@ Returns:
 
 
 class NextTokenLoss(evaluate.Metric):
-    def _info(self) -> Any:
+    def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
             description="The mean next-token loss over a corpus, weighted by tokens, and its perplexity.",
             citation="",

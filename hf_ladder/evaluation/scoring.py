@@ -4,47 +4,37 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.data.generated.author import held_out_rows
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import Corpus
-from hf_ladder.losses.heads import Head, find_head, run_to_head
-from hf_ladder.losses.held_out import HeldOut, Predictions, score_positions
-from hf_ladder.losses.objective import Reference
-from hf_ladder.models.modes import evaluation_mode, swapped_data, without_hub_kernels
+from hf_ladder.family.entries import LossRow
+from hf_ladder.losses.comparison import Predictions
+from hf_ladder.losses.heads import Head, find_head
+from hf_ladder.losses.held_out import HeldOut
+from hf_ladder.losses.scores import score_positions
+from hf_ladder.models.forward import run_to_head
+from hf_ladder.models.modes import borrowed, without_side_effects
 from hf_ladder.models.placement import head_device, input_device, real_tensors
-from hf_ladder.pruning.run_rows import held_out_rows
 from hf_ladder.utils.distributed import ALONE
-from hf_ladder.utils.linalg import quick_products
+from hf_ladder.utils.linalg import fast_matmuls
 
 _BATCH_TOKENS = 2048
-_CHUNK_LOGITS = 1 << 22
-_SCORES = ("loss", "kl", "same_top_token")
 
 
 @contextmanager
 def scoring_mode(model: PreTrainedModel) -> Iterator[None]:
     """In the model's own dtype, but for float16 on a CPU, which is emulated and far too slow."""
-    tensors = chain(model.parameters(), model.buffers())
-    swaps = [(each, each.device, torch.float32) for each in tensors if each.is_cpu and each.dtype == torch.float16]
-    with without_hub_kernels(model), swapped_data(swaps), evaluation_mode(model), quick_products(head_device(model)):
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.is_cpu and tensor.dtype == torch.float16 else tensor
+
+    with borrowed(model, convert), without_side_effects(model), fast_matmuls(head_device(model)):
         yield
-
-
-def label_log_probabilities(logits: Tensor | tuple[Tensor, ...], labels: Tensor) -> Tensor:
-    """For Trainer's `preprocess_logits_for_metrics`: at each position but the first, the label's log-probability."""
-    scores = logits[0] if isinstance(logits, tuple) else logits
-    result = torch.zeros(labels.shape, device=scores.device)
-    step = max(1, _CHUNK_LOGITS // scores.shape[-1])
-    for row, wanted, found in zip(scores[:, :-1], labels[:, 1:].to(scores.device), result[:, 1:], strict=True):
-        for part, ids, out in zip(row.split(step), wanted.split(step), found.split(step), strict=True):
-            out -= torch.nn.functional.cross_entropy(part.float(), ids, reduction="none")
-    return result
 
 
 @dataclass(frozen=True)
@@ -58,35 +48,46 @@ class DensePredictions:
 
 def corpus_scores(
     model: PreTrainedModel,
+    sparsity: float,
     corpus: Corpus,
     batch_size: int | None,
     dense: DensePredictions | None = None,
     keep: list[Tensor] | None = None,
-) -> dict[str, Any]:
+) -> LossRow:
     """The loss and, beside the `dense` model, the KL from it. The head's inputs are appended to `keep`."""
     length, device, head = corpus.rows.ids.shape[1], head_device(model), find_head(model)
     default = 1 if device.type == "cpu" else max(1, _BATCH_TOKENS // length)
     parts = []
     for index, rows in enumerate(corpus.batches(batch_size or default)):
         hidden = _head_inputs(model, rows.ids)
-        reference = Reference(dense.head or head, dense.hidden[corpus.name][index].to(device)) if dense else None
-        parts.append(score_positions(Predictions(head, hidden), rows.to(device), reference))
+        wanted = Predictions(dense.head or head, dense.hidden[corpus.name][index].to(device)) if dense else None
+        parts.append(score_positions(Predictions(head, hidden), rows.to(device), wanted))
         if keep is not None:
             keep.append(hidden.cpu())
-    losses, divergences, same = (torch.cat([getattr(part, name) for part in parts]) for name in _SCORES)
+    losses = torch.cat([part.loss for part in parts])
     loss = losses.mean().item()
     if not math.isfinite(loss):
         raise LadderError(f"The loss on {corpus.name} is not finite. If the model is float16, load it in bfloat16.")
-    scores = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": len(losses), "seq_len": length}
+    row = LossRow(
+        sparsity=sparsity,
+        data=corpus.name,
+        loss=loss,
+        perplexity=math.exp(min(loss, 700)),  # past that, a float overflows
+        tokens=len(losses),
+        seq_len=length,
+        chat=corpus.is_chat,
+        sha256=corpus.rows.digest,
+    )
     if dense is not None:
-        divergences.clamp_(min=0)  # rounding can give a little less
-        scores |= {"kl": divergences.mean().item(), "worst_kl": divergences.max().item()}
-        scores["same_top_token"] = same.mean().item()
-    return {"data": corpus.name, **scores, "chat": corpus.is_chat, "sha256": corpus.rows.digest}
+        divergences = torch.cat([part.kl for part in parts]).clamp_(min=0)  # rounding can give a little less
+        row["kl"] = divergences.mean().item()
+        row["worst_kl"] = divergences.max().item()
+        row["same_top_token"] = torch.cat([part.same_top_token for part in parts]).mean().item()
+    return row
 
 
-def held_out_predictions(dense: PreTrainedModel, tokenizer: Any) -> HeldOut:
-    device, kinds = head_device(dense), held_out_rows(dense, tokenizer, ALONE, None)
+def held_out_predictions(dense: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> HeldOut:
+    device, kinds = head_device(dense), held_out_rows(dense, tokenizer)
     return HeldOut(kinds, lambda ids: _head_inputs(dense, ids), _BATCH_TOKENS, ALONE, device)
 
 
@@ -96,7 +97,7 @@ def held_out_divergences(model: PreTrainedModel, held_out: HeldOut, dense: Dense
 
 
 def _head_inputs(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    return run_to_head(model, ids.to(input_device(model)))[0].to(head_device(model))
+    return run_to_head(model, ids.to(input_device(model))).hidden.to(head_device(model))
 
 
 def dense_head(dense: PreTrainedModel, model: PreTrainedModel) -> Head | None:

@@ -13,9 +13,14 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.loading.rungs import load_ladder, usable_device
+from hf_ladder.family.entries import SpeedRow
+from hf_ladder.loading.checkpoints import usable_device
+from hf_ladder.loading.rungs import load_ladder
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.modes import swapped_generation_config
+from hf_ladder.runtime.attachment import attached
+from hf_ladder.sparsity import find_rungs
+from hf_ladder.utils.rounding import dtype_name
 from hf_ladder.utils.seeds import keyed_generator
 
 _SHORT_PROMPT, _LONG_PROMPT = 8, 512
@@ -29,32 +34,31 @@ def bench_ladder(
     prompt_tokens: int | None = None,
     repeats: int = 3,
     device: str | None = None,
-    dtype: Any = None,
+    dtype: torch.dtype | str | None = None,
     **options: Any,
-) -> list[dict[str, Any]]:
+) -> list[SpeedRow]:
     """Time batch-1 `generate` in stock transformers, as the row with sparsity None, and in each rung's sparse runtime.
 
     The two take turns, so that a busy spell on the machine slows both. Other keywords are `load_ladder`'s.
     """
-    if min(new_tokens - 1, repeats, 1 if prompt_tokens is None else prompt_tokens) < 1:
+    if new_tokens < 2 or repeats < 1 or (prompt_tokens is not None and prompt_tokens < 1):
         raise LadderError("new_tokens must be at least 2, and prompt_tokens and repeats at least 1.")
     options |= {"device_map": usable_device(device), "dtype": dtype or "auto"}
     dense = load_ladder(family, **options)
-    rungs = dense.ladder.family.chosen(sparsities)
+    rungs = find_rungs(sparsities, dense.ladder.sparsities)
     context = context_length(dense.config) or float("inf")
     length = prompt_tokens or int(min(_LONG_PROMPT, context - 1))
     if max(length + 1, _SHORT_PROMPT + new_tokens) > context:
         raise LadderError(f"The model's context is {context} tokens: lower prompt_tokens or new_tokens.")
     vocabulary = dense.get_input_embeddings().weight.shape[0]
-    prompt = torch.randint(vocabulary, (1, max(length, _SHORT_PROMPT)), generator=keyed_generator("bench")).to(
-        dense.device
-    )
+    shape = (1, max(length, _SHORT_PROMPT))
+    prompt = torch.randint(vocabulary, shape, generator=keyed_generator("bench")).to(dense.device)
 
     def trial(model: PreTrainedModel) -> tuple[float, float]:
         decoding = _token_times(model, prompt[:, :_SHORT_PROMPT], new_tokens)
         return (new_tokens - 1) / (decoding[-1] - decoding[0]), _token_times(model, prompt[:, :length], 1)[0]
 
-    precision = str(dense.dtype).removeprefix("torch.")
+    precision = dtype_name(dense.dtype)
     setup = f"Batch 1 in {precision} on {_hardware(dense.device)}, with a prompt of {length} tokens"
     rows, dense_trials = [], []
     trial(dense)
@@ -83,12 +87,10 @@ def _token_times(model: PreTrainedModel, prompt: Tensor, count: int) -> list[flo
     return times
 
 
-def _row(
-    sparsity: float | None, model: PreTrainedModel, trials: list[tuple[float, float]], setup: str
-) -> dict[str, Any]:
+def _row(sparsity: float | None, model: PreTrainedModel, trials: list[tuple[float, float]], setup: str) -> SpeedRow:
     rates, prompts = zip(*trials, strict=True)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
-    targets = model.ladder.family.shapes
+    targets = attached(model).family.shapes
     return {
         "sparsity": sparsity,
         "tokens_per_second": statistics.median(rates),

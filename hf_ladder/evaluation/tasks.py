@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.display.tables import MEAN_TASK
-from hf_ladder.errors import LadderError
-from hf_ladder.utils.extras import require
+from hf_ladder.errors import LadderError, require_extra
+from hf_ladder.family.entries import MEAN_TASK, TaskRow
 
 PAPER_SET = "paper"
 #: The paper's metric for each of its tasks, and where lm-eval defines the task.
@@ -37,7 +36,7 @@ class Tasks:
     """Making this loads the tasks and their data, so that a mistake shows before any model runs."""
 
     def __init__(self, names: Sequence[str], limit: float | None, include_path: Folder, data: Folder) -> None:
-        require("lm_eval")
+        require_extra("lm_eval")
         if limit is not None and limit <= 0:
             raise LadderError(f"limit must be a count of examples, or a share below 1; got {limit}.")
         for folder in filter(None, (include_path, data)):
@@ -54,7 +53,9 @@ class Tasks:
         except Exception as error:  # each task loads its data in its own way
             raise LadderError(f"lm-eval cannot load the tasks {list(names)}: {error.__cause__ or error}") from error
 
-    def run(self, model: PreTrainedModel, tokenizer: Any, batch_size: int | None) -> list[dict[str, Any]]:
+    def run(
+        self, model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase | None, batch_size: int | None
+    ) -> list[TaskRow]:
         from lm_eval.evaluator import evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -64,7 +65,7 @@ class Tasks:
             # HFLM gives a tokenizer a padding token, which must not end up in the family.
             wrapped = HFLM(model, backend="causal", tokenizer=copy.deepcopy(tokenizer), batch_size=batch_size or 1)
             results = evaluate(wrapped, self._tasks, limit=self._limit, log_samples=False)["results"]
-        rows = [row for task, scores in results.items() for row in self._rows(task, scores)]
+        rows = [row for task, scores in results.items() for row in self._rows(sparsity, task, scores)]
         return [*rows, self._mean(rows)] if self._is_paper_set else rows
 
     def only_task(self) -> tuple[str, dict[str, bool]]:
@@ -74,7 +75,7 @@ class Tasks:
         ((name, task),) = self._tasks["tasks"].items()
         return name, task.higher_is_better()
 
-    def _rows(self, task: str, scores: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _rows(self, sparsity: float, task: str, scores: dict[str, object]) -> Iterator[TaskRow]:
         for key, value in scores.items():
             metric, comma, variant = key.partition(",")
             if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
@@ -83,6 +84,7 @@ class Tasks:
                 continue
             error = scores.get(f"{metric}_stderr,{variant}")
             yield {
+                "sparsity": sparsity,
                 "task": task,
                 "metric": metric if variant == "none" else key,
                 "value": float(value),
@@ -90,12 +92,18 @@ class Tasks:
                 "limit": self._limit,
             }
 
-    def _mean(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def _mean(self, rows: list[TaskRow]) -> TaskRow:
         """Unweighted, with the tasks' errors taken as independent."""
-        values, errors = zip(*((r["value"], r["stderr"]) for r in rows if r["task"] in PAPER_TASKS), strict=True)
-        error = None if None in errors else math.hypot(*errors) / len(errors)
-        mean = sum(values) / len(values)
-        return {"task": MEAN_TASK, "metric": "accuracy", "value": mean, "stderr": error, "limit": self._limit}
+        rows = [row for row in rows if row["task"] in PAPER_TASKS]
+        errors = [row["stderr"] for row in rows if row["stderr"] is not None]
+        return TaskRow(
+            sparsity=rows[0]["sparsity"],
+            task=MEAN_TASK,
+            metric="accuracy",
+            value=sum(row["value"] for row in rows) / len(rows),
+            stderr=math.hypot(*errors) / len(rows) if len(errors) == len(rows) else None,
+            limit=self._limit,
+        )
 
 
 def _load(names: list[str], include_path: Folder, data: Folder) -> Any:
@@ -104,7 +112,7 @@ def _load(names: list[str], include_path: Folder, data: Folder) -> Any:
 
     # Indexing all the built-in tasks takes many seconds, so it is done only if one is needed that is not the paper's.
     manager = lm_eval.tasks.TaskManager(include_path=include_path, include_defaults=False)
-    specs: list[Any] = []
+    specs: list[str | dict[str, object]] = []
     for name in names:
         file = Path(data, f"{name}.jsonl") if data else None
         if name in PAPER_TASKS and name not in manager.all_tasks:

@@ -2,24 +2,33 @@
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor
 
-from hf_ladder.family.family import Family, Part
+from hf_ladder.family.family import Family, Section
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.tensor_store import Store
+
+
+class RungTensors(TypedDict):
+    """What a rung holds of one tensor. A target has a `mask` at first, and `positions` once the rungs are nested."""
+
+    values: Tensor
+    mask: NotRequired[Tensor]
+    positions: NotRequired[Tensor]
 
 
 class FamilyBuilder:
     """A finished rung is complete in its own store, and depends on none that comes later."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], new_store: Callable[[], Store]) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], new_store: Callable[[], Store[RungTensors]]) -> None:
         self._shapes = shapes
         self._new_store = new_store
-        self._rungs: dict[float, Store] = {}
+        self._rungs: dict[float, Store[RungTensors]] = {}
 
-    def rung(self, sparsity: float) -> Store:
+    def rung(self, sparsity: float) -> Store[RungTensors]:
         if sparsity not in self._rungs:
             self._rungs[sparsity] = self._new_store()
         return self._rungs[sparsity]
@@ -50,16 +59,16 @@ class FamilyBuilder:
                 rung[name] = {"positions": pack(mask.masked_select(~taken)), "values": values}
                 taken = mask
         overrides = tuple(name for name in sparsest_first[0] if name not in self._shapes)
-        return Family(tuple(sorted(self._rungs)), self._shapes, self._part, shared, overrides)
+        return Family(tuple(sorted(self._rungs)), self._shapes, self._section, shared, overrides)
 
-    def _part(self, sparsity: float, name: str, part: Part) -> Tensor:
-        return self._rungs[sparsity][name][part]
+    def _section(self, sparsity: float, name: str, section: Section) -> Tensor:
+        return self._rungs[sparsity][name][section]
 
-    def _read(self, rung: Store, name: str, device: torch.device) -> tuple[Tensor, Tensor]:
-        part = rung[name]
-        return unpack(part["mask"].to(device), self._shapes[name]), part["values"].to(device)
+    def _read(self, rung: Store[RungTensors], name: str, device: torch.device) -> tuple[Tensor, Tensor]:
+        held = rung[name]
+        return unpack(held["mask"].to(device), self._shapes[name]), held["values"].to(device)
 
-    def _agree(self, sparser: Store, denser: Store, name: str, device: torch.device) -> bool:
+    def _agree(self, sparser: Store[RungTensors], denser: Store[RungTensors], name: str, device: torch.device) -> bool:
         inner, inner_values = self._read(sparser, name, device)
         outer, outer_values = self._read(denser, name, device)
         return torch.equal(outer_values[inner.masked_select(outer)], inner_values)

@@ -8,24 +8,13 @@ from typing import Any, Self
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.original import FOLDER, is_carried
-from hf_ladder.utils.typed_json import check_shape
+from hf_ladder.utils.typed_json import check_json
 
 MANIFEST_FILE = "ladder.json"
 FORMAT_VERSION = 2
 #: How a rung's values files hold its values. Only one way is known yet: in a floating-point dtype.
 ENCODINGS = ("float",)
 _MAX_BYTES = 16 << 20
-_SHAPE = {
-    "shapes": {str: [int]},
-    "overrides": [str],
-    "shared_values": bool,
-    "base": [str],
-    "rungs": [{"sparsity": int | float, "positions": [str], "values": [str], "encoding": str}],
-    "metadata": [str],
-    "has_tokenizer": bool,
-    "checksums": {str: str},
-    "original": {"files": [str], "tensors": [str], "tensor_names": [str]},
-}
 
 
 @dataclass(frozen=True)
@@ -77,9 +66,13 @@ class Manifest:
 
     def needed_files(self, sparsity: float) -> list[str]:
         """What loading a rung reads."""
-        sparser = [rung for rung in self.rungs if rung.sparsity >= sparsity]
-        values = (name for rung in sparser if self.shared_values or rung.sparsity == sparsity for name in rung.values)
-        return [*self.metadata, *self.base, *(name for rung in sparser for name in rung.positions), *values]
+        files = [*self.metadata, *self.base]
+        for rung in self.rungs:
+            if rung.sparsity >= sparsity:
+                files += rung.positions
+            if rung.sparsity == sparsity or (rung.sparsity > sparsity and self.shared_values):
+                files += rung.values
+        return files
 
     def needed_bytes(self, sizes: Mapping[str, int]) -> dict[float, int]:
         return {rung.sparsity: sum(sizes[name] for name in self.needed_files(rung.sparsity)) for rung in self.rungs}
@@ -91,7 +84,7 @@ class Manifest:
                 raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
             content = json.loads(path.read_bytes())
             content = _in_current_format(content)
-            check_shape(content, _SHAPE, MANIFEST_FILE)
+            check_json(content, cls, MANIFEST_FILE)
             _require_known(content, cls)
             for rung in content["rungs"]:
                 _require_known(rung, RungFiles)
@@ -99,7 +92,7 @@ class Manifest:
                     raise _from_a_newer_version(f"holds its values as {rung['encoding']!r}")
             _require_known(content["original"], OriginalFiles)
             content["shapes"] = {name: tuple(shape) for name, shape in content["shapes"].items()}
-            content["rungs"] = [RungFiles(**r | {"sparsity": float(r["sparsity"])}) for r in content["rungs"]]
+            content["rungs"] = [RungFiles(**rung | {"sparsity": float(rung["sparsity"])}) for rung in content["rungs"]]
             content["original"] = OriginalFiles(**content["original"])
             manifest = cls(**content)
             manifest._check()
@@ -137,7 +130,7 @@ def _in_current_format(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _require_known(content: dict[str, Any], kind: Any) -> None:
+def _require_known(content: dict[str, object], kind: type) -> None:
     if unknown := content.keys() - {each.name for each in fields(kind)}:
         raise _from_a_newer_version(f"has the key {min(unknown)!r} in {MANIFEST_FILE}")
 

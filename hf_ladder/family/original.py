@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
-from typing import Any
 
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -30,10 +29,10 @@ def is_carried(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_CONFIG_FILE, TOKENIZER_FILE, LICENCE_FILE))
 
 
-def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
+def without_local_paths(settings: dict[str, object]) -> dict[str, object]:
     """An `object_hook` for the JSON of a config, into which transformers and trainers write where they loaded from."""
 
-    def is_path(key: str, value: Any) -> bool:
+    def is_path(key: str, value: object) -> bool:
         if not (key.endswith(("_path", "_file", "_dir")) and isinstance(value, str)):
             return False
         return value.startswith(("/", "~", ".")) or PureWindowsPath(value).is_absolute() or value.count("/") > 1
@@ -52,5 +51,5 @@ class Original:
     #: The tensors that the causal language model does not load, such as a vision tower's.
     unloaded: Callable[[], Tensors]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Original":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Original":
         return self  # it never changes, so copies of a model can share it

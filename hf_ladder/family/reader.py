@@ -1,10 +1,8 @@
 """A saved family, read as far as is needed."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from transformers import CONFIG_NAME
 from transformers.utils import GENERATION_CONFIG_NAME
@@ -14,32 +12,33 @@ from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
 from hf_ladder.family.report import REPORT_FILE, read_report
 from hf_ladder.family.shards import StoredShards, open_family, open_original
 from hf_ladder.family.untrusted import check_settings
-from hf_ladder.utils.atomic import displaced
-from hf_ladder.utils.hub_source import Source
+from hf_ladder.utils.atomic import files_set_aside
+from hf_ladder.utils.hub_source import Name, Source
 from hf_ladder.utils.tensor_store import Tensors
 
 
 class StoredFamily:
-    """Making one reads the manifest and the report. It takes the Hub's download keywords out of `keywords`."""
+    """Making one reads the manifest and the report. Of `options`, only the Hub's download keywords count."""
 
-    def __init__(self, name: str | os.PathLike[str], keywords: dict[str, Any]) -> None:
-        self.source = Source(name, keywords)
+    def __init__(self, name: Name, **options: object) -> None:
+        self.source = Source(name, **options)
         path = self.source.require_inside(self.source.fetch(MANIFEST_FILE))
         self.folder, self.manifest = path.parent, Manifest.read(path)
-        self._displaced = displaced(self.folder, MANIFEST_FILE) if self.source.is_local else {}
+        self._set_aside = files_set_aside(self.folder, MANIFEST_FILE) if self.source.is_local else {}
         self.report = read_report(self.fetch(REPORT_FILE))
-        if [rung["sparsity"] for rung in self.report["rungs"]] != sorted(rung.sparsity for rung in self.manifest.rungs):
+        self.sparsities = sorted(rung.sparsity for rung in self.manifest.rungs)
+        if [rung["sparsity"] for rung in self.report["rungs"]] != self.sparsities:
             raise LadderError(f"The family is damaged: {REPORT_FILE} and {MANIFEST_FILE} list different rungs.")
 
     def fetch(self, name: str) -> Path:
         top, _, rest = name.partition("/")
-        moved = self._displaced.get(top)
+        moved = self._set_aside.get(top)
         return self.source.require_inside(moved / rest if moved else self.source.fetch(name))
 
     def fetch_metadata(self) -> None:
         """Have the config and the tokenizer in `folder`, and check them."""
         paths = {name: self.fetch(name) for name in (CONFIG_NAME, GENERATION_CONFIG_NAME, *self.manifest.metadata)}
-        if self._displaced:  # transformers needs them side by side
+        if self._set_aside:  # transformers needs them side by side
             self._gathered = tempfile.TemporaryDirectory()
             self.folder = Path(self._gathered.name)
             for name, path in paths.items():
@@ -63,7 +62,7 @@ class StoredFamily:
                 original.unloaded()
             family = open_family(self.manifest, self.fetch, eagerly=True)
             for sparsity in family.sparsities:
-                family.part(sparsity, family.names[0], "values")
+                family.section(sparsity, family.names[0], "values")
 
     def file_sizes(self) -> dict[str, int]:
         return self.source.sizes(self.manifest.files)

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hf_ladder.errors import LadderError
-from hf_ladder.family.family import Family, Part
+from hf_ladder.family.family import Family, Section
 from hf_ladder.family.manifest import Manifest, RungFiles
 from hf_ladder.family.original import FOLDER, Original
-from hf_ladder.family.verify import VerifiedParts
+from hf_ladder.family.verify import VerifiedSections
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Gives the local path of a file of the family, downloading it if need be.
@@ -88,8 +88,8 @@ def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) 
     rungs = []
     for sparsity in family.sparsities:
         stem = f"rung-{sparsity}"
-        positions = ((name, family.part(sparsity, name, "positions")) for name in family.shapes)
-        values = ((name, family.part(sparsity, name, "values").to(like[name].dtype)) for name in family.names)
+        positions = ((name, family.section(sparsity, name, "positions")) for name in family.shapes)
+        values = ((name, family.section(sparsity, name, "values").to(like[name].dtype)) for name in family.names)
         rungs.append(RungFiles(sparsity, write(f"{stem}-positions", positions), write(f"{stem}-values", values)))
     return rungs
 
@@ -122,29 +122,29 @@ class StoredShards:
         return self._checked.get(name)
 
 
-class StoredParts:
+class StoredSections:
     def __init__(self, manifest: Manifest, fetch: Fetch) -> None:
         self.shards = {
-            (rung.sparsity, part): StoredShards(getattr(rung, part), fetch, manifest.checksums)
+            (rung.sparsity, section): StoredShards(getattr(rung, section), fetch, manifest.checksums)
             for rung in manifest.rungs
-            for part in ("positions", "values")
+            for section in ("positions", "values")
         }
 
-    def __call__(self, sparsity: float, name: str, part: Part) -> Tensor:
-        if (tensor := self.shards[sparsity, part].get(name)) is None:
-            raise LadderError(f"The family is damaged: rung {sparsity} lacks the {part} of {name}.")
+    def __call__(self, sparsity: float, name: str, section: Section) -> Tensor:
+        if (tensor := self.shards[sparsity, section].get(name)) is None:
+            raise LadderError(f"The family is damaged: rung {sparsity} lacks the {section} of {name}.")
         return tensor
 
 
 def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
     """With `eagerly`, every file is mapped now, so the family survives its folder being replaced."""
-    parts = StoredParts(manifest, fetch)
+    sections = StoredSections(manifest, fetch)
     if eagerly:
-        for files in parts.shards.values():
+        for files in sections.shards.values():
             files.map_now()
     sparsities = tuple(sorted(rung.sparsity for rung in manifest.rungs))
-    unchecked = Family(sparsities, manifest.shapes, parts, manifest.shared_values, tuple(manifest.overrides))
-    return replace(unchecked, part=VerifiedParts(unchecked))
+    unchecked = Family(sparsities, manifest.shapes, sections, manifest.shared_values, tuple(manifest.overrides))
+    return replace(unchecked, section=VerifiedSections(unchecked))
 
 
 def open_original(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Original | None:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from hf_ladder.errors import LadderError
 
@@ -47,7 +46,7 @@ def _limit(key: str) -> float:
     return _MAX_SIZE if words & {"positions", "position", "size", "dim"} else float("inf")
 
 
-def _entries(value: Any) -> Iterator[tuple[str, Any]]:
+def _entries(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, dict):
         for key, inner in value.items():
             yield key, inner

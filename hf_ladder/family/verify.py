@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from hf_ladder.errors import LadderError
-from hf_ladder.family.family import Family, Part
+from hf_ladder.family.family import Family, Section
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.bits import count_bits
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-class VerifiedParts:
-    """Before a rung's part is first read, checks that its sizes agree and give its sparsity, allocating nothing."""
+class VerifiedSections:
+    """Before a rung's section is first read, checks that its sizes agree and give its sparsity, allocating nothing."""
 
     def __init__(self, family: Family) -> None:
         self._family = family
@@ -23,12 +23,12 @@ class VerifiedParts:
         self._masked = {1.0: {name: math.prod(shape) for name, shape in family.shapes.items()}}
         self._has_good_values: set[float] = set()
 
-    def __call__(self, sparsity: float, name: str, part: Part) -> Tensor:
+    def __call__(self, sparsity: float, name: str, section: Section) -> Tensor:
         self._verify_positions(sparsity)
-        if part == "values" and sparsity not in self._has_good_values:
+        if section == "values" and sparsity not in self._has_good_values:
             self._verify_values(sparsity)
             self._has_good_values.add(sparsity)
-        return self._family.part(sparsity, name, part)
+        return self._family.section(sparsity, name, section)
 
     def _sparser(self, rung: float) -> float:
         return min(other for other in (*self._family.sparsities, 1.0) if other > rung)
@@ -38,7 +38,8 @@ class VerifiedParts:
             return
         self._verify_positions(self._sparser(rung))
         masked = {
-            name: free - _count_bits(self._family.part(rung, name, "positions"), free, f"the mask of {name} at {rung}")
+            name: free
+            - _count_bits(self._family.section(rung, name, "positions"), free, f"the mask of {name} at {rung}")
             for name, free in self._masked[self._sparser(rung)].items()
         }
         total = sum(self._masked[1.0].values())
@@ -49,8 +50,10 @@ class VerifiedParts:
         self._masked[rung] = masked
 
     def _verify_values(self, rung: float) -> None:
-        for name, free in self._masked[self._sparser(rung) if self._family.shared_values else 1.0].items():
-            values = self._family.part(rung, name, "values")
+        # Shared values are those of the places that a rung adds to the next sparser one.
+        counted_from = self._sparser(rung) if self._family.shared_values else 1.0
+        for name, free in self._masked[counted_from].items():
+            values = self._family.section(rung, name, "values")
             if values.shape != (free - self._masked[rung][name],) or values.dtype not in _DTYPES:
                 raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
 

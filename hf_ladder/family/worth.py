@@ -1,9 +1,8 @@
 """What a rung is worth, in a word, by its held-out KL from the dense model."""
 
 from statistics import fmean
-from typing import Any
 
-from hf_ladder.family.report import Report
+from hf_ladder.family.entries import Report, RungEntry
 
 CLOSE, DAMAGED, RUINED = "close", "damaged", "ruined"
 #: In nats. Below the first, a chat model's answers end as often as the dense model's. Past the second, most loop.
@@ -17,16 +16,16 @@ MEANINGS = {
 }
 
 
-def mean_kl(rung: dict[str, Any]) -> float | None:
+def mean_kl(rung: RungEntry) -> float | None:
     kinds = rung.get("held_out_kl")
     return fmean(kinds.values()) if kinds else None
 
 
-def worst_kind(rung: dict[str, Any]) -> tuple[str, float]:
+def worst_kind(rung: RungEntry) -> tuple[str, float]:
     return max(rung["held_out_kl"].items(), key=lambda item: item[1])
 
 
-def verdict(rung: dict[str, Any]) -> str | None:
+def verdict(rung: RungEntry) -> str | None:
     """None if the rung has not been scored, or only against a model that is not the dense one and is close to that."""
     if (mean := mean_kl(rung)) is None:
         return None
@@ -37,11 +36,11 @@ def verdict(rung: dict[str, Any]) -> str | None:
     return CLOSE if is_from_dense(rung) else None
 
 
-def is_from_dense(rung: dict[str, Any]) -> bool:
+def is_from_dense(rung: RungEntry) -> bool:
     return rung.get("kl_from", "dense") == "dense"
 
 
-def recommended(report: Report) -> dict[str, Any] | None:
+def recommended(report: Report) -> RungEntry | None:
     """The sparsest rung that is close to the dense model, or else the least damaged. Never one that is ruined."""
     pruned = [rung for rung in report["rungs"] if rung["sparsity"]] or report["rungs"]
     if close := [rung for rung in pruned if verdict(rung) == CLOSE]:

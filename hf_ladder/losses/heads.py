@@ -40,15 +40,18 @@ class LinearHead:
     def to(self, device: torch.device) -> "LinearHead":
         return LinearHead(self.weight.to(device), None if self.bias is None else self.bias.to(device))
 
-    def narrowed(self, dtype: torch.dtype, centre: Tensor) -> "LinearHead":
-        """The same probabilities from products in `dtype`, for inputs near `centre`.
+    def in_bfloat16(self, centre: Tensor) -> "LinearHead":
+        """The same probabilities from bfloat16 products, for inputs near `centre`.
 
-        Logits often share an offset in the hundreds, which would use up a short float's digits. Taking the
+        Logits often share an offset in the hundreds, which would use up bfloat16's few digits. Taking the
         mean out of both factors removes it, and softmax does not notice.
         """
         mean = self.weight.mean(0)
-        pieces = (piece.float() - mean for piece in self.weight.split(2048))
-        weights, biases = zip(*((piece.to(dtype), piece @ centre) for piece in pieces), strict=True)
+        weights, biases = [], []
+        for rows in self.weight.split(2048):  # so that no float32 copy of the whole head is made
+            centred = rows.float() - mean
+            weights.append(centred.bfloat16())
+            biases.append(centred @ centre)
         bias = torch.cat(biases)
         return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre)
 
@@ -79,7 +82,20 @@ class ModelHead:
         return logits.detach(), lambda gradient: torch.autograd.grad(logits, hidden, gradient, retain_graph=True)[0]
 
 
-Head = LinearHead | ModelHead
+@dataclass(frozen=True)
+class NoHead:
+    """For outputs that are the logits already, as when the head is trained and so runs inside the model."""
+
+    width: int
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden.float()
+
+    def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
+        return self.logits(hidden), lambda gradient: gradient
+
+
+Head = LinearHead | ModelHead | NoHead
 
 
 def find_head(model: PreTrainedModel) -> Head:
@@ -94,31 +110,5 @@ def find_head(model: PreTrainedModel) -> Head:
     return ModelHead(model, _one_token_logits(model).shape[-1])
 
 
-def run_to_head(model: PreTrainedModel, ids: Tensor, wrapped: nn.Module | None = None) -> tuple[Tensor, Tensor]:
-    """The head's input, and the logits of one token. The pass runs to its end, as DDP and FSDP need."""
-    captured = []
-
-    def shorten(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-        captured.append(args[0])
-        return (args[0][:1, -1:],)
-
-    with model.get_output_embeddings().register_forward_pre_hook(shorten):
-        logits = (model if wrapped is None else wrapped)(input_ids=ids, use_cache=False)[0]
-    return captured[0], logits
-
-
 def _one_token_logits(model: PreTrainedModel) -> Tensor:
     return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(model)), use_cache=False)[0]
-
-
-def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
-    """Runs of tokens whose logits are small enough to hold."""
-    step = max(128, (1 << 26 if device.type == "cuda" else 1 << 22) // vocabulary)
-    return [slice(start, start + step) for start in range(0, tokens, step)]
-
-
-def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """One sample from each row, decided by that row's number in [0, 1)."""
-    reached = probabilities.cumsum(-1)
-    picks = torch.searchsorted(reached, uniforms[:, None] * reached[:, -1:], right=True)
-    return picks[:, 0].clamp_(max=probabilities.shape[-1] - 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import CONFIG_NAME, PreTrainedConfig, PreTrainedModel
 
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import Origin
 from hf_ladder.family.original import Original, is_carried, without_local_paths
 from hf_ladder.models.checkpoint_files import (
     UNREADABLE,
@@ -22,10 +23,10 @@ from hf_ladder.models.checkpoint_files import (
     loaded_commit,
     map_tensors,
 )
-from hf_ladder.models.origin import local_namesakes
+from hf_ladder.models.origin import origin_names
 from hf_ladder.models.placement import real_tensors
 from hf_ladder.models.tensor_names import NameMap
-from hf_ladder.utils.hub_source import HUB_ERRORS, Source
+from hf_ladder.utils.hub_source import HUB_ERRORS, Source, is_local_path
 from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
@@ -51,15 +52,15 @@ def read_original(model: PreTrainedModel) -> Original | None:
     return original
 
 
-def recover_original(model: PreTrainedModel, origin: dict[str, Any]) -> Original | None:
+def recover_original(model: PreTrainedModel, origin: Origin) -> Original | None:
     """For a family that does not carry it, from a base that is on this machine. A namesake will not do."""
-    names = [origin["name"]] if origin["on_hub"] else local_namesakes(model, origin)
+    names = origin_names(model, origin)
     found = (_read(model, name, origin.get("revision"), must_match=True) for name in names)
     return next((original for original in found if original is not None), None)
 
 
 def _read(model: PreTrainedModel, name: str, revision: str | None, must_match: bool) -> Original | None:
-    is_local = Path(name).is_dir()
+    is_local = is_local_path(name)
     if (folder := Path(name) if is_local else cached_folder(name, revision)) is None:
         return None
     try:
@@ -115,7 +116,7 @@ def _download_small_files(repo: str, commit: str) -> None:
 
 
 def _read_files(folder: Path, is_local: bool) -> dict[str, bytes]:
-    files, source = {}, Source(folder, {})
+    files, source = {}, Source(folder)
     for path in sorted([*folder.glob("*"), *folder.glob("*/*.jinja")]):
         name = path.relative_to(folder).as_posix()
         if not (is_carried(name) and path.is_file()):

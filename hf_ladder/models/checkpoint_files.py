@@ -14,6 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 
 from hf_ladder.models.placement import real_tensors
 from hf_ladder.models.tensor_names import NameMap
+from hf_ladder.utils.hub_source import is_local_path
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -34,17 +35,19 @@ def loaded_commit(model: PreTrainedModel) -> str | None:
     repo = model.config.name_or_path
     if known := getattr(model, "base_commit", None):
         return known
-    if not repo or Path(repo).exists():
+    if not repo or is_local_path(repo):
         return None
     with suppress(ValueError):  # it is no repo's name
         snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "snapshots")
         main = cached_folder(repo, None)
         folders = sorted(snapshots.glob("*"), key=lambda folder: folder != main)
-        for folder in folders if len(folders) > 1 else ():
+        if len(folders) == 1:
+            return folders[0].name
+        for folder in folders:
             with suppress(*UNREADABLE):
                 if has_same_weights(model, map_tensors(folder)):
                     return folder.name
-        return folders[0].name if main or len(folders) == 1 else None
+        return folders[0].name if main else None
     return None
 
 

@@ -3,10 +3,10 @@
 import copy
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_ladder.errors import LadderError
 from hf_ladder.models.architecture import find_blocks
@@ -14,7 +14,6 @@ from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Target, find_targets
 
 _NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
-INFERENCE_ONLY = 'A model with runtime="sparse" is for inference. Load it with runtime="dense" for this.'
 _DEQUANTIZERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -38,7 +37,7 @@ def _check_settings(config: PreTrainedConfig) -> None:
         raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
 
 
-def _how_to_dequantize(settings: Any) -> str:
+def _how_to_dequantize(settings: dict[str, object] | QuantizationConfigMixin) -> str:
     """Many models are published only as FP8 or MXFP4."""
     method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
     if (name := _DEQUANTIZERS.get(str(getattr(method, "value", method)))) is None:
@@ -70,13 +69,8 @@ def require_described_by_config(model: PreTrainedModel) -> None:
             )
 
 
-def check_dense_runtime(model: PreTrainedModel) -> None:
-    if hasattr(model, "ladder") and model.ladder.runtime != "dense":
-        raise LadderError(INFERENCE_ONLY)
-
-
 def check_weights(model: PreTrainedModel) -> None:
-    check_dense_runtime(model)
+
     for name, parameter in model.named_parameters():
         if parameter.device.type not in ("cpu", "cuda"):
             raise LadderError(f"Weights must be on CPU or CUDA devices, but {name} is on {parameter.device}.")

@@ -2,18 +2,18 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import ModelCard, constants, hf_hub_download
 from transformers import CONFIG_NAME, PreTrainedModel
 from yaml import YAMLError
 
-from hf_ladder.data.calibration import public_name
+from hf_ladder.family.entries import Origin, Report
 from hf_ladder.family.manifest import MANIFEST_FILE
 from hf_ladder.models.checkpoint_files import is_as_published, loaded_commit
 from hf_ladder.models.placement import real_tensors
-from hf_ladder.utils.hub_source import HUB_ERRORS
+from hf_ladder.utils.hub_source import HUB_ERRORS, is_local_path, public_name
+from hf_ladder.utils.rounding import dtype_name
 
 _SAMPLED_VALUES = 1024
 #: A dense 16-bit checkpoint has a few exact zeros by chance, but far fewer than this share.
@@ -22,23 +22,25 @@ _UNREADABLE: tuple[type[Exception], ...] = (ValueError, YAMLError, *HUB_ERRORS)
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
-def describe_origin(model: PreTrainedModel) -> dict[str, Any]:
+def describe_origin(model: PreTrainedModel) -> Origin:
     name = model.config.name_or_path
-    on_hub = bool(name) and public_name(name) == name and not Path(name).exists()
+    on_hub = bool(name) and not is_local_path(name)
     revision = loaded_commit(model) if on_hub else None
     return {
         "name": public_name(name),
         "on_hub": on_hub,
         "revision": revision,
         "as_published": on_hub and is_as_published(model, revision),
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(model.dtype),
         "digest": weights_digest(model, model.dtype),
         "licence": read_licence(name, on_hub, revision),
     }
 
 
-def local_namesakes(model: PreTrainedModel, origin: dict[str, Any]) -> list[str]:
-    """The folders that may hold a family's base. It records only the last part of a local path."""
+def origin_names(model: PreTrainedModel, origin: Origin) -> list[str]:
+    """The repo or the folders that may hold a family's base. It records only the last part of a local path."""
+    if origin["on_hub"]:
+        return [origin["name"]]
     if not origin["name"]:
         return []
     own, name = Path(model.config.name_or_path), Path(origin["name"]).name
@@ -46,7 +48,7 @@ def local_namesakes(model: PreTrainedModel, origin: dict[str, Any]) -> list[str]
     return [str(each) for each in folders if (each / CONFIG_NAME).is_file() and not (each / MANIFEST_FILE).exists()]
 
 
-def is_origin(model: PreTrainedModel, origin: dict[str, Any], pruned: PreTrainedModel) -> bool:
+def is_origin(model: PreTrainedModel, origin: Origin, pruned: PreTrainedModel) -> bool:
     if origin["digest"] is None:  # pruning leaves the embeddings, so they are the next best sign
         theirs, ours = (real_tensors(each.get_input_embeddings())["weight"].cpu() for each in (model, pruned))
         return torch.equal(theirs.to(ours.dtype), ours)
@@ -54,15 +56,15 @@ def is_origin(model: PreTrainedModel, origin: dict[str, Any], pruned: PreTrained
     return origin["digest"] == weights_digest(model, dtype)
 
 
-def was_pruned_from_dense(report: dict[str, Any]) -> bool:
+def was_pruned_from_dense(report: Report) -> bool:
     """False if the family's origin is itself a checkpoint that another tool had pruned."""
     first = report["runs"][0]
     was_dense = first["start"]["masked"] <= CHANCE_ZEROS * report["model"]["target_weights"]
     return was_dense or first.get("reference") == "dense_model"
 
 
-def is_dense_origin(model: PreTrainedModel, pruned: PreTrainedModel) -> bool:
-    report = pruned.ladder.report
+def is_dense_origin(model: PreTrainedModel, report: Report, pruned: PreTrainedModel) -> bool:
+    """Whether `model` is the dense model behind `pruned`, whose family has this report."""
     return was_pruned_from_dense(report) and is_origin(model, report["model"]["origin"], pruned)
 
 
@@ -75,7 +77,7 @@ def weights_digest(model: PreTrainedModel, dtype: torch.dtype) -> str:
     return digest.hexdigest()
 
 
-def read_licence(name: str, on_hub: bool, revision: str | None = None) -> dict[str, Any]:
+def read_licence(name: str, on_hub: bool, revision: str | None = None) -> dict[str, object]:
     """What the model's own card says, or nothing if that cannot be read."""
     if not name:
         return {}

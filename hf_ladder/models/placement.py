@@ -1,19 +1,19 @@
 """Models that accelerate has spread over several devices, or offloaded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook
 from accelerate.utils import named_module_tensors
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 
 
 @contextmanager
-def materialised(model: nn.Module) -> Iterator[None]:
+def with_offloaded_weights(model: nn.Module) -> Iterator[None]:
     """Put offloaded weights back in their modules, on the CPU. They share memory with accelerate's copies."""
     parameters: dict[int, nn.Parameter] = {}
     with ExitStack() as undo:
@@ -36,7 +36,7 @@ def materialised(model: nn.Module) -> Iterator[None]:
 
 def real_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, with the offloaded tensors themselves: writing to one changes the model."""
-    with materialised(model):
+    with with_offloaded_weights(model):
         return model.state_dict()
 
 
@@ -52,16 +52,21 @@ def execution_devices(module: nn.Module, inherited: torch.device | None = None) 
     return devices
 
 
-def head_device(model: Any) -> torch.device:
+def head_device(model: PreTrainedModel) -> torch.device:
     return _device_of(model, model.get_output_embeddings())
 
 
-def input_device(model: Any) -> torch.device:
+def input_device(model: PreTrainedModel) -> torch.device:
     """Where token ids go. `model.device` says "meta" if the embeddings are offloaded."""
     return _device_of(model, model.get_input_embeddings())
 
 
-def _device_of(model: Any, module: Any) -> torch.device:
+def is_spread(model: PreTrainedModel) -> bool:
+    """Whether a device map has put it on more than one device."""
+    return len(set(getattr(model, "hf_device_map", {}).values())) > 1
+
+
+def _device_of(model: PreTrainedModel, module: nn.Embedding | nn.Linear) -> torch.device:
     is_dispatched = hasattr(model, "_hf_hook") or hasattr(module, "_hf_hook")
     return execution_devices(model)[id(module.weight)] if is_dispatched else module.weight.device
 
@@ -71,8 +76,9 @@ def _hooks(module: nn.Module) -> list[AlignDevicesHook]:
     return [each for each in getattr(hook, "hooks", [hook]) if isinstance(each, AlignDevicesHook)]
 
 
-def _held_on_cpu(weights: Any, name: str, prefix: str) -> Tensor:
-    source, key = getattr(weights, "dataset", weights), getattr(weights, "prefix", "") + name
+def _held_on_cpu(weights: Mapping[str, Tensor], name: str, prefix: str) -> Tensor:
+    source = getattr(weights, "dataset", weights)
+    key = getattr(weights, "prefix", "") + name
     held = getattr(source, "state_dict", source)
     if key not in held:
         raise LadderError(

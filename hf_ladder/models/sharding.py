@@ -1,9 +1,9 @@
 """Reading and writing the parameters of a model that a Trainer may have wrapped or sharded."""
 
 import re
-from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -13,7 +13,7 @@ from hf_ladder.errors import LadderError
 _WRAPPERS = re.compile(r"^base_model\.model\.|(_orig_mod|_checkpoint_wrapped_module|base_layer)\.")
 
 
-def check_strategy(accelerator_state: Any) -> None:
+def check_strategy(accelerator_state: AcceleratorState) -> None:
     """DDP and FSDP2 leave each parameter a tensor of its own shape. The others do not."""
     fsdp = getattr(accelerator_state, "fsdp_plugin", None)
     if accelerator_state.distributed_type == "DEEPSPEED" or (fsdp is not None and fsdp.fsdp_version != 2):

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -45,7 +44,7 @@ class NameMap:
             else:
                 self.converted.add(name)
         #: What `save_pretrained` undoes.
-        self.conversions: list[Any] = [each for each in conversions if each.was_used()]
+        self.conversions: list[WeightRenaming | WeightConverter] = [each for each in conversions if each.was_used()]
 
     def checkpoint_tensors(self) -> Tensors:
         """The model's tensors as the checkpoint holds them. Of those that are tied, it has the same ones."""

@@ -5,25 +5,28 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_ladder.data.rows import kinds_from_tensors, kinds_to_tensors
-from hf_ladder.errors import LadderError
-from hf_ladder.family.builder import FamilyBuilder
+from hf_ladder.errors import LadderError, require_same_run
+from hf_ladder.family.builder import FamilyBuilder, RungTensors
+from hf_ladder.family.entries import DataOrigin
 from hf_ladder.family.shards import read_shards, write_shards
 from hf_ladder.pruning.run_rows import RunRows
-from hf_ladder.pruning.state import Ledger, SearchState
+from hf_ladder.pruning.state import SearchLog, SearchState
 from hf_ladder.utils.atomic import is_vacant, staged, taking_turns
 from hf_ladder.utils.distributed import Ranks
-from hf_ladder.utils.tensor_store import Store, Tensors
+from hf_ladder.utils.tensor_store import Bundle, Store, Tensors, as_tensors
+from hf_ladder.utils.typed_json import check_json
 
 logger = logging.getLogger(__name__)
 
@@ -33,53 +36,61 @@ _MIN_SECONDS = 60.0
 _MAX_TIME_SHARE = 0.05
 
 
+class _Index(TypedDict):
+    """The contents of `checkpoint.json`. Each list of files holds one set of tensors."""
+
+    serial: int
+    identity: dict[str, object]
+    log: dict[str, object]
+    origin: DataOrigin
+    row_files: list[str]
+    weight_files: list[str]
+    rung_files: dict[str, list[str]]
+    store_files: dict[str, list[str]]
+    digests: dict[str, str]
+
+
 class Checkpoint:
     """Each finished rung is written once. The search's state is replaced whole each time.
 
     All the processes have the same state, so the first writes it and each reads it.
     """
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
+    def __init__(self, folder: Path, ranks: Ranks, identity: dict[str, object]) -> None:
+        """`identity` has the facts that tell this run from another, whose checkpoint is refused."""
         self._ranks = ranks
         self._folder = folder
-        self._identity: dict[str, Any] = {}
-        self._index: dict[str, Any] = {"serial": 0, "rung_files": {}, "digests": {}}
+        self._identity = identity
         self._due = time.monotonic() + _MIN_SECONDS
-        if (folder / _INDEX_FILE).is_file():
-            self._open()
-        ranks.require_same(self._index["digests"], f"what they find in {folder}, which must be on a shared disk")
+        self._index = self._open() if (folder / _INDEX_FILE).is_file() else None
+        digests = self._index["digests"] if self._index else None
+        ranks.require_same(digests, f"what they find in {folder}, which must be on a shared disk")
 
-    def _open(self) -> None:
+    def _open(self) -> _Index:
         folder = self._folder
         try:
-            self._index = json.loads((folder / _INDEX_FILE).read_bytes())
-            current = f"state-{self._index['serial']}"
-            is_whole = all(_digest(folder / name) == digest for name, digest in self._index["digests"].items())
+            index: _Index = json.loads((folder / _INDEX_FILE).read_bytes())
+            require_same_run(index["identity"], self._identity, folder)
+            check_json(index, _Index, _INDEX_FILE)
+            is_whole = all(_digest(folder / name) == digest for name, digest in index["digests"].items())
+        except LadderError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             is_whole = False
         if not is_whole:
             raise LadderError(f"The checkpoint in {folder} is damaged: delete that folder to start afresh.")
         for leftover in folder.glob("state-[0-9]*"):
-            if leftover.name != current and self._ranks.is_first:
+            if leftover.name != f"state-{index['serial']}" and self._ranks.is_first:
                 shutil.rmtree(leftover, ignore_errors=True)
+        return index
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def require(self, **facts: Any) -> None:
-        """Note what this run is, and refuse a checkpoint that another made."""
-        self._identity |= facts
-        for name, value in facts.items():
-            if "identity" in self._index and self._index["identity"].get(name) != value:
-                raise LadderError(
-                    f"{self._folder} holds the checkpoint of a run with a different {name}. Repeat that run to "
-                    "finish it, or delete the folder to start afresh."
-                )
-
     def rows(self, write: Callable[[], RunRows]) -> RunRows:
         """The run's rows, which are written only once: on other hardware, the model would write other ones."""
-        if "row_files" in self._index:
+        if self._index:
             flat = kinds_from_tensors(read_shards(self._folder.joinpath, self._index["row_files"]))
             self._rows = RunRows.unflattened(flat, self._index["origin"])
         else:
@@ -88,13 +99,13 @@ class Checkpoint:
 
     def restore(self, state: SearchState, builder: FamilyBuilder) -> None:
         """Bring a state that was just prepared to where the checkpoint was made, if there is one."""
-        if "ledger" not in self._index:
+        if not self._index:
             return
-        state.ledger = Ledger(**self._index["ledger"])
-        for name, store in state.stores.items():
+        state.log = SearchLog(**cast(Any, self._index["log"]))
+        for name, store in state.stores.by_name().items():
             store.update(self._read(self._index["store_files"][name]))
         for sparsity, files in self._index["rung_files"].items():
-            builder.rung(float(sparsity)).update(self._read(files))
+            builder.rung(float(sparsity)).update(cast(Iterator[tuple[str, RungTensors]], self._read(files)))
         weights = read_shards(self._folder.joinpath, self._index["weight_files"])
         for target in state.targets:
             target.write(weights[target.name])
@@ -112,30 +123,30 @@ class Checkpoint:
         self._due = began + max(_MIN_SECONDS, (time.monotonic() - began) / _MAX_TIME_SHARE)
 
     def _write(self, state: SearchState, builder: FamilyBuilder) -> None:
-        serial, rung_files = self._index["serial"] + 1, dict(self._index["rung_files"])
-        prefix = f"state-{serial}"
+        serial, rung_files, digests = 1, {}, {}
+        if self._index:  # the finished rungs' files stay as they are
+            serial, rung_files = self._index["serial"] + 1, dict(self._index["rung_files"])
+            digests = {name: self._index["digests"][name] for name in chain(*rung_files.values())}
         with staged(self._folder, _INDEX_FILE, replaces=[f"state-{serial - 1}"]) as staging:
-            for key in {str(rung["sparsity"]) for rung in state.ledger.rungs} - rung_files.keys():
+
+            def write(name: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+                return write_shards(staging, f"state-{serial}/{name}", tensors)
+
+            for key in {str(rung["sparsity"]) for rung in state.log.rungs} - rung_files.keys():
                 rung_files[key] = write_shards(staging, f"rung-{key}/rung", _flatten(builder.rung(float(key))))
-            weights = ((target.name, target.matrix.to(target.dtype)) for target in state.targets)
-            index = {
-                "serial": serial,
-                "identity": self._identity,
-                "ledger": asdict(state.ledger),
-                "origin": self._rows.origin,
-                "row_files": write_shards(staging, f"{prefix}/rows", kinds_to_tensors(self._rows.flattened()).items()),
-                "rung_files": rung_files,
-                "weight_files": write_shards(staging, f"{prefix}/weights", weights),
-                "store_files": {
-                    name: write_shards(staging, f"{prefix}/{name}", _flatten(store))
-                    for name, store in state.stores.items()
-                },
-            }
-            kept = {
-                name: self._index["digests"][name] for names in self._index["rung_files"].values() for name in names
-            }
-            new = {path.relative_to(staging).as_posix(): _digest(path) for path in staging.rglob("*.safetensors")}
-            index["digests"] = kept | new
+            index = _Index(
+                serial=serial,
+                identity=self._identity,
+                log=asdict(state.log),
+                origin=self._rows.origin,
+                row_files=write("rows", kinds_to_tensors(self._rows.flattened()).items()),
+                weight_files=write("weights", ((each.name, each.matrix.to(each.dtype)) for each in state.targets)),
+                rung_files=rung_files,
+                store_files={name: write(name, _flatten(store)) for name, store in state.stores.by_name().items()},
+                digests=digests,
+            )
+            for path in staging.rglob("*.safetensors"):
+                digests[path.relative_to(staging).as_posix()] = _digest(path)
             (staging / _INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
         self._index = index
 
@@ -173,7 +184,7 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _flatten(store: Store) -> Iterator[tuple[str, Tensor]]:
+def _flatten(store: Store[Bundle]) -> Iterator[tuple[str, Tensor]]:
     for name, bundle in store.items():
-        for key, tensor in bundle.items():
+        for key, tensor in as_tensors(bundle).items():
             yield f"{name}/{key}", tensor

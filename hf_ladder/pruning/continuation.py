@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,11 +10,15 @@ from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.builder import FamilyBuilder
-from hf_ladder.family.report import empty_report, restricted
-from hf_ladder.ladder import Ladder
+from hf_ladder.family.entries import Report
+from hf_ladder.family.report import restricted
+from hf_ladder.loading.checkpoints import LoadOptions
+from hf_ladder.loading.dense import load_dense_model, loaded_again
 from hf_ladder.models.origin import CHANCE_ZEROS
+from hf_ladder.models.placement import head_device, is_spread
 from hf_ladder.models.targets import Target
-from hf_ladder.sparsity import masked_count, percent
+from hf_ladder.runtime.attachment import Attachment, attached
+from hf_ladder.sparsity import masked_count, matching_rung, percent
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +26,10 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Start:
     #: The family that the model stands on, if its weights are still that rung's.
-    ladder: Ladder | None
+    earlier: Attachment | None
     #: The rungs that are still to be made.
     sparsities: tuple[float, ...]
-    #: Whether the zeros in the weights are the mask. A ladder knows its own.
+    #: Whether the zeros in the weights are the mask. A family knows its own.
     keeps_zeros: bool
     #: The share of the target weights that is masked already.
     sparsity: float
@@ -36,42 +39,39 @@ class Start:
         return self.sparsity <= CHANCE_ZEROS
 
     @property
-    def kept_sparsities(self) -> tuple[float, ...]:
-        return tuple(s for s in self.ladder.sparsities if s <= self.ladder.sparsity) if self.ladder else ()
+    def kept_sparsities(self) -> list[float]:
+        rungs = self.earlier.family.sparsities if self.earlier else ()
+        return [rung for rung in rungs if rung <= self.sparsity]
 
     def mask(self, target: Target) -> Tensor:
         """In the parameter's own layout."""
-        if self.ladder:
-            return self.ladder.family.mask(self.ladder.sparsity, target.name, target.device)
+        if self.earlier:
+            return self.earlier.family.mask(self.sparsity, target.name, target.device)
         weight = target.parameter.to(target.device)
         return weight != 0 if self.keeps_zeros else torch.ones_like(weight, dtype=torch.bool)
 
     def carry_rungs(self, builder: FamilyBuilder, targets: Sequence[Target]) -> None:
         """Copy the rungs up to the model's own into the new family. New rungs inherit its overrides."""
-        if self.ladder is None:
+        if self.earlier is None:
             return
-        family = self.ladder.family
+        family = self.earlier.family
         for sparsity in self.kept_sparsities:
             for target in targets:
                 weight = family.tensor(sparsity, target.name).to(target.dtype)
                 builder.add(sparsity, target.name, weight, family.mask(sparsity, target.name))
         for sparsity in (*self.kept_sparsities, *self.sparsities):
             for name in family.overrides:
-                builder.add(sparsity, name, family.tensor(min(sparsity, self.ladder.sparsity), name), None)
+                builder.add(sparsity, name, family.tensor(min(sparsity, self.sparsity), name), None)
 
-    def earlier_report(self) -> dict[str, Any]:
-        if self.ladder is None:
-            return empty_report()
-        self.ladder.forget_stale_scores()
-        return restricted(self.ladder.report, self.kept_sparsities)
+    def earlier_report(self) -> Report | None:
+        return restricted(self.earlier.report, self.kept_sparsities) if self.earlier else None
 
 
 def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Sequence[float]) -> Start:
-    ladder = getattr(model, "ladder", None)
-    if ladder is not None and ladder.changed_tensor():
+    if hasattr(model, "ladder"):
+        if not attached(model).changed_tensor():
+            return _start_from_rung(attached(model), targets, sparsities)
         logger.warning("The weights have changed since their rung was selected, so they start a new family.")
-    elif ladder is not None:
-        return _start_from_rung(ladder, targets, sparsities)
     total = sum(target.size for target in targets)
     zeros = total - sum(int(target.parameter.count_nonzero()) for target in targets)
     fits = zeros <= masked_count(sparsities[0], total)
@@ -85,21 +85,42 @@ def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Se
     return Start(None, tuple(sparsities), keeps_zeros=fits, sparsity=zeros / total if fits else 0.0)
 
 
-def _start_from_rung(ladder: Ladder, targets: Sequence[Target], sparsities: Sequence[float]) -> Start:
-    if {target.name for target in targets} != set(ladder.family.shapes):
+def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = False) -> PreTrainedModel | None:
+    """For pruning a family further: its base model, where the model is. None if it has none that it should imitate."""
+    if not hasattr(model, "ladder"):
+        return None
+    earlier = attached(model)
+    if earlier.is_compressed or earlier.sparsity == 0 or earlier.report["fine_tuned"] or earlier.changed_tensor():
+        return None
+    options = LoadOptions(trust_remote_code=trust_remote_code)
+    try:
+        dense = load_dense_model(None, model, options)
+    except LadderError as error:
+        logger.warning(
+            "%s The pruned model takes its place, so its damage is not won back. Name it with dense_model= "
+            "(--dense-model).",
+            error,
+        )
+        return None
+    if is_spread(model) and not hasattr(dense, "ladder"):
+        return loaded_again(dense, replace(options, device="auto"))
+    return dense.to(head_device(model))
+
+
+def _start_from_rung(earlier: Attachment, targets: Sequence[Target], asked: Sequence[float]) -> Start:
+    rungs, current = earlier.family.sparsities, earlier.sparsity
+    if {target.name for target in targets} != set(earlier.family.shapes):
         raise LadderError("A family goes on with its own targets: leave target_modules and exclude_modules unset.")
-    new = tuple(sparsity for sparsity in sparsities if sparsity > ladder.sparsity)
-    behind = [s for s in sparsities if s <= ladder.sparsity and s not in ladder.sparsities]
+    sparsities = [matching_rung(sparsity, rungs) or sparsity for sparsity in asked]
+    new = tuple(sparsity for sparsity in sparsities if sparsity > current)
+    behind = [sparsity for sparsity in sparsities if sparsity <= current and sparsity not in rungs]
     if behind or not new:
         raise LadderError(
-            f"The model stands on rung {ladder.sparsity} of {list(ladder.sparsities)}, and pruning only goes on from "
-            f"there, so it cannot make {(behind or sparsities)[0]}. Ask for higher sparsities, or start from a "
-            "denser model."
+            f"The model stands on rung {current} of {list(rungs)}, and pruning only goes on from there, so it cannot "
+            f"make {(behind or sparsities)[0]}. Ask for higher sparsities, or start from a denser model."
         )
-    if dropped := [s for s in ladder.sparsities if s > ladder.sparsity and s not in new]:
+    if dropped := [rung for rung in rungs if rung > current and rung not in new]:
         logger.warning(
-            "Rungs %s need not nest with those made from rung %s, so the new family leaves them out.",
-            dropped,
-            ladder.sparsity,
+            "Rungs %s need not nest with those made from rung %s, so the new family leaves them out.", dropped, current
         )
-    return Start(ladder, new, keeps_zeros=False, sparsity=ladder.sparsity)
+    return Start(earlier, new, keeps_zeros=False, sparsity=current)

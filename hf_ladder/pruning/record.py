@@ -1,40 +1,39 @@
 """The entries of a family's report. They hold no calibration text and no local path."""
 
 import platform
-from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 import transformers
-from transformers import PreTrainedModel
 
-from hf_ladder import __version__
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.calibration import public_name
+from hf_ladder.family.entries import DataEntry, ModelEntry, Report, RunEntry, RungEntry, SettingsEntry, StartEntry
+from hf_ladder.family.report import new_report
 from hf_ladder.models.origin import describe_origin
-from hf_ladder.models.targets import Target
-from hf_ladder.pruning.allocation import SearchState
+from hf_ladder.pruning.inputs import RunInputs
+from hf_ladder.pruning.state import SearchState
 from hf_ladder.runtime.size import held_bytes, rung_bytes
+from hf_ladder.utils.hub_source import public_name
+from hf_ladder.utils.rounding import dtype_name
+from hf_ladder.utils.version import __version__
 
 
-def model_entry(
-    model: PreTrainedModel,
-    targets: Sequence[Target],
-    dense_model: PreTrainedModel | None,
-    earlier: dict[str, Any] | None,
-) -> dict[str, Any]:
-    return {
-        "origin": earlier["origin"] if earlier else describe_origin(dense_model or model),
-        "name": earlier["name"] if earlier else public_name(model.config.name_or_path),
+def first_report(inputs: RunInputs) -> Report:
+    """What is known before the run: the model, and the rungs that it goes on from."""
+    model, earlier = inputs.model, inputs.start.earlier_report()
+    entry: ModelEntry = {
+        "origin": earlier["model"]["origin"] if earlier else describe_origin(inputs.dense_model or model),
+        "name": earlier["model"]["name"] if earlier else public_name(model.config.name_or_path),
         "class": type(model).__name__,
-        "dtype": _short(model.dtype),
+        "dtype": dtype_name(model.dtype),
         "parameters": model.num_parameters(),
-        "target_weights": sum(target.size for target in targets),
+        "target_weights": sum(target.size for target in inputs.targets),
         "bytes": held_bytes(model),
     }
+    return {**earlier, "model": entry} if earlier else new_report(entry)
 
 
-def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: int, kl_from: str) -> dict[str, Any]:
+def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: int, kl_from: str) -> RungEntry:
     return {
         "sparsity": sparsity,
         "masked": state.masked,
@@ -49,17 +48,17 @@ def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: in
 def run_entry(
     requested: LadderPruningConfig,
     state: SearchState,
-    calibration: dict[str, Any],
-    start: dict[str, Any],
+    calibration: DataEntry,
+    start: StartEntry,
     has_dense_model: bool,
     seconds: float,
-) -> dict[str, Any]:
-    device, ledger = state.runner.rows.device, state.ledger
-    source = {"calibration": calibration["source"]}
+) -> RunEntry:
+    device, log = state.runner.rows.device, state.log
+    asked = requested.to_dict() | {"calibration": calibration["source"]}
     own_dtype = state.runner.model.dtype
     return {
-        "requested": requested.to_dict() | source,
-        "settings": state.config.to_dict() | source,
+        "requested": asked,
+        "settings": cast(SettingsEntry, asked | state.settings.chosen()),
         "versions": {
             "hf_ladder": __version__,
             "transformers": transformers.__version__,
@@ -69,18 +68,14 @@ def run_entry(
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "processes": state.runner.ranks.count,
         "products": {
-            "forward": _short(state.precision.forward or own_dtype),
-            "backward": _short(state.precision.backward or own_dtype),
+            "forward": dtype_name(state.precision.forward or own_dtype),
+            "backward": dtype_name(state.precision.backward or own_dtype),
         },
         "seconds": round(seconds, 1),
         "calibration": calibration,
         "reference": "dense_model" if has_dense_model else "input model",
         "start": start,
-        "steps": ledger.steps,
-        "repairs": ledger.repairs,
-        "extra_damping": ledger.extra_damping,
+        "steps": log.steps,
+        "repairs": log.repairs,
+        "extra_damping": log.extra_damping,
     }
-
-
-def _short(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

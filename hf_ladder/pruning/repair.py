@@ -12,47 +12,61 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from hf_ladder.family.entries import RepairEntry
 from hf_ladder.losses.objective import Objective
 from hf_ladder.models.targets import Part, Target
+from hf_ladder.pruning.backends.base import RepairingBackend
 from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.seeds import keyed_generator
 
-#: A repair's length grows with the root of its KL. There is none where there is little to win back.
+#: A repair's length grows with the root of its KL, so that the time goes where there is most to win back.
 _KL_FOR_ONE_PASS = 0.35
+#: Below this, a repair would gain too little for its time.
 _NEGLIGIBLE_KL = 0.1
+#: Fewer tokens in a step fit better, but each step also costs a pass over all the weights.
 _STEP_TOKENS = 256
 #: Steps of up to this size gain more, since the curvature is below what the diagonals give. But a few directions are
 #: far steeper, and overshoot once a step times its tokens passes the share of the survivors that is given below.
 _LONGEST_STEP = 2.5
 _MOST_TOKENS_PER_SURVIVOR = 1.2e-4
+#: Each attempt after a failed one takes a third of its step.
 _ATTEMPTS = 3
-_STEPS_PER_MEETING = 4
+#: More would save traffic between the processes, but let their weights drift apart.
+_STEPS_BETWEEN_AVERAGES = 4
 #: Times the mean of the processes' changes. Where they all made the same full correction, 2 would undo its worth.
 _JOINT_GAIN = 1.5
+
+
+#: For each target, 1 / G_ii and 1 / H_jj, with G and H as means over tokens.
+Scales = dict[Target, tuple[Tensor, Tensor]]
 
 
 def repair(state: SearchState) -> None:
     """Take the steps, and keep them only if they help on rows that they never see."""
     state.meter.count("repair")
-    judge, undo = state.divergence.sample("judge", state.masked), state.stores["undo"]
-    before = _divergence(state, judge)
+    validation = state.divergence.sample("judge", state.masked)
+    before = _validate(state, validation)
     if not before > _NEGLIGIBLE_KL:
         return
-    passes = min(state.config.repair_passes, round(math.sqrt(before / _KL_FOR_ONE_PASS), 2))
+    passes = min(state.settings.repair_passes, round(math.sqrt(before / _KL_FOR_ONE_PASS), 2))
+    scales = _inverse_curvatures(state)
+    backup = state.stores.before_repair
     for target in state.targets:
-        undo[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
+        backup[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
     for attempt in range(_ATTEMPTS):
-        _descend(state, passes, _first_step(state) * 3.0**-attempt)
-        after = _divergence(state, judge)
-        entry = {"masked": state.masked, "passes": passes, "before": before, "kept": after < before}
-        state.ledger.repairs.append(entry | {"after": after if math.isfinite(after) else None})
+        _descend(state, scales, passes, _first_step(state) * 3.0**-attempt)
+        after = _validate(state, validation)
+        finite = after if math.isfinite(after) else None
+        state.log.repairs.append(
+            RepairEntry(masked=state.masked, passes=passes, before=before, kept=after < before, after=finite)
+        )
         if after < before:
             break
         for target in state.targets:
-            target.write(undo[target.name]["weight"])
-    undo.clear()
+            target.write(backup[target.name]["weight"])
+    backup.clear()
 
 
 def _first_step(state: SearchState) -> float:
@@ -60,11 +74,11 @@ def _first_step(state: SearchState) -> float:
     return min(_LONGEST_STEP, max(1.0, _MOST_TOKENS_PER_SURVIVOR * (state.total - state.masked) / tokens))
 
 
-def _descend(state: SearchState, passes: float, step: float) -> None:
-    runner, key = state.runner, (state.config.seed, "repair", len(state.ledger.repairs))
+def _descend(state: SearchState, scales: Scales, passes: float, step: float) -> None:
+    runner, key = state.runner, (state.settings.seed, "repair", len(state.log.repairs))
     devices = {target.device for target in state.targets}
     rounding = {device: keyed_generator(*key, "rounding", device=device) for device in devices}
-    scales = {target: _inverse_curvatures(state, target) for target in state.targets}
+
     # A stack of experts asks for its mask many times in a row.
     mask_of = lru_cache(maxsize=4)(state.mask)
 
@@ -75,21 +89,22 @@ def _descend(state: SearchState, passes: float, step: float) -> None:
         energy = (left * gradient).mean(1, keepdim=True) * (right * inputs).mean(1, keepdim=True)
         left *= -rate / energy.clamp_(min=1)
         change = matmul(left.to(inputs.dtype).T, right.to(inputs.dtype))
-        target.add(change.float().mul_(mask_of(target)[part].view(torch.uint8).float()), rounding[target.device], part)
+        survives = mask_of(target)[part].view(torch.uint8).float()  # bytes convert far more quickly than booleans
+        target.add(change.float().mul_(survives), rounding[target.device], part)
 
     steps = _own_steps(state, passes)
     for index, batch in enumerate(steps):
-        if runner.ranks.count > 1 and index % _STEPS_PER_MEETING == 0:
-            _meet(state, (*key, index))
+        if runner.ranks.count > 1 and index % _STEPS_BETWEEN_AVERAGES == 0:
+            _average_across_processes(state, (*key, index))
         rate = step * (1 - index / len(steps)) / (state.total - state.masked)
         taps = runner.taps(state.precision)
         hidden = runner.recorded(batch, taps)
         sample = state.divergence.sample(*key, index * runner.ranks.count + runner.ranks.index)
-        taps.backward(hidden, sample.gradients(batch, hidden)[1], update)
+        taps.backward(hidden, sample.gradients(batch, hidden).gradient, update)
         runner.count("repair", batch)
     if runner.ranks.count > 1:
-        _meet(state, key)
-        state.stores["meeting"].clear()
+        _average_across_processes(state, key)
+        state.stores.last_averaged.clear()
     for target in state.targets:
         target.settle(rounding[target.device])
 
@@ -98,37 +113,50 @@ def _own_steps(state: SearchState, passes: float) -> list[Tensor]:
     """Two processes take half of the steps each. More take as many, in other orders, which averages out noise."""
     runner, ranks = state.runner, state.runner.ranks
     numbers = torch.arange(len(runner.rows))
-    numbers = numbers[~torch.isin(numbers, state.judged_rows)]
+    numbers = numbers[~torch.isin(numbers, state.validation_rows)]
     # Each repair goes on through the rows from where the last one stopped.
-    first = round(len(numbers) * sum(earlier["passes"] for earlier in state.ledger.repairs))
+    first = round(len(numbers) * sum(earlier["passes"] for earlier in state.log.repairs))
     last = first + math.ceil(len(numbers) * passes)
-    laps = range(-(-last // len(numbers)))
-    generators = (keyed_generator(state.config.seed, "repair order", ranks.index // 2, lap) for lap in laps)
+    laps = range(math.ceil(last / len(numbers)))
+    generators = (keyed_generator(state.settings.seed, "repair order", ranks.index // 2, lap) for lap in laps)
     order = torch.cat([torch.randperm(len(numbers), generator=generator) for generator in generators])[first:last]
     steps = numbers[order].split(math.ceil(_STEP_TOKENS / runner.rows.shape[1]))
     stride = min(ranks.count, 2)
-    return [steps[(first + ranks.index % 2) % len(steps)] for first in range(0, len(steps), stride)]
+    # With an odd number of steps, the second process takes the first one again, so that both make as many.
+    return [steps[(start + ranks.index % 2) % len(steps)] for start in range(0, len(steps), stride)]
 
 
-def _meet(state: SearchState, key: tuple[int | str, ...]) -> None:
-    """Join the changes that the processes have made since they last met."""
-    ranks, meeting = state.runner.ranks, state.stores["meeting"]
+def _average_across_processes(state: SearchState, key: tuple[int | str, ...]) -> None:
+    """Join the changes that the processes have made since they last did so."""
+    ranks, last_averaged = state.runner.ranks, state.stores.last_averaged
     for target in state.targets:
-        if target.name in meeting:
-            last = meeting[target.name]["weight"]
+        if target.name in last_averaged:
+            last = last_averaged[target.name]["weight"]
             change = ranks.sum(target.read() - last)
             target.matrix.copy_(last)
             target.add(change.mul_(_JOINT_GAIN / ranks.count), keyed_generator(*key, target.name, device=target.device))
-        meeting[target.name] = {"weight": target.matrix.clone()}
+        last_averaged[target.name] = {"weight": target.matrix.clone()}
 
 
-def _inverse_curvatures(state: SearchState, target: Target) -> tuple[Tensor, Tensor]:
-    """1 / G_ii and 1 / H_jj, for G and H as means over tokens."""
-    factors = state.factors(target)
-    by_output = factors["output_scale"][..., : target.matrix.shape[-2]] ** -2
-    return by_output, 2 * state.runner.rows.shape[1] * factors["input_scale"] ** -2
+def _inverse_curvatures(state: SearchState) -> Scales:
+    backend, runner = state.backend, state.runner
+    assert isinstance(backend, RepairingBackend)
+    # Only fast search keeps the factors of every block. For the others they are made here, one block at a time.
+    cursor = None if state.stores.input_factors else Cursor(runner, state.precision)
+    scales = {}
+    for block in range(state.targets[-1].block + 1):
+        targets = runner.targets_in(block)
+        if cursor:
+            state.factor_inputs(state.measure_inputs(cursor, targets, advance=True), runner.ranks)
+        for target in targets:
+            by_output, by_input = backend.inverse_curvatures(*state.factors(target))
+            # G's blocks are padded, and H is twice the mean over whole rows.
+            scales[target] = by_output[..., : target.matrix.shape[-2]], 2 * runner.rows.shape[1] * by_input
+        if cursor:
+            state.stores.input_factors.clear()
+    return scales
 
 
-def _divergence(state: SearchState, judge: Objective) -> float:
-    runner = state.runner
-    return judge.mean(Cursor(runner, state.precision, state.judged_rows).hidden(), runner.ranks)
+def _validate(state: SearchState, divergence: Objective) -> float:
+    cursor = Cursor(state.runner, state.precision, state.validation_rows)
+    return divergence.mean(cursor.hidden(), state.runner.ranks)

@@ -2,27 +2,21 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.calibration import (
-    Calibration,
-    Prompts,
-    calibration_size,
-    check_given,
-    is_id_table,
-    is_self,
-    read_rows,
-)
-from hf_ladder.data.generated.author import Author
-from hf_ladder.data.generated.mixture import added_rows, own_text, seeded_count
+from hf_ladder.data.generated.author import Author, held_out_rows
+from hf_ladder.data.generated.mixture import added_rows, own_text
 from hf_ladder.data.generated.writer import CannotWrite
+from hf_ladder.data.given import GivenRows, Prompts, check_given, read_rows
+from hf_ladder.data.names import SourceKind, kind_of
 from hf_ladder.data.rows import Kinds, Rows
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import DataEntry, DataOrigin
 from hf_ladder.models.placement import head_device
+from hf_ladder.pruning.settings import calibration_size, seeded_count
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.progress import Meter
 
@@ -39,28 +33,36 @@ class RunRows:
     added: Kinds
     #: Nothing is fitted to these. They measure what a rung is worth.
     held_out: Kinds
-    origin: dict[str, Any]
+    origin: DataOrigin
 
     @property
-    def calibration(self) -> Calibration:
-        return Calibration(Rows.join(list(self.main.values())), self.origin)
+    def calibration(self) -> Rows:
+        return Rows.join(list(self.main.values()))
+
+    @property
+    def entry(self) -> DataEntry:
+        """What the report says of them."""
+        rows = self.calibration
+        kinds = {kind: len(each) for kind, each in (self.main | self.added).items()}
+        return {
+            **self.origin,
+            "num_samples": len(rows),
+            "seq_len": rows.ids.shape[1],
+            "sha256": rows.digest,
+            "kinds": kinds,
+        }
 
     @property
     def fitted(self) -> Tensor:
         """The main rows, and then the added ones."""
         return Rows.join([*self.main.values(), *self.added.values()]).ids
 
-    @property
-    def provenance(self) -> dict[str, Any]:
-        kinds = {kind: len(rows) for kind, rows in (self.main | self.added).items()}
-        return self.calibration.provenance | {"kinds": kinds}
-
     def flattened(self) -> Kinds:
         groups = {_MAIN: self.main, _ADDED: self.added, _HELD_OUT: self.held_out}
         return {prefix + kind: rows for prefix, kinds in groups.items() for kind, rows in kinds.items()}
 
     @classmethod
-    def unflattened(cls, flat: Kinds, origin: dict[str, Any]) -> "RunRows":
+    def unflattened(cls, flat: Kinds, origin: DataOrigin) -> "RunRows":
         def group(prefix: str) -> Kinds:
             return {name.removeprefix(prefix): rows for name, rows in flat.items() if name.startswith(prefix)}
 
@@ -68,19 +70,19 @@ class RunRows:
 
 
 def given_rows(
-    model: PreTrainedModel, config: LadderPruningConfig, data: Any, tokenizer: Any
-) -> Calibration | Prompts | None:
+    model: PreTrainedModel, config: LadderPruningConfig, data: object, tokenizer: PreTrainedTokenizerBase | None
+) -> GivenRows | Prompts | None:
     """What the user gives, or None if the model is to write all the rows."""
     data = config.calibration if data is None else data
-    count, length = calibration_size(model.config, head_device(model), config, data)
-    if is_self(data):
+    count, length = calibration_size(model, head_device(model), config, data)
+    if kind_of(data) is SourceKind.SELF:
         return None
     exact = config.num_samples is not None
     given = read_rows(
         data, tokenizer, count, length, config.seed, config.text_column, exact, can_answer=config.covers_all_text
     )
     check_given(model, given)
-    if isinstance(given, Calibration) and len(given.rows) < count and not is_id_table(data):
+    if isinstance(given, GivenRows) and len(given.rows) < count and kind_of(data) is not SourceKind.TOKEN_IDS:
         logger.warning(
             "The data fills only %d of %d calibration rows; more would prune better.", len(given.rows), count
         )
@@ -90,8 +92,8 @@ def given_rows(
 def complete_rows(
     model: PreTrainedModel,
     config: LadderPruningConfig,
-    given: Calibration | Prompts | None,
-    tokenizer: Any,
+    given: GivenRows | Prompts | None,
+    tokenizer: PreTrainedTokenizerBase | None,
     ranks: Ranks = ALONE,
     meter: Meter | None = None,
 ) -> RunRows:
@@ -100,11 +102,11 @@ def complete_rows(
     try:
         held_out = held_out_rows(model, tokenizer, ranks, meter)
     except CannotWrite as error:
-        if not isinstance(given, Calibration):
+        if not isinstance(given, GivenRows):
             raise LadderError(f"{error} Give it data instead.") from error
         logger.warning("%s It gets no seeded rows, and its rungs no held-out KL.", error)
         return RunRows({_GIVEN: given.rows}, {}, {}, given.origin)
-    main = {_GIVEN: given.rows} if isinstance(given, Calibration) else _written_rows(author, model, config, given)
+    main = {_GIVEN: given.rows} if isinstance(given, GivenRows) else _written_rows(author, model, config, given)
     joined = Rows.join(list(main.values()))
     added = added_rows(author, joined, seeded_count(config, *joined.ids.shape), given is not None)
     return RunRows(main, added, held_out, {"source": "self"} if given is None else given.origin)
@@ -113,14 +115,9 @@ def complete_rows(
 def _written_rows(
     author: Author, model: PreTrainedModel, config: LadderPruningConfig, prompts: Prompts | None
 ) -> Kinds:
-    count, length = calibration_size(model.config, head_device(model), config, None)
+    count, length = calibration_size(model, head_device(model), config, None)
     if prompts is not None:
         return {"answered": author.answers(prompts.tokens, config.num_samples or min(count, prompts.most_rows), length)}
     if config.covers_all_text:
         return own_text(author, count, length)
     return {"plain text": author.from_start_token(count, length)}
-
-
-def held_out_rows(model: PreTrainedModel, tokenizer: Any, ranks: Ranks, meter: Meter | None) -> Kinds:
-    """They do not depend on a run's settings, so that the figures of different runs can be compared."""
-    return Author(model, tokenizer, 0, "held out", ranks, meter).held_out()

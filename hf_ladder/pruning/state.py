@@ -5,31 +5,40 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_ladder.config import LadderPruningConfig
+from hf_ladder.family.entries import RepairEntry, RungEntry, StepEntry
+from hf_ladder.losses.cheap_heads import VocabularySampler
+from hf_ladder.losses.comparison import Predictions
 from hf_ladder.losses.heads import Head
-from hf_ladder.losses.held_out import HeldOut, Predictions
-from hf_ladder.losses.objective import Objective, VocabularySampler
+from hf_ladder.losses.held_out import HeldOut
+from hf_ladder.losses.objective import Objective
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.backends import Backend, Factors, PerExpert
+from hf_ladder.pruning.backends.base import AnyBackend
+from hf_ladder.pruning.backends.experts import PerExpert
+from hf_ladder.pruning.backends.selection import Lowest
 from hf_ladder.pruning.passes.runner import Cursor, Runner
-from hf_ladder.pruning.passes.statistics import input_moments, require_finite
+from hf_ladder.pruning.passes.statistics import input_moments
 from hf_ladder.pruning.passes.taps import Precision
+from hf_ladder.pruning.settings import Settings
+from hf_ladder.pruning.stores import Solution, Stores
 from hf_ladder.sparsity import share_of
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.distributed import Ranks
+from hf_ladder.utils.linalg import require_finite
 from hf_ladder.utils.progress import Meter
-from hf_ladder.utils.tensor_store import Store, Tensors
+from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
+#: A solve's passes over the weights take about as long as its products would with this many more columns.
+_PASSES_AS_COLUMNS = 1500
+
 
 @dataclass
-class Ledger:
+class SearchLog:
     """The part of the state that is plain JSON."""
 
     survivors: dict[str, int] = field(default_factory=dict)
@@ -40,22 +49,22 @@ class Ledger:
     #: The damage that each sweep has estimated for a matrix's waiting candidate.
     estimates: dict[str, list[float]] = field(default_factory=dict)
     #: The report's entry for each finished rung.
-    rungs: list[dict[str, Any]] = field(default_factory=list)
-    steps: list[dict[str, Any]] = field(default_factory=list)
-    repairs: list[dict[str, Any]] = field(default_factory=list)
+    rungs: list[RungEntry] = field(default_factory=list)
+    steps: list[StepEntry] = field(default_factory=list)
+    repairs: list[RepairEntry] = field(default_factory=list)
     extra_damping: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class SearchState:
-    """The committed weights are the model's own. All else that changes is in `ledger` or in `stores`.
+    """The committed weights are the model's own. All else that changes is in `log` or in `stores`.
 
     The searches keep nothing of their own between steps, so those three are a complete checkpoint.
     """
 
-    config: LadderPruningConfig
+    settings: Settings
     runner: Runner
-    backend: Backend
+    backend: AnyBackend
     #: The criterion, unless that is a callable.
     objective: Objective
     #: Gives cheaper stand-ins for `objective`, where estimates will do.
@@ -65,15 +74,15 @@ class SearchState:
     log_loss: Objective
     #: The rows of the calibration set that its loss is reported on.
     scored_rows: Tensor
-    #: Those that repairs are judged on, and never trained on.
-    judged_rows: Tensor
+    #: Those that repairs are validated on, and never trained on.
+    validation_rows: Tensor
     held_out: HeldOut
     dense_head: Head
     initial_loss: float
     #: For passes whose results are estimates anyway.
     precision: Precision
-    stores: Mapping[str, Store]
-    ledger: Ledger = field(default_factory=Ledger)
+    stores: Stores
+    log: SearchLog = field(default_factory=SearchLog)
 
     @property
     def targets(self) -> Sequence[Target]:
@@ -89,7 +98,7 @@ class SearchState:
 
     @property
     def masked(self) -> int:
-        return self.total - sum(self.ledger.survivors.values())
+        return self.total - sum(self.log.survivors.values())
 
     def calibration_loss(self, cursor: Cursor) -> float:
         self.meter.count("score")
@@ -108,22 +117,22 @@ class SearchState:
         return found
 
     def survivors(self, target: Target) -> int:
-        return self.ledger.survivors[target.name]
+        return self.log.survivors[target.name]
 
     def mask(self, target: Target) -> Tensor:
-        return unpack(self.stores["masks"][target.name]["bits"], target.matrix.shape)
+        return unpack(self.stores.masks[target.name]["bits"], target.matrix.shape)
 
     def set_mask(self, target: Target, mask: Tensor) -> None:
-        self.stores["masks"][target.name] = {"bits": pack(mask)}
-        self.ledger.survivors[target.name] = int(mask.count_nonzero())
+        self.stores.masks[target.name] = {"bits": pack(mask)}
+        self.log.survivors[target.name] = int(mask.count_nonzero())
 
     def step(self, target: Target, base: int) -> int:
         """A candidate's size: the paper's γ of `base` weights, at least z_min, and at most the survivors."""
-        assert self.config.step_fraction is not None
-        nominal = math.ceil(share_of(self.config.step_fraction, base))
-        return min(self.survivors(target), max(self.config.min_step, nominal))
 
-    def backend_for(self, target: Target) -> Backend:
+        nominal = math.ceil(share_of(self.settings.step_fraction, base))
+        return min(self.survivors(target), max(self.settings.min_step, nominal))
+
+    def backend_for(self, target: Target) -> AnyBackend:
         return self.backend if target.experts is None else PerExpert(self.backend)
 
     def measure_inputs(self, cursor: Cursor, targets: Sequence[Target], advance: bool = False) -> dict[Target, Tensor]:
@@ -133,35 +142,39 @@ class SearchState:
 
     def factor_inputs(self, moments: dict[Target, Tensor], ranks: Ranks) -> None:
         """Refresh the backend's view of some inputs. `moments` is used up."""
+
+        def factor(owner: Target) -> Tensors:
+            return self.backend_for(owner).factor_inputs(moments.pop(owner))
+
         costs = {owner: moment.numel() * moment.shape[-1] for owner, moment in moments.items()}
-        for owner, factors in ranks.compute(
-            costs, lambda each: self.backend_for(each).factor_inputs(moments.pop(each))
-        ):
+        for owner, factors in ranks.compute(costs, factor):
             if extra := round(float(factors.pop("extra_damping", 0)), 6):
                 logger.warning("The statistics of %s needed extra damping of %g.", owner.name, extra)
                 self.note_damping(owner.name, extra)
-            self.stores["inputs"][owner.name] = factors
-            if self.config.uses_fast_search:
+            self.stores.input_factors[owner.name] = factors
+            if self.settings.uses_fast_search:
                 self.meter.count("factor", costs[owner])
         moments.clear()
 
     def note_damping(self, name: str, extra: float) -> None:
-        self.ledger.extra_damping[name] = max(extra, self.ledger.extra_damping.get(name, 0))
+        self.log.extra_damping[name] = max(extra, self.log.extra_damping.get(name, 0))
 
-    def factors(self, target: Target) -> Factors:
-        inputs = self.stores["inputs"].get(self.runner.calls.input_owner[target].name, {})
-        return inputs | self.stores["outputs"].get(target.name, {})
+    def factors(self, target: Target) -> tuple[Tensors, Tensors]:
+        """Of the target's inputs and of its outputs. Each is empty if the backend does not use that statistic."""
+        owner = self.runner.calls.input_owner[target]
+        return self.stores.input_factors.get(owner.name, {}), self.stores.output_factors.get(target.name, {})
 
     def propose(self, target: Target, count: int) -> tuple[Tensor, Tensor]:
         """The backend's weights and mask with `count` more removed. Nothing is committed."""
-        weight, mask = self.backend_for(target).prune(target.read(), self.mask(target), count, self.factors(target))
+        backend = self.backend_for(target)
+        weight, mask = backend.prune(target.read(), self.mask(target), Lowest(count), *self.factors(target))
         require_finite(weight, f"The pruned weights of {target.name}")
         return weight, mask
 
     def prune(self, counts: Mapping[Target, int]) -> None:
         """Commit the backend's proposals, with the solves shared among the processes."""
 
-        def solve(target: Target) -> Tensors:
+        def solve(target: Target) -> Solution:
             weight, mask = self.propose(target, counts[target])
             return {"weight": weight, "bits": pack(mask)}
 
@@ -173,11 +186,9 @@ class SearchState:
         target.write(weight)
         self.set_mask(target, mask)
         removed = before - self.survivors(target)
-        self.ledger.steps.append(
-            {"round": self.ledger.round, "matrix": target.name, "removed": removed, "damage": damage}
-        )
+        self.log.steps.append({"round": self.log.round, "matrix": target.name, "removed": removed, "damage": damage})
 
 
 def solve_cost(target: Target) -> float:
     """In proportion to a solve's time: products with H's factors, and passes over the weights."""
-    return target.size * (target.matrix.shape[-1] + 1500)
+    return target.size * (target.matrix.shape[-1] + _PASSES_AS_COLUMNS)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.data.chats import find_chat_format
 from hf_ladder.display import tables
 from hf_ladder.display.plots import PLOTS, write_plots
 from hf_ladder.display.terminal import method, verdict_sentences
 from hf_ladder.family import worth
-from hf_ladder.family.report import Report
+from hf_ladder.family.entries import EvaluationEntry, Report
 from hf_ladder.models.origin import LICENCE_KEYS, read_licence
 from hf_ladder.publishing.card_file import MARK, place_card, with_digest
 from hf_ladder.sparsity import percent
@@ -47,8 +48,8 @@ def write_card(
     folder: Path,
     report: Report,
     address: Address,
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
     storage: Storage | None,
     old_card: bytes | None,
 ) -> None:
@@ -57,17 +58,14 @@ def write_card(
     base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
     licence = _licence(origin["licence"] or read_licence(base_model or "", on_hub=True), base_model)
     title = address.name.rpartition("/")[2]
+    tags = ["hf-ladder", "pruning", "sparse", "unstructured-sparsity"]
+    if report["distillations"]:
+        tags.append("distillation")
     data = ModelCardData(
         base_model=base_model,
         library_name="hf-ladder" if storage else "transformers",
         pipeline_tag="text-generation",
-        tags=[
-            "hf-ladder",
-            "pruning",
-            "sparse",
-            "unstructured-sparsity",
-            *["distillation"] * bool(report["distillations"]),
-        ],
+        tags=tags,
         model_name=tables.printable(title),
         eval_results=_results(evaluation) or None,
         **licence,
@@ -112,34 +110,38 @@ def write_card(
         (folder / name).write_bytes(content)
 
 
-def _licence(stated: Mapping[str, Any], base_model: str | None) -> dict[str, Any]:
+def _licence(stated: Mapping[str, object], base_model: str | None) -> dict[str, Any]:
     licence = {key: stated[key] for key in LICENCE_KEYS if isinstance(stated.get(key), str | list)}
     if "license_link" in licence and not str(licence["license_link"]).startswith("https://"):
         # It names a file of the base model's repo.
         link = licence.pop("license_link")
-        licence |= {"license_link": f"https://huggingface.co/{base_model}/blob/main/{link}"} if base_model else {}
+        if base_model:
+            licence["license_link"] = f"https://huggingface.co/{base_model}/blob/main/{link}"
     return licence
 
 
-def _results(evaluation: dict[str, list[dict[str, Any]]]) -> list[EvalResult]:
+def _results(evaluation: EvaluationEntry) -> list[EvalResult]:
     losses, tasks = evaluation["losses"], evaluation["tasks"]
-    scores = [(row, tables.corpus_name(row, losses), key, row[key]) for row in losses for key in ("loss", "perplexity")]
-    scores += [(row, tables.task_name(row, tasks), row["metric"], row["value"]) for row in tasks]
+    scores = []
+    for row in losses:
+        scores.append((row["sparsity"], tables.corpus_name(row, losses), "loss", row["loss"]))
+        scores.append((row["sparsity"], tables.corpus_name(row, losses), "perplexity", row["perplexity"]))
+    scores += [(row["sparsity"], tables.task_name(row, tasks), row["metric"], row["value"]) for row in tasks]
     return [
         EvalResult(
             task_type="text-generation",
             dataset_type=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
             dataset_name=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
             metric_type=metric,
-            metric_name=f"{metric} at {percent(row['sparsity'])} sparsity",
+            metric_name=f"{metric} at {percent(sparsity)} sparsity",
             metric_value=round(value, 4),
         )
-        for row, name, metric, value in scores
-        if row["sparsity"]
+        for sparsity, name, metric, value in scores
+        if sparsity
     ]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """Shown as it is, and never read as Markdown, HTML or a link."""
     special = r"[\\`*\[\]<>|&#~$!@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=/)|(?<=www)\."
     return re.sub(special, lambda found: f"&#{ord(found[0])};", tables.printable(str(value)))

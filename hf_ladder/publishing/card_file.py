@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -86,3 +87,7 @@ def _digest(card: str) -> str:
     metadata, text = _split(card)
     ours = json.dumps({key: metadata.get(key) for key in _OUR_KEYS}, default=str, sort_keys=True)
     return hashlib.sha256((ours + text.strip()).encode("utf-8", "surrogateescape")).hexdigest()[:12]
+
+
+def card_in(folder: Path) -> bytes | None:
+    return (folder / CARD).read_bytes() if (folder / CARD).is_file() else None

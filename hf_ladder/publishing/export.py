@@ -1,6 +1,7 @@
 """Writing one rung as a checkpoint that needs no plugin: its base checkpoint, with other values."""
 
 import logging
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,38 +9,63 @@ from huggingface_hub import save_torch_state_dict
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.family.original import Original
+from hf_ladder.family.manifest import MANIFEST_FILE
+from hf_ladder.family.original import Original, is_carried
 from hf_ladder.family.report import restricted
 from hf_ladder.models.modes import swapped_generation_config
-from hf_ladder.models.placement import materialised
+from hf_ladder.models.placement import with_offloaded_weights
 from hf_ladder.models.tensor_names import NameMap
 from hf_ladder.publishing.card import Address, write_card
+from hf_ladder.publishing.card_file import BESIDE, CARD, MARK, card_in
+from hf_ladder.publishing.contents import Contents
 from hf_ladder.publishing.metadata import write_anew, write_as_original
-from hf_ladder.publishing.save import Contents
 from hf_ladder.utils.atomic import LOCK_FILE, check_writable, is_vacant, staged, taking_turns
 
 logger = logging.getLogger(__name__)
 
+_WEIGHTS_FILE = re.compile(r"[^/]+\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?")
 
-def check_export_folder(folder: Path) -> None:
+
+def is_of_checkpoint(name: str) -> bool:
+    """Whether a file is one that a new export replaces: weights, config, tokenizer or licence."""
+    return is_carried(name) or bool(_WEIGHTS_FILE.fullmatch(name))
+
+
+def check_export_folder(folder: Path, overwrite: bool) -> list[str]:
+    """Refuse a folder that is taken. Returns the entries that belong to the export to be replaced."""
     check_writable(folder)
-    if not is_vacant(folder):
-        raise LadderError(f"{folder} exists and is not an empty folder: choose another.")
+    if is_vacant(folder):
+        return []
+    # The card is the only sign that a checkpoint is an export, and not the dense model.
+    cards = [(folder / name).read_bytes() for name in (CARD, BESIDE) if (folder / name).is_file()]
+    if (folder / MANIFEST_FILE).exists() or not any(MARK.encode() in card for card in cards):
+        raise LadderError(f"{folder} exists and is not an empty folder, nor an earlier export: choose another.")
+    if not overwrite:
+        raise LadderError(f"{folder} already holds an export. To replace it, use --overwrite or overwrite=True.")
+    return [entry.name for entry in folder.iterdir() if is_of_checkpoint(entry.name) and not _is_foreign(entry.name)]
 
 
-def save_plain(
+def _is_foreign(name: str) -> bool:
+    """Weights that an export never writes, such as an adapter's."""
+    return name.endswith(".safetensors") and not name.startswith("model")
+
+
+def export_rung(
     folder: Path,
     contents: Contents,
     sparsity: float | None,
     address: Address | None = None,
     old_card: bytes | None = None,
+    overwrite: bool = False,
 ) -> None:
     """With no `sparsity`, the weights are no longer a rung's, and there is no card."""
-    check_export_folder(folder)
+    check_export_folder(folder, overwrite)
     model, tokenizer, original = contents.model, contents.tokenizer, contents.original
     with taking_turns(folder):
-        check_export_folder(folder)
-        with staged(folder, CONFIG_NAME) as staging:
+        replaced = check_export_folder(folder, overwrite)
+        if replaced and sparsity is None:
+            raise LadderError(f"The weights are no longer a rung's, so the card in {folder} would be untrue of them.")
+        with staged(folder, CONFIG_NAME, replaced) as staging:
             _write_weights(staging, model, original)
             if original is None:
                 _warn_of_missing_base(contents.report["model"]["origin"]["name"])
@@ -48,9 +74,8 @@ def save_plain(
                 write_as_original(staging, original.files(), model, tokenizer)
             if sparsity is not None:
                 report = restricted(contents.report, [sparsity])
-                write_card(
-                    staging, report, address or Address(folder.absolute().name), model, tokenizer, None, old_card
-                )
+                address = address or Address(folder.absolute().name)
+                write_card(staging, report, address, model, tokenizer, None, old_card or card_in(folder))
     # Whoever still waits for the lock will find the folder taken.
     with suppress(OSError):
         (folder / LOCK_FILE).unlink()
@@ -58,7 +83,7 @@ def save_plain(
 
 def _write_weights(folder: Path, model: PreTrainedModel, original: Original | None) -> None:
     if original is None:
-        with swapped_generation_config(model, GenerationConfig()), materialised(model):
+        with swapped_generation_config(model, GenerationConfig()), with_offloaded_weights(model):
             model.save_pretrained(folder)
         return
     tensors = original.unloaded() | NameMap(model, original.tensor_names).checkpoint_tensors()

@@ -7,17 +7,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import Report
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
-from hf_ladder.family.original import is_carried
-from hf_ladder.family.report import Report
 from hf_ladder.publishing.card import PLOT_FILES, Address
 from hf_ladder.publishing.card_file import BACKUP, BESIDE, CARD, place_card, with_digest
+from hf_ladder.publishing.export import is_of_checkpoint
 from hf_ladder.utils.atomic import WORKING_PREFIX
 from hf_ladder.utils.hub_source import HUB_ERRORS
 
@@ -25,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 #: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
 _FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
-_CHECKPOINT_FILE = re.compile(r"[^/]+\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?")
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
@@ -46,7 +44,9 @@ class Repo:
         source: str | None,
     ) -> None:
         """`source` is the repo that the family was loaded from, if any."""
-        self._api, self._branch, self.name = HfApi(token=token), revision, repo_id
+        self._api = HfApi(token=token)
+        self._branch = revision
+        self.name = repo_id
         with self._reporting():
             origin = report["model"]["origin"]
             parents = [name for name in (origin["name"] if origin["on_hub"] else None, source) if name]
@@ -103,7 +103,7 @@ class Repo:
     def address(self, revision: str | None, branches: Mapping[float, str] | None = None) -> Address:
         return Address(self.name, None if revision == "main" else revision, branches or {}, on_hub=True)
 
-    def replace_family(self, folder: Path, message: str) -> Any:
+    def replace_family(self, folder: Path, message: str) -> CommitInfo:
         with self._reporting():
             return self._commit(folder, self._old_files, self._branch, self._head, message)
 
@@ -112,7 +112,7 @@ class Repo:
         with self._reporting():
             head, files = self._look(branch)
             is_new = self._is_inherited(head, files)
-            old = {name for name in files if is_new or is_carried(name) or _CHECKPOINT_FILE.fullmatch(name)}
+            old = {name for name in files if is_new or is_of_checkpoint(name)}
             if others := set(files) - old - {".gitattributes", CARD, BESIDE, BACKUP}:
                 logger.warning("%s on the branch %s is yours, and stays: it may be out of date.", min(others), branch)
             self._commit(folder, old - {".gitattributes"}, branch, head, message)
@@ -150,10 +150,10 @@ class Repo:
             path = self._api.hf_hub_download(self.name, MANIFEST_FILE, revision=self._head, cache_dir=cache)
             return Manifest.read(Path(path)).files
 
-    def _commit(self, folder: Path, old: set[str], branch: str | None, head: str | None, message: str) -> Any:
+    def _commit(self, folder: Path, old: set[str], branch: str | None, head: str | None, message: str) -> CommitInfo:
         new = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         new = {name: path for name, path in new.items() if not name.startswith(WORKING_PREFIX)}
-        operations: list[Any] = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(name) for name in sorted(old - new.keys())),
             *(CommitOperationAdd(name, path) for name, path in new.items()),
         ]

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
+from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_ladder.family.original import TOKENIZER_FILE, without_local_paths
 from hf_ladder.family.untrusted import check_settings
 from hf_ladder.models.checkpoint_files import config_as_loaded
+from hf_ladder.utils.rounding import dtype_name
 
 _TOKENIZER_CONFIG, _TOKENIZER, _TEMPLATE = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -22,7 +23,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = ("transformers_version", "architectures", "is_local", "local_files_only", "name_or_path", *_DTYPE_KEYS)
 
 
-def write_anew(folder: Path, model: PreTrainedModel, tokenizer: Any) -> None:
+def write_anew(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
     config.architectures = [type(model).__name__]
@@ -35,7 +36,9 @@ def write_anew(folder: Path, model: PreTrainedModel, tokenizer: Any) -> None:
     _remove_local_paths(folder)
 
 
-def write_as_original(folder: Path, files: Mapping[str, bytes], model: PreTrainedModel, tokenizer: Any) -> None:
+def write_as_original(
+    folder: Path, files: Mapping[str, bytes], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
+) -> None:
     """Saved anew, a config would be in this transformers' dialect, which older ones and other tools misread.
 
     What the user has changed is found by comparing with what the original files give when they are loaded again.
@@ -64,7 +67,7 @@ def _write_generation_config(settings: GenerationConfig, folder: Path) -> None:
     settings.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
 
 
-def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
+def _write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """A tokenizer remembers the truncation and padding of its last call, and would save them as its own."""
     if hasattr(tokenizer, "backend_tokenizer"):
         tokenizer = copy.deepcopy(tokenizer)
@@ -90,7 +93,7 @@ def _update_config(folder: Path, model: PreTrainedModel) -> None:
         text["rope_theta"] = rope.pop("rope_theta", text["rope_theta"])
         text["rope_scaling"] = None if rope.get("rope_type") == "default" else rope
     for section in (settings, *(value for value in settings.values() if isinstance(value, dict))):
-        section.update({key: str(model.dtype).removeprefix("torch.") for key in _DTYPE_KEYS if section.get(key)})
+        section.update({key: dtype_name(model.dtype) for key in _DTYPE_KEYS if section.get(key)})
     _write_if_changed(path, settings)
 
 
@@ -105,17 +108,16 @@ def _update_generation_config(folder: Path, model: PreTrainedModel) -> None:
         _write_generation_config(model.generation_config, folder)
 
 
-def _update_tokenizer(folder: Path, tokenizer: Any) -> None:
+def _update_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     after = _saved_files(tokenizer)
     try:
         before = _saved_files(type(tokenizer).from_pretrained(folder))
     except Exception:  # the base has no tokenizer, or one of another class, and each class fails in its own way
         before = {}
     if not before or _vocabulary(before) != _vocabulary(after):
-        for path in [
-            path for path in folder.rglob("*") if TOKENIZER_FILE.fullmatch(path.relative_to(folder).as_posix())
-        ]:
-            path.unlink()
+        for path in list(folder.rglob("*")):
+            if TOKENIZER_FILE.fullmatch(path.relative_to(folder).as_posix()):
+                path.unlink()
         _write_tokenizer(tokenizer, folder)
         return
     for name in before.keys() - after.keys():
@@ -137,7 +139,7 @@ def _update_tokenizer(folder: Path, tokenizer: Any) -> None:
         _patch_file(folder / name, *templates)
 
 
-def _saved_files(tokenizer: Any) -> dict[str, bytes]:
+def _saved_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as name:
         _write_tokenizer(tokenizer, Path(name))
         return {
@@ -145,7 +147,7 @@ def _saved_files(tokenizer: Any) -> dict[str, bytes]:
         }
 
 
-def _vocabulary(files: Mapping[str, bytes]) -> Any:
+def _vocabulary(files: Mapping[str, bytes]) -> object:
     if _TOKENIZER in files:
         return json.loads(files[_TOKENIZER])["model"]
     return {name: content for name, content in files.items() if name not in (_TOKENIZER_CONFIG, _TEMPLATE)}

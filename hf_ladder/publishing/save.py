@@ -3,40 +3,29 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from torch import Tensor, distributed
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import CONFIG_FILE
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import Report
 from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest, OriginalFiles
 from hf_ladder.family.original import FOLDER, LICENCE_FILE, Original
-from hf_ladder.family.report import REPORT_FILE, Report, read_report
+from hf_ladder.family.report import REPORT_FILE, read_report
 from hf_ladder.family.shards import ShardWriter, write_rungs
 from hf_ladder.models.placement import real_tensors
 from hf_ladder.publishing.card import PLOT_FOLDER, Address, Storage, write_card
-from hf_ladder.publishing.card_file import CARD
+from hf_ladder.publishing.card_file import card_in
+from hf_ladder.publishing.contents import Contents
 from hf_ladder.publishing.metadata import write_anew
 from hf_ladder.utils.atomic import check_writable, is_vacant, staged, taking_turns
 
 #: A family may be saved beside what a Trainer leaves in its output folder.
 _TRAINER_ENTRIES = ("checkpoint-[0-9]*", "runs", "trainer_state.json", "*_results.json")
-
-
-@dataclass(frozen=True)
-class Contents:
-    """All that is saved or exported."""
-
-    model: PreTrainedModel
-    family: Family
-    tokenizer: Any
-    report: Report
-    original: Original | None
 
 
 def check_destination(folder: Path, overwrite: bool) -> list[str]:
@@ -65,9 +54,10 @@ def save_family(folder: Path, contents: Contents, overwrite: bool) -> None:
         replaced = check_destination(folder, overwrite)
         own_files = {entry.name for entry in folder.iterdir()} - set(replaced)
         # A name that is not in use, so the old family's tensors stay whole until the manifest is replaced.
-        subfolder = next(name for number in count(1) if not (folder / (name := f"weights-{number}")).exists())
+        names = (f"weights-{number}" for number in count(1))
+        subfolder = next(name for name in names if not (folder / name).exists())
         with staged(folder, MANIFEST_FILE, [*replaced, PLOT_FOLDER]) as staging:
-            write_family(staging, contents, Address(folder.absolute().name), _card_in(folder), subfolder, own_files)
+            write_family(staging, contents, Address(folder.absolute().name), card_in(folder), subfolder, own_files)
 
 
 def write_family(
@@ -88,7 +78,7 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
         with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
             _write_json(staging / REPORT_FILE, report)
             address, tokenizer = Address(folder.absolute().name), model.ladder.tokenizer
-            _write_card(staging, folder, manifest, report, address, model, tokenizer, _card_in(folder))
+            _write_card(staging, folder, manifest, report, address, model, tokenizer, card_in(folder))
 
 
 def _write_contents(folder: Path, write: ShardWriter, contents: Contents, own_files: set[str]) -> Manifest:
@@ -136,7 +126,7 @@ def _write_card(
     report: Report,
     address: Address,
     model: PreTrainedModel,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
     old_card: bytes | None,
 ) -> None:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
@@ -144,11 +134,7 @@ def _write_card(
     write_card(destination, report, address, model, tokenizer, storage, old_card)
 
 
-def _card_in(folder: Path) -> bytes | None:
-    return (folder / CARD).read_bytes() if (folder / CARD).is_file() else None
-
-
-def _write_json(path: Path, content: Any) -> None:
+def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 

@@ -3,11 +3,12 @@
 With many zeros, the mask's own zero bytes are left out in the same way, under a mask of the mask.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from hf_ladder.family.family import spread
-from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.bits import pack, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Each row of a mask is padded to whole 64-bit words.
@@ -51,7 +52,7 @@ def decompress(parts: Tensors, rows: range, columns: int) -> Tensor:
 
 
 def padded(columns: int) -> int:
-    return -(-columns // WORD) * WORD
+    return math.ceil(columns / WORD) * WORD
 
 
 def _squeeze(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

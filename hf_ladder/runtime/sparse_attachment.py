@@ -1,34 +1,40 @@
-"""`load_ladder(..., runtime="sparse")`, and the `ladder` of the model that it gives."""
+"""A family attached to a model that holds its targets compressed, as `runtime="sparse"` loads it."""
 
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import INFERENCE_ONLY, LadderError, require_extra
+from hf_ladder.family.entries import Report
 from hf_ladder.family.family import Family
-from hf_ladder.family.report import Report
-from hf_ladder.ladder import Ladder
-from hf_ladder.models.checks import INFERENCE_ONLY
 from hf_ladder.models.targets import Target
+from hf_ladder.runtime.attachment import Attachment
 from hf_ladder.runtime.size import held_bytes
 from hf_ladder.runtime.weights import Compressed
-from hf_ladder.utils.extras import require
+
+DeviceMap = str | int | torch.device | dict[str, str | int | torch.device] | None
 
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise LadderError(INFERENCE_ONLY)
 
 
-class SparseLadder(Ladder):
+class SparseAttachment(Attachment):
     """Making one puts compressed matrices in the place of the model's targets. `select` fills them anew."""
 
-    runtime = "sparse"
-    save_pretrained = export = push_to_hub = adopt_weights = _refuse
+    is_compressed = True
 
-    def __init__(self, model: PreTrainedModel, family: Family, sparsity: float, report: Report, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        family: Family,
+        sparsity: float,
+        report: Report,
+        tokenizer: PreTrainedTokenizerBase | None,
+    ) -> None:
         super().__init__(model, family, sparsity, report, tokenizer)
         self._compressed: dict[str, Compressed] = {}
         targets = super()._targets()
@@ -58,14 +64,14 @@ class SparseLadder(Ladder):
         return [replace(target, dtype=dtypes[target.name]) for target in self._layouts]
 
     def _dense_bytes(self) -> int:
-        others = held_bytes(self._model) - sum(map(held_bytes, self._compressed.values()))
+        others = held_bytes(self.model) - sum(map(held_bytes, self._compressed.values()))
         return others + sum(target.size * target.dtype.itemsize for target in self._targets())
 
     def _names_in(self, model: nn.Module) -> tuple[str, ...]:
-        return self.family.overrides if model is self._model else self.family.names
+        return self.family.overrides if model is self.model else self.family.names
 
 
-def sparse_device(device_map: Any) -> torch.device:
+def sparse_device(device_map: DeviceMap) -> torch.device:
     place = device_map.get("", device_map) if isinstance(device_map, dict) and len(device_map) == 1 else device_map
     if place == "auto":
         place = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,7 +79,7 @@ def sparse_device(device_map: Any) -> torch.device:
         raise LadderError('runtime="sparse" runs on one device: give device_map one, such as "cpu" or "cuda".')
     device = torch.device("cpu" if place is None else place)
     if device.type == "cpu":
-        require("numba")
+        require_extra("numba")
     elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise LadderError(f"There is no device {device} here.")
     return device

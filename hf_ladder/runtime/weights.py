@@ -1,16 +1,16 @@
 """What stands in a module for its weight, so that the model's own code runs unchanged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from hf_ladder.errors import LadderError
-from hf_ladder.models.checks import INFERENCE_ONLY
-from hf_ladder.pruning.passes.taps import MATMULS
+from hf_ladder.errors import INFERENCE_ONLY, LadderError
 from hf_ladder.runtime.bitmask import compress, decompress
+from hf_ladder.utils.linalg import MATMULS
 from hf_ladder.utils.tensor_store import Tensors
 
 
@@ -37,7 +37,7 @@ class Compressed(nn.Module):
     def parts(self) -> Tensors:
         return self._buffers
 
-    def _apply(self, convert: Any, recurse: bool = True) -> Any:
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`Module.type` would cast the masks and offsets too, and the kernels take those on trust."""
         return super()._apply(
             lambda part: convert(part) if part.is_floating_point() else part.to(convert(part[:0]).device)
@@ -73,10 +73,11 @@ class Weight:
     def shape(self) -> torch.Size:
         if self.rows is None:
             return self.source.shape
-        return torch.Size((len(self.rows), self.source.columns)[:: -1 if self.flipped else 1])
+        outputs, inputs = len(self.rows), self.source.columns
+        return torch.Size((inputs, outputs) if self.flipped else (outputs, inputs))
 
     @property
-    def T(self) -> Any:
+    def T(self) -> "Tensor | Weight":
         return self.dense().T if self.rows is None else replace(self, flipped=not self.flipped)
 
     def dense(self) -> Tensor:
@@ -86,7 +87,7 @@ class Weight:
             matrix = matrix.view(source.experts or 1, -1, source.columns)
         return (matrix.mT if self.flipped else matrix).reshape(self.shape)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> "Tensor | Weight":
         is_number = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
         if self.rows is not None or len(self.shape) != 3 or not is_number:
             return self.dense()[index]
@@ -96,14 +97,16 @@ class Weight:
     def __matmul__(self, other: Tensor) -> Tensor:
         return self.dense() @ other
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         # A change in place would be made to a copy, and lost.
         if name.startswith("_") or name.endswith("_") or name == "data" or not hasattr(Tensor, name):
             raise AttributeError(f"A compressed weight has no {name}. {INFERENCE_ONLY}")
         return getattr(self.dense(), name)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         inputs: Any = None
         weight = bias = None
         if func is nn.functional.linear and len(args) > 1:
@@ -119,7 +122,7 @@ class Weight:
         args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _fits(self, inputs: Any, flipped: bool) -> bool:
+    def _fits(self, inputs: object, flipped: bool) -> bool:
         """The kernels take addresses, so nothing else may reach them."""
         if self.rows is None or self.flipped != flipped or not isinstance(inputs, Tensor) or not inputs.ndim:
             return False
@@ -139,9 +142,9 @@ class _NoGradient(torch.autograd.Function):
     """Without this, training would go ahead on the norms and embeddings alone."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Weight) -> Tensor:
+    def forward(ctx: object, inputs: Tensor, weight: Weight) -> Tensor:
         return weight._product(inputs).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: object, gradient: Tensor) -> NoReturn:
         raise LadderError(INFERENCE_ONLY)

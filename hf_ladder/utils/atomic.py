@@ -17,7 +17,7 @@ from hf_ladder.errors import LadderError
 WORKING_PREFIX = ".hf-ladder-"
 LOCK_FILE = f"{WORKING_PREFIX}lock"
 _STAGING = f"{WORKING_PREFIX}staging-"
-#: In a staging folder: the entries that are being moved into place, the seal last.
+#: In a staging folder: the entries that are being moved into place, the index last.
 _PLAN_FILE = "moves.json"
 
 
@@ -73,11 +73,12 @@ def write_errors(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: Path, seal: str, replaces: Collection[str] = ()) -> Iterator[Path]:
-    """Yield an empty folder, and afterwards move its entries into `folder`, the file `seal` last.
+def staged(folder: Path, index: str, replaces: Collection[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder, and afterwards move its entries into `folder`, the file `index` last.
 
-    Readers go by the seal, so its rename is the moment of the save. Only then are the entries in `replaces`
-    deleted. Staging happens inside `folder`, which may be a mount point or hold files of the user's own.
+    The index is the file that tells readers what the folder holds, so its rename is the moment of the save. Only
+    then are the entries in `replaces` deleted. Staging happens inside `folder`, which may be a mount point or
+    hold files of the user's own.
     """
     with taking_turns(folder), tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
         scratch = Path(name)
@@ -86,7 +87,7 @@ def staged(folder: Path, seal: str, replaces: Collection[str] = ()) -> Iterator[
         old.mkdir()
         with write_errors(folder):
             yield new
-        names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == seal)
+        names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == index)
         (scratch / _PLAN_FILE).write_text(json.dumps(names), encoding="utf-8")
         _flush(scratch)
         try:
@@ -117,7 +118,7 @@ def _flush(folder: Path) -> None:
 
 
 def _unfinished_moves(scratch: Path) -> list[str]:
-    """The plan of a save that has begun to move its entries, and has not moved its seal."""
+    """The plan of a save that has begun to move its entries, and has not moved its index."""
     with suppress(OSError, ValueError, TypeError):
         names = json.loads((scratch / _PLAN_FILE).read_bytes())
         # The folder may be a stranger's, whose plan must not reach outside it.
@@ -146,18 +147,18 @@ def _roll_back(folder: Path, scratch: Path) -> None:
 def _recover(folder: Path) -> None:
     """With the lock held, any staging folder is a dead writer's."""
     for scratch in folder.glob(f"{_STAGING}*"):
-        # One with no plan that has set files aside is a format 1 writer's, and `displaced` still reads those.
+        # One with no plan that has set files aside is a format 1 writer's, and `files_set_aside` still reads those.
         if (scratch / _PLAN_FILE).exists() or not any(scratch.glob("old/*")):
             _roll_back(folder, scratch)
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def displaced(folder: Path, seal: str) -> dict[str, Path]:
-    """The files that killed saves had replaced before their seal. They belong with the seal that is there."""
-    sealed_at = (folder / seal).stat().st_mtime_ns
-    unsealed = {path: path.stat().st_mtime_ns for path in folder.glob(f"{_STAGING}*/new/{seal}")}
+def files_set_aside(folder: Path, index: str) -> dict[str, Path]:
+    """The files that killed saves had replaced before their index. They belong with the index that is there."""
+    saved_at = (folder / index).stat().st_mtime_ns
+    unfinished = {path: path.stat().st_mtime_ns for path in folder.glob(f"{_STAGING}*/new/{index}")}
     found: dict[str, Path] = {}
-    for path in sorted((path for path, time in unsealed.items() if time >= sealed_at), key=unsealed.__getitem__):
+    for path in sorted((path for path, time in unfinished.items() if time >= saved_at), key=unfinished.__getitem__):
         for old in (path.parents[1] / "old").glob("*"):
             if not (path.parent / old.name).exists():
                 found.setdefault(old.name, old)

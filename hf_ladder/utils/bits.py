@@ -25,3 +25,10 @@ def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
 
 def count_bits(packed: Tensor) -> int:
     return sum(count * byte.bit_count() for byte, count in enumerate(packed.bincount().tolist()))
+
+
+def spread(values: Tensor, places: Tensor) -> Tensor:
+    """`values` at the True `places` in order, and zeros elsewhere. Looking up is quicker than masked indexing."""
+    flat = places.flatten()
+    slots = flat.cumsum(0, dtype=torch.int32 if len(flat) < 2**31 else torch.int64).mul_(flat)
+    return torch.cat([values.new_zeros(1), values]).index_select(0, slots).view(places.shape)

@@ -4,19 +4,20 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import torch
 from accelerate import PartialState
 from torch import Tensor, distributed
 
 from hf_ladder.errors import LadderError
-from hf_ladder.utils.tensor_store import Tensors
+from hf_ladder.utils.tensor_store import Bundle, as_tensors
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
+Value = TypeVar("Value")
 
-#: Results wait to be sent until each process has done about this many jobs. More would even out the work better.
-_JOBS_PER_WAVE = 12
+#: Results wait to be sent until each process has done about this many tasks. More would even out the work better.
+_TASKS_PER_WAVE = 12
 #: One process may write a checkpoint, or factorise a large matrix, while the others wait.
 _PATIENCE = timedelta(hours=2)
 
@@ -48,17 +49,17 @@ class Ranks:
     def share(self, numbers: Tensor) -> Tensor:
         return numbers[self.index :: self.count]
 
-    def equal_share(self, jobs: int) -> Iterator[tuple[int, bool]]:
-        """This process's jobs by number, and whether each counts: under FSDP, all must make as many passes."""
-        for first in range(0, jobs, self.count):
-            yield (first + self.index) % jobs, first + self.index < jobs
+    def equal_share(self, tasks: int) -> Iterator[tuple[int, bool]]:
+        """This process's tasks by number, and whether each counts: under FSDP, all must make as many passes."""
+        for first in range(0, tasks, self.count):
+            yield (first + self.index) % tasks, first + self.index < tasks
 
-    def deal(self, costs: Mapping[Job, float]) -> dict[Job, int]:
-        """Give each job, the costliest first, to the process that has least to do."""
+    def deal(self, costs: Mapping[Task, float]) -> dict[Task, int]:
+        """Give each task, the costliest first, to the process that has least to do."""
         loads, owners = [0.0] * self.count, {}
-        for job in sorted(costs, key=lambda job: -costs[job]):
-            owners[job] = loads.index(min(loads))
-            loads[owners[job]] += costs[job]
+        for task in sorted(costs, key=lambda task: -costs[task]):
+            owners[task] = loads.index(min(loads))
+            loads[owners[task]] += costs[task]
         return owners
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -69,42 +70,44 @@ class Ranks:
             tensor.copy_(total)
         return tensor
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Value) -> list[Value]:
         values = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def require_same(self, value: Any, what: str) -> None:
+    def require_same(self, value: object, what: str) -> None:
         if any(other != value for other in self.gather(value)):
             raise LadderError(
                 f"The processes work together, but differ in {what}. To let each prune by itself, use "
                 "LadderPruner(distributed=False)."
             )
 
-    def send(self, tensors: Tensors | None, owner: int) -> Tensors:
-        """Give every process the owner's tensors."""
+    def send(self, bundle: Bundle | None, owner: int) -> Bundle:
+        """Give every process the owner's bundle of tensors."""
         if self.count == 1:
-            assert tensors is not None
-            return tensors
-        layouts = self.gather(tensors and {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()})
+            assert bundle is not None
+            return bundle
+        tensors = as_tensors(bundle or {})
+        layouts = self.gather({key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()})
         received = {}
         for key, (shape, dtype) in layouts[owner].items():
-            if tensors is not None and owner == self.index:
+            if owner == self.index:
                 received[key] = tensors[key].to(self.device).contiguous()
             else:
                 received[key] = torch.empty(shape, dtype=dtype, device=self.device)
             distributed.broadcast(received[key].view(-1).view(torch.uint8), owner)
-        return received
+        return cast(Bundle, received)
 
-    def compute(self, costs: Mapping[Job, float], work: Callable[[Job], Tensors]) -> Iterator[tuple[Job, Tensors]]:
-        """Have each job done by one process, and its result given to all."""
-        jobs, size = list(costs), 1 if self.count == 1 else _JOBS_PER_WAVE * self.count
-        for start in range(0, len(jobs), size):
-            owners = self.deal({job: costs[job] for job in jobs[start : start + size]})
-            done = {job: work(job) for job, owner in owners.items() if owner == self.index}
-            for job, owner in owners.items():
-                yield job, self.send(done.pop(job, None), owner)
+    def compute(self, costs: Mapping[Task, float], work: Callable[[Task], Bundle]) -> Iterator[tuple[Task, Bundle]]:
+        """Have each task done by one process, and its result given to all."""
+        tasks = list(costs)
+        size = 1 if self.count == 1 else _TASKS_PER_WAVE * self.count
+        for start in range(0, len(tasks), size):
+            owners = self.deal({task: costs[task] for task in tasks[start : start + size]})
+            done = {task: work(task) for task, owner in owners.items() if owner == self.index}
+            for task, owner in owners.items():
+                yield task, self.send(done.pop(task, None), owner)
 
 
 ALONE = Ranks()

@@ -1,6 +1,7 @@
 """One way to read files from a folder or from a Hub repo."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,39 @@ from hf_ladder.errors import LadderError
 
 #: The last is the HTTP library's own, which a dropped connection raises. Which library that is depends on the version.
 HUB_ERRORS: tuple[type[Exception], ...] = (OSError, EntryNotFoundError, HFValidationError, HfHubHTTPError.__bases__[0])
-_DOWNLOAD_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+
+#: A folder or a file, or the id of a Hub repo.
+Name = str | os.PathLike[str]
+
+
+def is_local_path(name: Name) -> bool:
+    """Whether a name is, or can only be meant as, a path on this machine."""
+    if not isinstance(name, str) or name.startswith(("./", "../", "~")) or Path(name).is_absolute():
+        return True
+    return os.path.exists(name)  # noqa: PTH110  # which, unlike Path's, takes a name of any length
+
+
+def public_name(name: Name) -> str:
+    """What a report or a card may say: a Hub id as it is, and a local path without its folders."""
+    return Path(name).resolve().name if is_local_path(name) else str(name)
+
+
+def without_download_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that a `Source` leaves for others."""
+    return {key: value for key, value in options.items() if key not in _DOWNLOAD_OPTIONS}
 
 
 class Source:
     """A folder, or a repo at the commit from which its first file came."""
 
-    def __init__(self, name: str | os.PathLike[str], keywords: dict[str, Any]) -> None:
-        """Takes the keywords that concern downloading out of `keywords`."""
+    def __init__(self, name: Name, **options: Any) -> None:
+        """Of `options`, only the Hub's download keywords are used."""
         self.name = os.fspath(name)
-        self.is_local = Path(name).expanduser().exists() or not isinstance(name, str) or Path(name).is_absolute()
-        self._subfolder = keywords.pop("subfolder", None) or ""
+        self.is_local = is_local_path(name)
+        self._options = {key: value for key, value in options.items() if key in _DOWNLOAD_OPTIONS}
+        self._subfolder = self._options.pop("subfolder", None) or ""
         self._folder = Path(name).expanduser().absolute() / self._subfolder
-        self._options = {key: keywords.pop(key) for key in _DOWNLOAD_KEYWORDS if key in keywords}
 
     def fetch(self, file: str) -> Path:
         if self.is_local:
@@ -70,6 +91,6 @@ class Source:
             return False
         return True
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A pickled model must not carry the user's token.
         return vars(self) | {"_options": {key: value for key, value in self._options.items() if key != "token"}}

@@ -1,7 +1,9 @@
-"""Matrix products, on the fastest kernel that each device has for a precision."""
+"""Matrix products, on the fastest kernel that each device has for a precision, and other small tensor helpers."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from types import EllipsisType
 from typing import Any
 
@@ -9,28 +11,55 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hf_ladder.errors import LadderError
+
+logger = logging.getLogger(__name__)
+
+
+#: The functions by which a model may multiply two tensors, besides `linear` and `addmm`.
+MATMULS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
+
+#: Narrower strips skip more of the lower triangle, but each is a less efficient product.
 _GRAM_STRIP = 512
+#: Below these sizes, setting up oneDNN's kernel, or converting to bfloat16, costs more than it saves.
 _ONEDNN_MIN_MULTIPLIES = 1 << 22
-_NARROW_MIN_MULTIPLIES = 1 << 26
+_BFLOAT16_MIN_MULTIPLIES = 1 << 26
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    has_instructions = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_instructions
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
-    if (
-        left.is_cpu
-        and left.dtype == torch.float32
-        and left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES
-        and torch.backends.mkldnn.is_available()
-    ):
-        # The same float32 arithmetic, but torch's default BLAS leaves half of an AMD core idle.
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    is_large = left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES
+    if left.is_cpu and left.dtype == torch.float32 and is_large and _onednn_works():
+        return _onednn_matmul(left, right)
     return left @ right
+
+
+def _onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """The same float32 arithmetic, but torch's default BLAS leaves half of an AMD core idle."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+@cache
+def _onednn_works() -> bool:
+    """The operator is private to torch, so any release may drop it or change what it does."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    left = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    right = torch.arange(12, dtype=torch.float32, device="cpu").view(3, 4)
+    try:
+        works = _onednn_matmul(left, right).tolist() == [[20, 23, 26, 29], [56, 68, 80, 92]]
+    except (AttributeError, RuntimeError, TypeError):
+        works = False
+    if not works:
+        logger.warning("This version of torch lacks a fast float32 product that hf_ladder uses, so it may run slower.")
+    return works
 
 
 class Gram:
@@ -54,15 +83,17 @@ class Gram:
         return self._upper.triu_().add_(self._upper.triu(1).mT)
 
 
-class _QuickProducts(TorchDispatchMode):
-    def __init__(self, narrow: bool) -> None:
+class _FastMatmuls(TorchDispatchMode):
+    def __init__(self, in_bfloat16: bool) -> None:
         super().__init__()
-        self._narrow = narrow
+        self._in_bfloat16 = in_bfloat16
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func is torch.ops.aten.mm.default and args[0].dtype == torch.float32:
             left, right = args
-            if self._narrow and left.numel() * right.shape[1] >= _NARROW_MIN_MULTIPLIES:
+            if self._in_bfloat16 and left.numel() * right.shape[1] >= _BFLOAT16_MIN_MULTIPLIES:
                 return (left.bfloat16() @ right.bfloat16()).float()
             return matmul(left, right)
         if func is torch.ops.aten.addmm.default and not kwargs and args[0].dtype == torch.float32:
@@ -70,6 +101,21 @@ class _QuickProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def quick_products(device: torch.device, narrow: bool = False) -> AbstractContextManager[Any]:
-    """Have a model on a CPU take its float32 products with `matmul` or, if `narrow`, the large ones in bfloat16."""
-    return _QuickProducts(narrow and has_fast_bfloat16(device)) if device.type == "cpu" else nullcontext()
+def fast_matmuls(device: torch.device, in_bfloat16: bool = False) -> AbstractContextManager[object]:
+    """Have a model on a CPU take its float32 products with `matmul`, and if asked, the large ones in bfloat16."""
+    return _FastMatmuls(in_bfloat16 and has_fast_bfloat16(device)) if device.type == "cpu" else nullcontext()
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not is_finite(tensor):
+        raise LadderError(f"{what} hold NaN or infinite values.")
+
+
+def apportion(count: int, survivors: Tensor) -> Tensor:
+    """Split `count` among groups in proportion to their survivors. The shares add up exactly."""
+    reached = survivors.cumsum(0) * count // survivors.sum().clamp(min=1)
+    return reached.diff(prepend=reached.new_zeros(1))

@@ -1,9 +1,7 @@
-"""How far a run has come: counting its work, what it tells its callbacks, and the bar that shows it."""
+"""Counting a run's work, and the bar that shows how far it has come."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from tqdm.auto import tqdm
 
@@ -16,24 +14,11 @@ PHASES = {
     "outputs": "Gathering statistics",
     "factor": "Gathering statistics",
     "solve": "Pruning",
-    "probe": "Pruning",
+    "sweep": "Pruning",
     "remove": "Pruning",
     "repair": "Repairing",
     "score": "Scoring",
 }
-
-
-@dataclass(frozen=True)
-class Progress:
-    #: "step" after each sweep, round or block; "rung" when the model stands on a finished rung.
-    event: Literal["step", "rung"]
-    sparsity: float
-    #: The share of the work that is done, from 0 to 1.
-    done: float
-    #: The calibration loss of the last finished rung, or of the input model.
-    loss: float
-    #: The search's latest value of its criterion.
-    criterion: float | None = None
 
 
 class Meter:

@@ -1,8 +1,5 @@
 """From float32 to a checkpoint's dtype."""
 
-from functools import reduce
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,8 +13,17 @@ def saturate(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def is_cast_of(tensor: Tensor, source: Tensor) -> bool:
     """Whether `tensor` is `source` after conversions of its dtype alone, such as `.half().float()`."""
     half, bfloat = torch.float16, torch.bfloat16
-    ways: tuple[list[Any], ...] = ([], [half], [bfloat], [half, bfloat], [bfloat, half])
-    return any(torch.equal(reduce(Tensor.to, way, source).to(tensor.dtype), tensor) for way in ways)
+    for conversions in ((), (half,), (bfloat,), (half, bfloat), (bfloat, half)):
+        converted = source
+        for dtype in (*conversions, tensor.dtype):
+            converted = converted.to(dtype)
+        if torch.equal(converted, tensor):
+            return True
+    return False
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

@@ -8,6 +8,7 @@ import hashlib
 import random
 
 import torch
+from torch import Tensor
 
 
 def keyed_generator(*key: int | str, device: torch.device | str = "cpu") -> torch.Generator:
@@ -25,3 +26,10 @@ def keyed_uniforms(*key: int | str, rows: torch.Tensor, length: int) -> torch.Te
 
 def _seed_of(key: tuple[int | str, ...]) -> int:
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+
+
+def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """One sample from each row, decided by that row's number in [0, 1)."""
+    reached = probabilities.cumsum(-1)
+    picks = torch.searchsorted(reached, uniforms[:, None] * reached[:, -1:], right=True)
+    return picks[:, 0].clamp_(max=probabilities.shape[-1] - 1)

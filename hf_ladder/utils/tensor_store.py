@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,8 +18,16 @@ from hf_ladder.errors import LadderError
 
 Tensors = dict[str, Tensor]
 
+#: A dict of tensors. Most are TypedDicts, which name their keys.
+Bundle = TypeVar("Bundle", bound=Mapping[str, object])
 
-class Store(MutableMapping[str, Tensors]):
+
+def as_tensors(bundle: Mapping[str, object]) -> Tensors:
+    """For code that handles any bundle. To a type checker, a TypedDict of tensors is not a dict of them."""
+    return cast(Tensors, bundle)
+
+
+class Store(MutableMapping[str, Bundle]):
     """Named bundles of tensors. `home` is a device or a folder; bundles are read back onto `device`.
 
     `device` may be given for each name, with the CPU for other names. With no `home`, bundles are kept there.
@@ -36,7 +45,8 @@ class Store(MutableMapping[str, Tensors]):
             weakref.finalize(self, shutil.rmtree, home, ignore_errors=True)
         self._home = home
 
-    def __setitem__(self, name: str, tensors: Tensors) -> None:
+    def __setitem__(self, name: str, bundle: Bundle) -> None:
+        tensors = as_tensors(bundle)
         if name in self:
             del self[name]
         if isinstance(self._home, Path):
@@ -47,10 +57,10 @@ class Store(MutableMapping[str, Tensors]):
             home = self._home or self._device_of(name)
             self._entries[name] = {key: tensor.contiguous().to(home) for key, tensor in tensors.items()}
 
-    def __getitem__(self, name: str) -> Tensors:
+    def __getitem__(self, name: str) -> Bundle:
         entry = self._entries[name]
         tensors = load_file(entry) if isinstance(entry, Path) else entry
-        return {key: tensor.to(self._device_of(name)) for key, tensor in tensors.items()}
+        return cast(Bundle, {key: tensor.to(self._device_of(name)) for key, tensor in tensors.items()})
 
     def __delitem__(self, name: str) -> None:
         entry = self._entries.pop(name)
@@ -95,10 +105,10 @@ class Workspace:
     def is_on_disk(self) -> bool:
         return self.offload not in (None, "cpu")
 
-    def working_store(self) -> Store:
+    def working_store(self) -> Store[Any]:
         return Store(self._home if self.offloads else None, self.devices)
 
-    def host_store(self) -> Store:
+    def host_store(self) -> Store[Any]:
         """For what is seldom read."""
         return Store(self._home, torch.device("cpu"))
 

@@ -1,25 +1,49 @@
-"""Checking the types in parsed JSON."""
+"""Checking parsed JSON against the type that the code declares for it."""
 
-from typing import Any
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+
+_fields_of = cache(get_type_hints)
 
 
-def check_shape(value: Any, shape: Any, name: str) -> None:
-    """In `shape`, a list stands for any number of its item, and the key `str` for any key.
+def check_json(value: Any, expected: Any, name: str) -> None:
+    """Raise a TypeError, KeyError or ValueError unless `value` is what the type hint `expected` describes.
 
-    A key that ends in "?" may be missing, and other keys may be there.
+    A TypedDict or a dataclass stands for an object with its keys, which may have other keys too.
     """
-    if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
-        raise TypeError(f"{name} cannot be a {type(value).__name__}")
-    if isinstance(value, int) and abs(value) >= 1 << 63:
-        raise ValueError(f"{name} is absurdly large")
-    if isinstance(shape, list):
+    container, inner = get_origin(expected), get_args(expected)
+    if container is UnionType:
+        _check_any_of(value, inner, name)
+    elif is_typeddict(expected) or is_dataclass(expected):
+        _require(value, dict, name)
+        optional = getattr(expected, "__optional_keys__", ())
+        for key, hint in _fields_of(expected).items():
+            if key in value or key not in optional:
+                check_json(value[key], hint, key)
+    elif container is dict:
+        _require(value, dict, name)
+        for key, item in value.items():
+            check_json(item, inner[1], key)
+    elif container in (list, tuple):
+        _require(value, list, name)
         for item in value:
-            check_shape(item, shape[0], name)
-    elif isinstance(shape, dict) and str in shape:
-        for key in value:
-            check_shape(value[key], shape[str], key)
-    elif isinstance(shape, dict):
-        for written, inner in shape.items():
-            key = written.removesuffix("?")
-            if key in value or key == written:
-                check_shape(value[key], inner, key)
+            check_json(item, inner[0], name)
+    else:
+        _require(value, int | float if expected is float else expected, name)
+
+
+def _check_any_of(value: object, options: tuple[object, ...], name: str) -> None:
+    for option in options[:-1]:
+        with suppress(TypeError):
+            return check_json(value, option, name)
+    return check_json(value, options[-1], name)
+
+
+def _require(value: object, kind: type | UnionType, name: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} cannot be a {type(value).__name__}")
+    if kind is not object and isinstance(value, int) and abs(value) >= 1 << 63:
+        raise ValueError(f"{name} is absurdly large")

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -9,14 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_ladder import LadderPruner, load_ladder
-from hf_ladder.cli import main
-from tests.support.tiny import make_model
+from tests.support.tiny import make_model, run
 
 pytestmark = pytest.mark.usefixtures("workspace")
-
-
-def run(command):
-    return main(command.split())
 
 
 def python(code):
@@ -28,7 +24,9 @@ def test_prune_inspect_export(capsys):
     assert "70%" in capsys.readouterr().out
     assert run("inspect family --matrices") == 0
     shown = capsys.readouterr().out
-    assert "4 × 32 tokens from text.txt" in shown and "bfloat16" in shown and "layers.1.mlp.up_proj" in shown
+    assert "4 × 32 tokens from text.txt" in shown
+    assert "bfloat16" in shown
+    assert "layers.1.mlp.up_proj" in shown
     assert run("export family --sparsity 0.5 --output plain") == 0
     python(
         "import sys, transformers, safetensors.torch\n"
@@ -48,9 +46,11 @@ def test_flags_override_a_preset_and_a_family_goes_on(capsys):
     capsys.readouterr()
     assert run("inspect a --json") == 0
     report = json.loads(capsys.readouterr().out)
-    assert [rung["sparsity"] for rung in report["rungs"]] == [0.2, 0.5] and report["model"]["dtype"] == "float32"
+    assert [rung["sparsity"] for rung in report["rungs"]] == [0.2, 0.5]
+    assert report["model"]["dtype"] == "float32"
     first, second = (each["settings"] for each in report["runs"])
-    assert first["step_fraction"] == second["step_fraction"] > 0.4 and second["seed"] == 2
+    assert first["step_fraction"] == second["step_fraction"] > 0.4
+    assert second["seed"] == 2
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,8 @@ def test_a_mistake_gives_one_line(command, message, capsys, tmp_path):
     transformers.LlamaForSequenceClassification(make_model().config).save_pretrained("classifier")
     assert run(command) == 1
     last_line = capsys.readouterr().err.splitlines()[-1]
-    assert last_line.startswith("hf-ladder: error:") and message in last_line
+    assert last_line.startswith("hf-ladder: error:")
+    assert message in last_line
     assert not (tmp_path / "out").exists()
 
 
@@ -85,7 +86,9 @@ def test_help_does_not_import_torch(request, monkeypatch):
     monkeypatch.chdir(request.config.rootpath)
     command = [sys.executable, "-X", "importtime", "-m", "hf_ladder", "prune", "--help"]
     result = subprocess.run(command, check=True, capture_output=True, text=True)
-    assert "--step-fraction" in result.stdout and "hf_ladder.cli" in result.stderr and "torch" not in result.stderr
+    assert "--step-fraction" in result.stdout
+    assert "hf_ladder.cli" in result.stderr
+    assert "torch" not in result.stderr
 
 
 def test_a_family_serves_as_the_dense_model_only_at_rung_zero(capsys):
@@ -109,3 +112,15 @@ def test_generation_settings_that_transformers_will_not_save_are_kept(tmp_path):
     assert run("prune base --output family --sparsities 0.2 --num-samples 3") == 0
     assert run("export family --sparsity 0.2 --output plain") == 0
     assert transformers.GenerationConfig.from_pretrained("plain").temperature == 0.6
+
+
+@pytest.mark.parametrize("command", ["inspect family", "bench family --new-tokens 2 --repeats 1", "distill --help-all"])
+def test_commands_print_in_a_windows_code_page(command, saved_family, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := io.TextIOWrapper(io.BytesIO(), "cp437"))
+    try:
+        status = run(command)
+    except SystemExit as stop:
+        status = stop.code
+    screen.flush()
+    assert status == 0
+    assert screen.buffer.getvalue()

@@ -1,24 +1,13 @@
 import csv
 import json
-from types import SimpleNamespace
 
 import datasets
 import pytest
 import torch
 
-from hf_ladder import LadderError, LadderPruningConfig
-from hf_ladder.pruning.run_rows import complete_rows, given_rows
-from tests.support.tiny import VOCABULARY, make_model, make_rows, make_texts
-
-TEXTS = make_texts()
-
-
-def calibrate(data, tokenizer=None, model=None, **settings):
-    """The calibration set alone, as a baseline gets it."""
-    config = LadderPruningConfig(**{"num_samples": 4, "seq_len": 10, "allocation": "uniform"} | settings)
-    model = model or make_model()
-    found = given_rows(model, config, data, tokenizer) or complete_rows(model, config, None, tokenizer).calibration
-    return SimpleNamespace(rows=found.rows.ids, is_prompt=found.rows.is_prompt, provenance=found.provenance)
+from hf_ladder import LadderError
+from tests.support.rows import TEXTS, calibrate
+from tests.support.tiny import VOCABULARY, make_model, make_rows
 
 
 @pytest.fixture
@@ -42,7 +31,8 @@ def test_token_ids_are_used_whole():
 def test_rows_are_runs_of_the_text_after_the_start_token(tokenizer):
     text = " ".join(TEXTS)
     rows = calibrate([text], tokenizer).rows
-    assert rows.shape == (4, 10) and (rows[:, 0] == tokenizer.bos_token_id).all()
+    assert rows.shape == (4, 10)
+    assert (rows[:, 0] == tokenizer.bos_token_id).all()
     assert all(tokenizer.decode(row[1:]) in text for row in rows)
     assert not torch.equal(rows, calibrate([text], tokenizer, seed=1).rows)
 
@@ -97,7 +87,8 @@ def test_self_samples_the_models_own_distribution():
     model = make_model()
     model.generation_config.update(repetition_penalty=5.0, top_k=1, do_sample=True)
     rows = calibrate(None, model=model, num_samples=1500, seq_len=3).rows
-    assert (rows[:, 0] == 1).all() and (rows[rows[:, 1] == 2, 2] != 0).any()  # no padding after an end token
+    assert (rows[:, 0] == 1).all()
+    assert (rows[rows[:, 1] == 2, 2] != 0).any()
     expected = model(rows[:1, :1].to(model.device)).logits[0, 0].softmax(-1).cpu()
     assert (rows[:, 1].bincount(minlength=VOCABULARY) / 1500 - expected).abs().max() < 0.03
     assert torch.equal(calibrate(None, model=model, num_samples=5, seq_len=3).rows, rows[:5])
@@ -111,7 +102,8 @@ def test_default_sizes_do_not_follow_a_long_context(context, length):
 
 def test_c4_windows_lie_within_the_recorded_documents(tokenizer, hub_data):
     calibration = calibrate(None, tokenizer, calibration="c4", num_samples=30)
-    assert hub_data[0][0][0] == "allenai/c4" and hub_data[0][1]["streaming"]
+    assert hub_data[0][0][0] == "allenai/c4"
+    assert hub_data[0][1]["streaming"]
     documents = tokenizer(["w5 w6", *TEXTS], add_special_tokens=False)["input_ids"]
     places = zip(calibration.provenance["documents"], calibration.provenance["offsets"], strict=True)
     assert calibration.rows.tolist() == [documents[index][offset : offset + 10] for index, offset in places]
@@ -119,10 +111,13 @@ def test_c4_windows_lie_within_the_recorded_documents(tokenizer, hub_data):
         calibrate(None, tokenizer, calibration="c4", seq_len=30)
 
 
-@pytest.mark.parametrize(("source", "repo"), [("wikitext2", "Salesforce/wikitext"), ("me/corpus", "me/corpus")])
+@pytest.mark.parametrize(
+    ("source", "repo"), [("wikitext2", "Salesforce/wikitext"), ("ptb", "text"), ("me/corpus", "me/corpus")]
+)
 def test_hub_sources_are_streamed(source, repo, tokenizer, hub_data):
     assert calibrate(None, tokenizer, calibration=source).rows.shape == (4, 10)
-    assert hub_data[0][0][0] == repo and hub_data[0][1]["streaming"]
+    assert hub_data[0][0][0] == repo
+    assert hub_data[0][1]["streaming"]
 
 
 def test_scarce_text_shrinks_only_a_default_size(tokenizer, caplog):

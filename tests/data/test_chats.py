@@ -10,8 +10,8 @@ import torch
 from hf_ladder import LadderDistiller, LadderError, LadderPruningConfig, apply_ladder, evaluate_ladder
 from hf_ladder.cli import main
 from hf_ladder.evaluation.generation import loops
-from tests.data.test_generated import ASSISTANT, END, USER, chat_tokenizer, exchanges
 from tests.support.distilling import PLAIN, FirstGradient, arguments, assert_gradients_match, sharp_model
+from tests.support.rows import ASSISTANT, END, USER, chat_tokenizer, exchanges
 from tests.support.tiny import log_probabilities, make_rows, make_texts
 
 TOKENIZER = chat_tokenizer()

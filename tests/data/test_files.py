@@ -15,7 +15,7 @@ import zstandard
 from hf_ladder import LadderError
 from hf_ladder.data import files as reading
 from hf_ladder.data import sources
-from tests.data.test_calibration import TEXTS, calibrate
+from tests.support.rows import TEXTS, calibrate
 from tests.support.tiny import make_tokenizer
 
 COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress}

@@ -14,20 +14,8 @@ from hf_ladder.data.chats import Chat, encode_chat, find_chat_format
 from hf_ladder.data.generated.author import Author
 from hf_ladder.data.vocabulary import draw_seeds, group_tokens
 from hf_ladder.pruning.run_rows import complete_rows, given_rows
-from tests.data.test_calibration import calibrate
-from tests.support.tiny import make_model, make_rows, make_texts, make_tokenizer, prune, same_bits, snapshot
-
-USER, ASSISTANT, END = 4, 5, 2
-TEMPLATE = (
-    "{% for m in messages %}{{ 'w4' if m.role == 'user' else 'w5' }} {{ m.content }} </s> {% endfor %}"
-    "{% if add_generation_prompt %}w5 {% endif %}"
-)
-
-
-def chat_tokenizer(template=TEMPLATE):
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
+from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges
+from tests.support.tiny import make_model, make_rows, make_texts, prune, same_bits, snapshot
 
 
 def run_rows(data=None, tokenizer=None, model=None, **settings):
@@ -139,15 +127,6 @@ def test_saved_rows_can_be_read_and_given_again(tmp_path):
     path.write_text('{"text": "my own data"}\n')
     with pytest.raises(LadderError, match="choose another name"):
         LadderPruner(config, rows_file=path).prune(make_model(), make_texts(), tokenizer)
-
-
-def exchanges(count=30, seed=0):
-    draws = random.Random(seed)
-
-    def words():
-        return " ".join(f"w{draws.randrange(6, 60)}" for _ in range(draws.randint(1, 6)))
-
-    return [[{"role": "user", "content": words()}, {"role": "assistant", "content": words()}] for _ in range(count)]
 
 
 def test_rows_start_where_a_conversation_starts_and_lose_none():

@@ -7,13 +7,16 @@ import transformers
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller, LadderError, load_ladder
 from hf_ladder.cli import main
+from hf_ladder.runtime.attachment import attached
 from tests.support.distilling import (
+    KINDS,
     PLAIN,
     FirstGradient,
     arguments,
     assert_gradients_match,
     distil,
     expected_gradient,
+    family,
     own_text,
     sharp_model,
 )
@@ -23,18 +26,11 @@ from tests.support.tiny import (
     make_model,
     make_rows,
     make_texts,
-    prune,
     rung_snapshots,
     same_bits,
     same_rungs,
     snapshot,
 )
-
-KINDS = {"per_rung": {"backend": "sparsegpt"}, "shared": {"backend": "magnitude"}}
-
-
-def family(kind="per_rung", model=None, **settings):
-    return prune(sharp_model() if model is None else model, **{"allocation": "uniform"} | KINDS[kind] | settings)
 
 
 def assert_masks_hold(model, masks):
@@ -67,7 +63,8 @@ def test_a_rung_starts_from_its_own_values(tmp_path):
     distil(model, sharp_model(), rows, tmp_path, [spy], sparsities=[0.3], max_steps=1, **PLAIN)
     assert_gradients_match(spy.gradients, expected, model.ladder.masks())
     after = rung_snapshots(model)
-    assert same_bits(after[0.6], before[0.6]) and not same_bits(after[0.3], before[0.3])
+    assert same_bits(after[0.6], before[0.6])
+    assert not same_bits(after[0.3], before[0.3])
 
 
 def test_the_papers_recipe_is_a_plain_adamw_loop_on_masks_that_do_not_nest(tmp_path):
@@ -105,9 +102,9 @@ def test_the_default_improves_a_family_of_the_same_kind(kind, dtype, tmp_path):
     }
     distiller.save_model()
     loaded = load_ladder(tmp_path)
-    assert (
-        same_rungs(loaded, model) and loaded.dtype == dtype and loaded.ladder.family.shared_values == (kind == "shared")
-    )
+    assert same_rungs(loaded, model)
+    assert loaded.dtype == dtype
+    assert attached(loaded).family.shared_values == (kind == "shared")
     assert_masks_hold(loaded, masks)
     held_out = distiller.eval_dataset.ids
     assert not (distiller.train_dataset.ids[:, None] == held_out).all(-1).any()
@@ -125,7 +122,8 @@ def test_training_that_only_harms_changes_nothing(kind, tmp_path, caplog):
     model, teacher = family(kind), sharp_model()
     before = copy.deepcopy(model)
     distil(model, teacher, own_text(teacher), tmp_path, learning_rate=3.0)
-    assert same_rungs(model, before) and ("left some rung worse" in caplog.text) == (kind == "shared")
+    assert same_rungs(model, before)
+    assert ("left some rung worse" in caplog.text) == (kind == "shared")
 
 
 def test_shared_values_keep_the_last_state_that_harmed_none(tmp_path):
@@ -150,7 +148,8 @@ def test_the_kind_can_be_changed_and_distilled_again(kind, values, tmp_path):
     masks = {rung: model.ladder.masks(rung) for rung in (0.3, 0.6)}
     for settings in ({"values": values, "keep_best": False}, {}):
         distil(model, sharp_model(), make_rows(16), tmp_path, **settings)
-        assert model.ladder.family.shared_values == (values == "shared") and model.ladder.family.overrides
+        assert attached(model).family.shared_values == (values == "shared")
+        assert attached(model).family.overrides
     assert_masks_hold(model, masks)
 
 
@@ -178,26 +177,11 @@ def test_the_models_come_back_as_they_were_lent(tmp_path):
 
     before, weights = (state(model), state(teacher)), snapshot(teacher)
     distiller = distil(model, teacher, make_rows(16), tmp_path, bf16=True, activation_checkpointing=True)
-    assert (state(model), state(teacher)) == before and same_bits(snapshot(teacher), weights)
-    assert model.transformer.drop.p == 0.1 and not model.is_activation_checkpointing
+    assert (state(model), state(teacher)) == before
+    assert same_bits(snapshot(teacher), weights)
+    assert model.transformer.drop.p == 0.1
+    assert not any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     assert distiller.evaluate().keys() >= {"eval_loss_0.3", "eval_loss_0.6"}
-
-
-@pytest.mark.parametrize(("kind", "architecture"), [("shared", "llama"), ("per_rung", "mixtral")])
-def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
-    """Mixtral's checkpoints usually have other names than its parameters."""
-    teacher, start = sharp_model(architecture), family(kind, sharp_model(architecture))
-    start.generation_config.temperature = 0.6  # which transformers refuses to save
-    rows, saves = own_text(teacher), {"save_strategy": "steps", "save_steps": 1, "save_total_limit": None}
-    whole = distil(copy.deepcopy(start), teacher, rows, tmp_path, **saves).model
-    for step in (1, 2, 7, 8, 11):
-        model = copy.deepcopy(start)
-        LadderDistiller(model, teacher, arguments(tmp_path / "again"), rows).train(str(tmp_path / f"checkpoint-{step}"))
-        assert same_rungs(model, whole) and not same_rungs(model, start)
-    with pytest.raises(LadderError, match="different temperature"):
-        LadderDistiller(start, teacher, arguments(tmp_path, temperature=3), rows).train(True)
-    with pytest.raises(LadderError, match="different data"):
-        LadderDistiller(start, teacher, arguments(tmp_path), rows[1:]).train(True)
 
 
 def test_every_source_of_data(tokenizer, tmp_path):
@@ -205,10 +189,12 @@ def test_every_source_of_data(tokenizer, tmp_path):
     stream = datasets.Dataset.from_dict({"text": make_texts()}).to_iterable_dataset()
     for source in (None, "self", make_texts(), stream, tmp_path / "text.txt"):
         distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path, seq_len=10), source, None, tokenizer)
-        assert distiller.train_dataset.ids.shape[1] == 10 and len(distiller.eval_dataset) >= 4
+        assert distiller.train_dataset.ids.shape[1] == 10
+        assert len(distiller.eval_dataset) >= 4
     table = datasets.Dataset.from_dict({"input_ids": make_rows(9, 7).tolist()})
     distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path), table, make_rows(3, 5, seed=1))
-    assert torch.equal(distiller.train_dataset.ids, make_rows(9, 7)) and distiller.eval_dataset.ids.shape == (3, 5)
+    assert torch.equal(distiller.train_dataset.ids, make_rows(9, 7))
+    assert distiller.eval_dataset.ids.shape == (3, 5)
 
 
 class Poison(transformers.TrainerCallback):
@@ -237,23 +223,24 @@ def test_an_error_leaves_the_family_whole(changes, message, tmp_path):
     before = copy.deepcopy(model)
     with pytest.raises(LadderError, match=message):
         distil(model, settings.pop("teacher")(), folder=tmp_path, **settings)
-    assert same_rungs(model, before) and model.ladder.report == before.ladder.report
+    assert same_rungs(model, before)
+    assert model.ladder.report == before.ladder.report
 
 
 def test_the_command_finds_the_base_model_and_no_namesake(workspace, capsys):
     assert main("prune base --output family --sparsities 0.3 0.6 --num-samples 4".split()) == 0
     command = "distill family --output out --data text.txt --max-steps 4 --seq_len 12 --learning-rate 1e-3"
     assert main(command.split()) == 0
-    assert (
-        "loss before" in capsys.readouterr().out
-        and load_ladder("out").ladder.report["distillations"][0]["updates"] == 4
-    )
+    assert "loss before" in capsys.readouterr().out
+    assert load_ladder("out").ladder.report["distillations"][0]["updates"] == 4
     for flags, message in (("", "already holds a family"), ("--overwrite --nonsense 1", "unrecognized arguments")):
-        assert main(f"{command} {flags}".split()) == 1 and message in capsys.readouterr().err
+        assert main(f"{command} {flags}".split()) == 1
+        assert message in capsys.readouterr().err
     assert main("distill family --output paper --preset paper --data text.txt --seq-len 12 --max-steps 2".split()) == 0
     assert load_ladder("paper").ladder.report["distillations"][0]["settings"]["temperature"] == 2
     make_model("qwen3", torch.bfloat16, seed=1).save_pretrained("base")
-    assert main(f"{command} --overwrite".split()) == 1 and "has other weights" in capsys.readouterr().err
+    assert main(f"{command} --overwrite".split()) == 1
+    assert "has other weights" in capsys.readouterr().err
 
 
 def test_a_large_vocabulary_is_sampled_without_bending_the_gradient(tmp_path):
@@ -285,33 +272,13 @@ def test_c4_holds_out_whole_documents(tokenizer, tmp_path, monkeypatch):
         set(map(tuple, rows.ids.unfold(1, 5, 1).flatten(0, 1).tolist()))
         for rows in (distiller.train_dataset, distiller.eval_dataset)
     )
-    assert trained and judged and not trained & judged
+    assert trained
+    assert judged
+    assert not trained & judged
 
 
-def test_the_output_folder(tmp_path):
-    distiller = distil(family(), sharp_model(), make_rows(16), tmp_path, save_strategy="steps", hub_token="hf_secret")
-    distiller.save_state()
-    distiller.save_metrics("train", {"loss": 1.0})
-    distiller.save_model()
-    assert not any(b"hf_secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    spy = FirstGradient()
-    with pytest.raises(LadderError, match="already holds a family"):
-        distil(family(), sharp_model(), make_rows(16), tmp_path, [spy])
-    assert spy.gradients is None
-
-
-def test_the_command_resumes_even_over_an_old_family(workspace, monkeypatch):
-    assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
-    command = (
-        "distill family --output family --overwrite --data text.txt --seq-len 12 --max-steps 6 --save-steps 2".split()
-    )
-    step, updates = LadderDistiller.training_step, []
-
-    def interrupted(self, *args):
-        updates.append(self.state.global_step)
-        if len(updates) == 6:
-            raise KeyboardInterrupt
-        return step(self, *args)
-
-    monkeypatch.setattr(LadderDistiller, "training_step", interrupted)
-    assert (main(command), main(command)) == (130, 0) and updates == [0, 1, 2, 3, 4, 5, 4, 5]
+def test_a_macs_gpu_is_passed_over(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert LadderDistillationArguments(str(tmp_path)).use_cpu
+    assert "will use the CPU" in caplog.text

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import datasets
 import evaluate
+import numpy
 import pytest
 import torch
 import transformers
@@ -15,8 +16,9 @@ from lm_eval.__main__ import cli_evaluate
 import hf_ladder
 from hf_ladder import LadderError, MetricCriterion, TaskCriterion, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
+from tests.support.distilling import distil
 from tests.support.tasks import write_paper_tasks, write_task
-from tests.support.tiny import DEVICE, log_loss, make_model, make_rows, make_texts, prune, same_bits, snapshot
+from tests.support.tiny import DEVICE, QUICK, log_loss, make_model, make_rows, make_texts, prune, same_bits, snapshot
 
 
 @pytest.fixture
@@ -44,9 +46,8 @@ def test_loss_equals_a_plain_loop(family, tokenizer, capsys):
         loss, windows = plain_loop(model, tokenizer, Path("text.txt").read_text(), 13)
         assert (row["loss"], row["perplexity"]) == pytest.approx((loss, math.exp(loss)), rel=1e-5)
         assert (row["data"], row["tokens"]) == ("text.txt", 12 * windows)
-    assert [row["sparsity"] for row in rows] == [0, 0.3, 0.6] and not load_ladder(family).ladder.report["evaluation"][
-        "losses"
-    ]
+    assert [row["sparsity"] for row in rows] == [0, 0.3, 0.6]
+    assert not load_ladder(family).ladder.report["evaluation"]["losses"]
     assert main("export family --sparsity 0.6 --output plain".split()) == 0
     (row,) = evaluate_ladder("plain", "text.txt", seq_len=13, paper_windows=True).losses
     assert (row["sparsity"], row["loss"]) == pytest.approx((0.6, rows[2]["loss"]), rel=1e-5)
@@ -75,7 +76,9 @@ def test_scoring_leaves_the_model_and_keeps_earlier_results(tokenizer, caplog):
     before = snapshot(model)
     evaluate_ladder(model, {"a": make_rows(), "b": make_texts()}, tokenizer=tokenizer)
     evaluate_ladder(model, {"a": make_rows(3)}, sparsities=[0.6])
-    assert same_bits(snapshot(model), before) and model.training and "is left out" in caplog.text
+    assert same_bits(snapshot(model), before)
+    assert model.training
+    assert "is left out" in caplog.text
     evaluate_ladder(model, {"a": make_rows(3)}, sparsities=[0.6])
     found = [
         (row["sparsity"], row["tokens"]) for row in model.ladder.report["evaluation"]["losses"] if row["data"] == "a"
@@ -106,7 +109,9 @@ def test_scores_do_not_outlive_the_weights_that_they_describe(tmp_path):
     model.model.norm.weight.data *= 2
     model.ladder.save_pretrained(tmp_path / "changed")
     same, changed = (load_ladder(tmp_path / name).ladder.report for name in ("same", "changed"))
-    assert same["evaluation"]["losses"] and not changed["evaluation"]["losses"] and changed["fine_tuned"]
+    assert same["evaluation"]["losses"]
+    assert not changed["evaluation"]["losses"]
+    assert changed["fine_tuned"]
 
 
 def test_accuracies_equal_the_stock_command(family, monkeypatch):
@@ -129,8 +134,10 @@ def test_the_papers_seven_tasks(tokenizer, tmp_path):
     state, model = (random.getstate(), torch.get_rng_state()), make_model(max_position_embeddings=64)
     torch.set_rng_state(state[1])
     *rows, mean = evaluate_ladder(model, tasks="paper", task_data=tmp_path, tokenizer=tokenizer, batch_size=16).tasks
-    assert random.getstate() == state[0] and torch.equal(torch.get_rng_state(), state[1])
-    assert len(rows) == 7 and {row["task"] for row in rows if row["metric"] == "acc"} == {"boolq", "winogrande"}
+    assert random.getstate() == state[0]
+    assert torch.equal(torch.get_rng_state(), state[1])
+    assert len(rows) == 7
+    assert {row["task"] for row in rows if row["metric"] == "acc"} == {"boolq", "winogrande"}
     assert mean["value"] == pytest.approx(sum(row["value"] for row in rows) / 7)
     assert 0 < mean["stderr"] == pytest.approx(math.sqrt(sum(row["stderr"] ** 2 for row in rows)) / 7)
 
@@ -145,7 +152,8 @@ def test_the_metric_in_compute_metrics(tmp_path):
         preprocess_logits_for_metrics=hf_ladder.label_log_probabilities,
     ).evaluate(data)
     stock = make_model()(rows.to(DEVICE), labels=torch.stack([each["labels"] for each in data]).to(DEVICE)).loss
-    assert results["eval_tokens"] == 64 and results["eval_perplexity"] == pytest.approx(stock.exp().item(), rel=1e-5)
+    assert results["eval_tokens"] == 64
+    assert results["eval_perplexity"] == pytest.approx(stock.exp().item(), rel=1e-5)
 
 
 def test_a_metric_or_a_task_as_the_criterion(tokenizer, tmp_path):
@@ -161,7 +169,8 @@ def test_a_metric_or_a_task_as_the_criterion(tokenizer, tmp_path):
     task = TaskCriterion(str(write_task(tmp_path)), tokenizer, batch_size=64)
     model = prune(criterion=task, **settings)
     run = model.ladder.report["runs"][0]
-    assert run["settings"]["greater_is_better"] and run["settings"]["criterion"] == "callable:choice:acc"
+    assert run["settings"]["greater_is_better"]
+    assert run["settings"]["criterion"] == "callable:choice:acc"
     assert task(make_model()) - task(copy.deepcopy(model)) == pytest.approx(
         sum(step["damage"] for step in run["steps"])
     )
@@ -180,7 +189,8 @@ def test_a_metric_or_a_task_as_the_criterion(tokenizer, tmp_path):
     ],
 )
 def test_mistakes(family, flags, message, capsys):
-    assert main(f"eval family {flags}".split()) == 1 and message in capsys.readouterr().err
+    assert main(f"eval family {flags}".split()) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_an_endless_source_is_cut_or_refused(tokenizer, monkeypatch):
@@ -193,3 +203,53 @@ def test_an_endless_source_is_cut_or_refused(tokenizer, monkeypatch):
     )
     with pytest.raises(LadderError, match="too large to score whole"):
         evaluate_ladder(make_model(), iter(lambda: "", None), tokenizer=tokenizer)
+
+
+def test_a_folder_does_not_change_what_a_corpus_name_means(tokenizer, tmp_path, monkeypatch, caplog):
+    def load_dataset(name, subset, streaming, data_files=None):
+        if name != "Salesforce/wikitext":
+            raise ConnectionError("unreachable")
+        return {"train": [{"text": "w5 " * 99}], "test": [{"text": "w6 " * 7}]}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.chdir(tmp_path)
+    Path("wikitext2").mkdir()
+    Path("wikitext2/own.txt").write_text("w7 " * 14)
+    for data, tokens in (("wikitext2", 7), ("./wikitext2", 14), (None, 7)):
+        (row,) = evaluate_ladder(make_model(), data, seq_len=8, tokenizer=tokenizer).losses
+        assert row["tokens"] == tokens
+    assert "ptb is left out" in caplog.text
+    splits = datasets.DatasetDict(
+        {name: datasets.Dataset.from_list(rows) for name, rows in load_dataset("Salesforce/wikitext", 0, 0).items()}
+    )
+    assert evaluate_ladder(make_model(), splits, seq_len=8, tokenizer=tokenizer).losses[0]["tokens"] == 7
+
+
+def test_every_window_has_the_start_token(tokenizer):
+    model, words = make_model(), make_rows(3, 7).clamp(min=4)
+    rows = torch.nn.functional.pad(words, (1, 0), value=tokenizer.bos_token_id)
+    (row,) = evaluate_ladder(model, [tokenizer.decode(words.flatten())], seq_len=8, tokenizer=tokenizer).losses
+    assert row["loss"] == pytest.approx(log_loss(model, rows), rel=1e-5)
+
+
+def test_documents_without_spaces_are_not_taken_for_hub_ids(tokenizer):
+    assert evaluate_ladder(make_model(), ["今天天气很好", "我们去公园"], seq_len=3, tokenizer=tokenizer).losses
+
+
+def test_an_unrelated_model_is_not_shown_as_the_dense_one():
+    family, plain = prune(**QUICK), make_model()
+    plain.load_state_dict(family.state_dict())
+    for model in (family, plain):
+        with pytest.raises(LadderError, match="not the model that this one was pruned from"):
+            evaluate_ladder(model, make_rows(), dense_model=make_model(seed=1))
+        assert evaluate_ladder(model, make_rows(), dense_model=make_model()).losses[-1]["kl"] > 0
+    with pytest.raises(LadderError, match="is not dense"):
+        evaluate_ladder(plain, make_rows(), dense_model=plain)
+
+
+def test_sparsities_from_arange_name_their_rungs_everywhere(tmp_path):
+    rungs = numpy.arange(0.1, 0.4, 0.1)
+    model = prune(sparsities=rungs, **QUICK)
+    assert model.ladder.sparsities == (0.1, 0.2, 0.3, 0.4)
+    distil(model, make_model(), make_rows(16), tmp_path, sparsities=rungs[2:], max_steps=2)
+    assert len(evaluate_ladder(model, make_rows(), sparsities=rungs[2:], dense_model=False).losses) == 2

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from hf_ladder import Ladder, LadderError, LadderPruningConfig, apply_ladder, load_ladder
 from hf_ladder.family import shards as files
 from hf_ladder.family.builder import FamilyBuilder
+from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.tensor_store import Store
 from tests.support.tiny import block_matrices, make_model, make_texts, prune, same_bits, snapshot
@@ -57,7 +58,8 @@ def test_a_family_of_a_released_format_opens_whole(version):
     for sparsity in (0.3, 0.6):
         for kind in ("shared", "own"):
             weights = block_matrices(load_ladder(stored / kind, sparsity))
-            assert weights and all(torch.equal(w, expected[f"{kind} {sparsity} {n}"]) for n, w in weights.items())
+            assert weights
+            assert all(torch.equal(w, expected[f"{kind} {sparsity} {n}"]) for n, w in weights.items())
 
 
 def test_sizes_on_disk(tmp_path):
@@ -78,12 +80,12 @@ def test_shards(original, tmp_path, monkeypatch):
 
 def test_a_rung_can_override_another_tensor(original, tmp_path):
     model, cpu = make_model(), torch.device("cpu")
-    builder = FamilyBuilder(original.ladder.family.shapes, lambda: Store(cpu, cpu))
+    builder = FamilyBuilder(attached(original).family.shapes, lambda: Store(cpu, cpu))
     for sparsity in (0.3, 0.6):
         builder.add(sparsity, "model.norm.weight", torch.full((16,), sparsity), None)
         for name, mask in original.ladder.masks(sparsity).items():
             builder.add(sparsity, name, model.get_parameter(name).data.cpu(), mask)
-    ladder = Ladder(model, builder.build(cpu), 0.6, original.ladder.report, None)
+    ladder = Ladder(Attachment(model, builder.build(cpu), 0.6, original.ladder.report, None))
     ladder.select(0.6, discard_changes=True)
     ladder.save_pretrained(tmp_path)
     loaded = prune(load_ladder(tmp_path), sparsities=(0.7,))
@@ -140,7 +142,8 @@ def test_no_path_or_text_is_saved(tokenizer, tmp_path):
     model.ladder.save_pretrained(tmp_path / "family")
     for path, content in contents(tmp_path / "family").items():
         assert path.suffix in (".json", ".safetensors", ".jinja", ".md") or not content
-        assert b"private-folder" not in content and make_texts()[0].encode() not in content
+        assert b"private-folder" not in content
+        assert make_texts()[0].encode() not in content
     assert load_ladder(tmp_path / "family").ladder.tokenizer.chat_template == tokenizer.chat_template
 
 
@@ -153,7 +156,8 @@ def test_only_a_family_is_replaced_and_only_when_asked(original, folder, tmp_pat
     (folder / "notes.md").write_text("mine")
     other.ladder.save_pretrained(folder, overwrite=True)
     assert same_bits(snapshot(load_ladder(folder)), snapshot(other))
-    assert (folder / "notes.md").read_text() == "mine" and len(list(folder.glob("weights-*"))) == 1
+    assert (folder / "notes.md").read_text() == "mine"
+    assert len(list(folder.glob("weights-*"))) == 1
     loaded.ladder.select(0.6)
     assert same_bits(snapshot(loaded), snapshot(original))
 
@@ -173,7 +177,8 @@ def test_a_failed_save_leaves_the_old_family(folder, failing_move, monkeypatch):
         moves.clear()
         with pytest.raises(OSError, match="No space"):
             other.ladder.save_pretrained(destination, overwrite=True)
-    assert contents(folder) == before and not folder.with_name("new").exists()
+    assert contents(folder) == before
+    assert not folder.with_name("new").exists()
 
 
 @pytest.mark.parametrize(

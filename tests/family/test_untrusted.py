@@ -146,7 +146,8 @@ def test_code_in_a_family_does_not_run_unasked(folder, tmp_path):
     edit(folder / "config.json", model_type="own", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
     with pytest.raises(LadderError, match="trust_remote_code"):
         load_ladder(folder)
-    assert main(["eval", str(folder), "--data", "none.txt"]) == 1 and not (tmp_path / "ran").exists()
+    assert main(["eval", str(folder), "--data", "none.txt"]) == 1
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_full_disk_leaves_the_old_family(folder, original, monkeypatch):
@@ -157,7 +158,8 @@ def test_a_full_disk_leaves_the_old_family(folder, original, monkeypatch):
     monkeypatch.setattr("hf_ladder.family.shards.save_file", full)
     with pytest.raises(OSError, match="No space"):
         prune(make_model("gpt2")).ladder.save_pretrained(folder, overwrite=True)
-    assert same_rungs(load_ladder(folder), original) and not list(folder.glob(".hf-ladder*/"))
+    assert same_rungs(load_ladder(folder), original)
+    assert not list(folder.glob(".hf-ladder*/"))
 
 
 def test_harmless_leftovers_of_old_checkpoints_load(folder, original):
@@ -176,6 +178,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_the_old_family(folder, original, 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copy_first)
         other.ladder.save_pretrained(folder, overwrite=True)
-    assert len(moments) > 5 and all(same_rungs(load_ladder(moment), original) for moment in moments)
+    assert len(moments) > 5
+    assert all(same_rungs(load_ladder(moment), original) for moment in moments)
     other.ladder.save_pretrained(moments[-1], overwrite=True)
     assert same_rungs(load_ladder(moments[-1]), other)

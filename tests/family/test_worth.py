@@ -12,11 +12,11 @@ import torch
 
 from hf_ladder import LadderPruner, LadderPruningConfig, apply_ladder, load_ladder
 from hf_ladder.cli import main
+from hf_ladder.data.generated.author import held_out_rows
 from hf_ladder.family import worth
-from hf_ladder.pruning.run_rows import held_out_rows
 from hf_ladder.utils.distributed import ALONE
-from tests.data.test_generated import chat_tokenizer
 from tests.support.distilling import distil, own_text, sharp_model
+from tests.support.rows import chat_tokenizer
 from tests.support.tiny import log_probabilities, make_model, make_rows, prune, run_snippet
 
 

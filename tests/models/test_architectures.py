@@ -8,10 +8,10 @@ import torch
 from benchmarks.architectures import REFUSED, WORKS, outcome
 from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderPruningConfig, apply_ladder
-from hf_ladder.models.modes import working_mode
 from hf_ladder.models.targets import find_targets
 from hf_ladder.pruning.passes.runner import Cursor, Runner
 from hf_ladder.pruning.passes.statistics import input_moments
+from hf_ladder.pruning.passes.working_mode import working_mode
 from tests.support.tiny import BACKENDS, divergence, make_model, make_rows, prune
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -39,12 +39,11 @@ def test_routers_and_towers_are_not_targets():
     names = {
         kind: [target.name for target in find_targets(tiny_model(kind))] for kind in ("qwen2_moe", "phimoe", "gemma3")
     }
-    assert (
-        f"{EXPERTS}.gate_up_proj" in names["qwen2_moe"]
-        and "model.layers.0.mlp.shared_expert.gate_proj.weight" in names["qwen2_moe"]
-    )
+    assert f"{EXPERTS}.gate_up_proj" in names["qwen2_moe"]
+    assert "model.layers.0.mlp.shared_expert.gate_proj.weight" in names["qwen2_moe"]
     assert not [name for name in names["qwen2_moe"] + names["phimoe"] if "gate." in name or "router" in name]
-    assert names["gemma3"] and all("language_model.layers" in name for name in names["gemma3"])
+    assert names["gemma3"]
+    assert all("language_model.layers" in name for name in names["gemma3"])
     assert [t.name for t in find_targets(make_model("mixtral"), ["0.mlp.experts"])] == [
         f"{EXPERTS}.gate_up_proj",
         f"{EXPERTS}.down_proj",
@@ -113,4 +112,5 @@ def test_experts_gain_from_their_statistics():
 
 def test_matrices_that_text_never_reaches_stay_dense_and_uncounted(caplog):
     model = apply_ladder(tiny_model("bart"), LadderPruningConfig(sparsities=0.2, num_samples=2, seq_len=8))
-    assert not any("encoder_attn" in name for name in model.ladder.masks()) and "encoder_attn" in caplog.text
+    assert not any("encoder_attn" in name for name in model.ladder.masks())
+    assert "encoder_attn" in caplog.text

@@ -2,18 +2,17 @@ import pytest
 import torch
 
 from hf_ladder import LadderError
-from hf_ladder.pruning.backends import Admm, Fisher, Magnitude, SparseGpt, Wanda, make_backend
-from hf_ladder.pruning.backends.admm import Schedule
+from hf_ladder.pruning.backends import backend_class
+from hf_ladder.pruning.backends.admm import Admm, Schedule
 from hf_ladder.pruning.backends.cholesky import cholesky, invert_upper
-from hf_ladder.pruning.backends.selection import apportion, drop_lowest
-from tests.support.check_values import INPUTS, WEIGHT
-from tests.support.tiny import BACKENDS
-
-
-def factors_for(backend, inputs, gradients=None):
-    hessian = 2 * inputs.T @ inputs
-    factors = backend.factor_inputs(hessian.diagonal() if backend.input_statistic == "diagonal" else hessian)
-    return factors if gradients is None else factors | backend.factor_outputs((gradients.T @ gradients)[None])
+from hf_ladder.pruning.backends.fisher import Fisher
+from hf_ladder.pruning.backends.magnitude import Magnitude
+from hf_ladder.pruning.backends.selection import Lowest, drop_lowest
+from hf_ladder.pruning.backends.sparsegpt import SparseGpt
+from hf_ladder.pruning.backends.wanda import Wanda
+from hf_ladder.utils.linalg import apportion
+from tests.support.check_values import INPUTS, WEIGHT, factors_for
+from tests.support.tiny import BACKENDS, block_matrices, make_model, prune
 
 
 @pytest.mark.parametrize(
@@ -27,7 +26,9 @@ def factors_for(backend, inputs, gradients=None):
     ],
 )
 def test_check_values_of_the_reference_programs(backend, zeros, error):
-    weight, mask = backend.prune(WEIGHT, torch.ones(6, 16, dtype=torch.bool), zeros, factors_for(backend, INPUTS))
+    weight, mask = backend.prune(
+        WEIGHT, torch.ones(6, 16, dtype=torch.bool), Lowest(zeros), *factors_for(backend, INPUTS)
+    )
     assert (weight == 0).sum() == (~mask).sum() == zeros
     assert ((weight - WEIGHT) @ INPUTS.T).square().sum() == pytest.approx(error, abs=2e-3)
 
@@ -39,16 +40,18 @@ def test_counts_are_exact_and_nothing_revives(name, seed):
     rows, columns, tokens = (int(torch.randint(1, top, ())) for top in (40, 300, 80))
     weight = torch.randn(rows, columns).round(decimals=seed % 3)  # many ties, and survivors that are zero
     inputs = torch.randn(tokens, columns) * (torch.rand(columns) > 0.1) * (torch.rand(columns) * 6).exp()
-    backend = make_backend(name)
+    backend = backend_class(name)()
     factors = factors_for(backend, inputs, torch.randn(tokens, rows))
     mask = torch.ones(rows, columns, dtype=torch.bool)
     while survivors := int(mask.sum()):
         count = int(torch.randint(survivors // 3, survivors + 1, ()))
         before = weight.clone(), mask.clone()
-        new_weight, new_mask = backend.prune(weight, mask, count, factors)
-        assert torch.equal(weight, before[0]) and torch.equal(mask, before[1])
+        new_weight, new_mask = backend.prune(weight, mask, Lowest(count), *factors)
+        assert torch.equal(weight, before[0])
+        assert torch.equal(mask, before[1])
         assert new_mask.sum() == survivors - count
-        assert not (new_mask & ~mask).any() and not new_weight[~new_mask].any()
+        assert not (new_mask & ~mask).any()
+        assert not new_weight[~new_mask].any()
         assert new_weight.isfinite().all()
         if name in ("magnitude", "wanda"):
             assert torch.equal(new_weight[new_mask], weight[new_mask])
@@ -70,7 +73,7 @@ def test_sparsegpt_equals_the_column_by_column_algorithm():
         error = expected[:, column] * ~kept[:, column] / upper[column, column]
         expected -= torch.outer(error, upper[column])
 
-    got, mask = SparseGpt().prune(weight, torch.ones_like(kept), 1500, factors_for(SparseGpt(), inputs))
+    got, mask = SparseGpt().prune(weight, torch.ones_like(kept), Lowest(1500), *factors_for(SparseGpt(), inputs))
     assert torch.equal(mask, kept)
     torch.testing.assert_close(got.double(), expected, atol=1e-3, rtol=0)
 
@@ -83,10 +86,10 @@ def test_fisher_does_less_two_sided_damage_than_admm(dtype):
     gradients = torch.randn(500, 40) @ torch.randn(40, 200) + torch.randn(500, 200)
 
     def damage(backend):
-        change = backend.prune(weight, mask, 12000, factors_for(backend, inputs, gradients))[0] - weight
+        change = backend.prune(weight, mask, Lowest(12000), *factors_for(backend, inputs, gradients))[0] - weight
         return (gradients @ change @ inputs.T).square().sum()
 
-    assert damage(Fisher(product_dtype=dtype)) < 0.5 * damage(Admm())
+    assert damage(Fisher(matmul_dtype=dtype)) < 0.5 * damage(Admm())
 
 
 def test_ties_go_to_the_lower_index():
@@ -111,3 +114,10 @@ def test_triangular_inverse():
     torch.manual_seed(0)
     upper = torch.eye(601) + torch.randn(601, 601).triu(1) / 100
     torch.testing.assert_close(invert_upper(upper) @ upper, torch.eye(601))
+
+
+def test_sparsegpt_leaves_no_extra_zeros_where_inputs_are_dead():
+    model = make_model()
+    model.model.layers[0].post_attention_layernorm.weight.data.zero_()
+    matrices = block_matrices(prune(model, sparsities=0.5, allocation="uniform", backend="sparsegpt")).values()
+    assert 2 * sum(int((matrix == 0).sum()) for matrix in matrices) == sum(matrix.numel() for matrix in matrices)

@@ -4,7 +4,8 @@ import torch
 from hf_ladder.pruning.allocation.baselines import dsa, lsa, owl
 from hf_ladder.pruning.allocation.baselines.budget import exact_counts
 from hf_ladder.pruning.allocation.baselines.scores import centred_spread
-from hf_ladder.pruning.backends import SparseGpt
+from hf_ladder.pruning.backends.selection import Lowest
+from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from tests.support.check_values import INPUTS, WEIGHT
 from tests.support.tiny import block_matrices, make_model, make_rows, prune
 
@@ -12,7 +13,7 @@ HESSIAN = 2 * INPUTS.T @ INPUTS
 
 
 def test_scores_match_the_check_values():
-    assert lsa.probe_error(WEIGHT, HESSIAN, group_width=8) == pytest.approx(337.747, abs=2e-3)
+    assert lsa.half_removal_error(WEIGHT, HESSIAN, group_width=8) == pytest.approx(337.747, abs=2e-3)
     variance = dsa.log_variance([(WEIGHT, HESSIAN.diagonal())])
     assert variance == pytest.approx(0.681072, abs=1e-5)
     assert dsa.importances([variance]).item() == pytest.approx(0.640891, abs=1e-5)
@@ -29,7 +30,7 @@ def test_mappings_match_the_check_values(caplog):
 
 
 def test_lsa_takes_half_of_a_narrow_last_group():
-    assert lsa.probe_error(torch.ones(1, 11), torch.eye(11), group_width=8) == 5
+    assert lsa.half_removal_error(torch.ones(1, 11), torch.eye(11), group_width=8) == 5
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -39,7 +40,9 @@ def test_budgets_are_met_whatever_the_profile(seed):
     masked = (sizes * torch.rand(12, dtype=torch.float64) * (seed % 2)).long()
     for budget in (int(masked.sum()), int(torch.randint(masked.sum(), sizes.sum(), ())), int(sizes.sum()) - 1):
         counts = exact_counts(torch.randn(12, dtype=torch.float64), sizes, masked, budget)
-        assert counts.sum() == budget and (masked <= counts).all() and (counts <= sizes).all()
+        assert counts.sum() == budget
+        assert (masked <= counts).all()
+        assert (counts <= sizes).all()
 
 
 def test_a_profile_in_range_is_only_rounded():
@@ -87,7 +90,7 @@ def test_each_block_is_calibrated_on_the_pruned_blocks_before_it():
             if f".{index}." in name:
                 factors = SparseGpt().factor_inputs(inputs[name].T @ inputs[name] * 2 / len(rows))
                 everything = torch.ones_like(weight, dtype=torch.bool)
-                weight.data = SparseGpt().prune(weight.data, everything, weight.numel() // 2, factors)[0]
+                weight.data = SparseGpt().prune(weight.data, everything, Lowest(weight.numel() // 2), factors, {})[0]
     model = prune(make_model(num_hidden_layers=3), rows, allocation="uniform", backend="sparsegpt", sparsities=(0.5,))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-3, rtol=0)
 

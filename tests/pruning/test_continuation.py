@@ -1,8 +1,22 @@
+from dataclasses import replace
+
 import pytest
 import torch
+import transformers
 
 from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, load_ladder
-from tests.support.tiny import block_matrices, divergence, make_model, make_rows, prune, same_bits, snapshot
+from hf_ladder.runtime.attachment import attached
+from tests.support.tiny import (
+    QUICK,
+    block_matrices,
+    divergence,
+    make_model,
+    make_rows,
+    prune,
+    same_bits,
+    same_rungs,
+    snapshot,
+)
 
 
 def nests(sparser, denser):
@@ -17,7 +31,8 @@ def test_a_saved_family_gains_a_sparser_rung(settings, tmp_path):
     model = load_ladder(tmp_path)
     assert model.ladder.sparsities == (0.3, 0.6, 0.7)
     masks = model.ladder.masks()
-    assert nests(masks, model.ladder.masks(0.6)) and not any("o_proj" in name for name in masks)
+    assert nests(masks, model.ladder.masks(0.6))
+    assert not any("o_proj" in name for name in masks)
     assert sum(int((~mask).sum()) for mask in masks.values()) == 7 * sum(map(torch.numel, masks.values())) // 10
     assert [rung["run"] for rung in model.ladder.report["rungs"]] == [0, 0, 1]
     for sparsity, weights in before.items():
@@ -44,7 +59,8 @@ def test_another_tools_zeros_are_kept(settings):
     model = pruned_elsewhere()
     theirs, weights = {name: weight.cpu() != 0 for name, weight in block_matrices(model).items()}, snapshot(model)
     prune(model, sparsities=(0.5, 0.7), **settings)
-    assert same_bits(model.ladder.masks(0.5), theirs) and nests(model.ladder.masks(0.7), theirs)
+    assert same_bits(model.ladder.masks(0.5), theirs)
+    assert nests(model.ladder.masks(0.7), theirs)
     model.ladder.select(0.5)
     assert same_bits(snapshot(model), weights)
 
@@ -73,3 +89,21 @@ def test_pruning_cannot_go_back():
         prune(prune(), sparsities=(0.7,), target_modules=["up_proj"])
     with pytest.raises(LadderError, match="vocabulary"):
         apply_ladder(pruned_elsewhere(), None, make_rows(), dense_model=make_model(vocab_size=80))
+
+
+def test_going_on_from_a_family_finds_its_dense_model(saved_family):
+    config, dense = LadderPruningConfig(sparsities=[0.8]), transformers.AutoModelForCausalLM.from_pretrained("base")
+    found, named, alone = (
+        apply_ladder(load_ladder(saved_family), config, make_rows(), dense_model=each) for each in (None, dense, False)
+    )
+    assert same_rungs(found, named)
+    assert [each.ladder.report["rungs"][-1]["kl_from"] for each in (found, alone)] == ["dense", "input"]
+
+
+def test_a_rung_that_format_1_stored_inexactly_is_still_the_one_that_is_meant():
+    model = prune(sparsities=0.3, **QUICK)
+    attachment, stored = attached(model), 0.1 + 0.2
+    exact = attachment.family
+    attachment.family = replace(exact, sparsities=(stored,), section=lambda rung, *rest: exact.section(0.3, *rest))
+    attachment.sparsity = attachment.report["rungs"][0]["sparsity"] = stored
+    assert prune(model, sparsities=(0.3, 0.5), **QUICK).ladder.sparsities == (stored, 0.5)

@@ -9,7 +9,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from hf_ladder import LadderError
-from hf_ladder.pruning.backends import make_backend
+from hf_ladder.pruning.backends import backend_class
+from hf_ladder.pruning.backends.selection import Lowest
 from tests.support.tiny import block_matrices, divergence, log_loss, make_model, make_rows, prune
 
 
@@ -38,11 +39,10 @@ def brute_force(model, rows, sparsities, backend, measure, gamma="0.2", min_step
                 if step == 0:
                     continue
                 hessian = inputs[modules[name]].T @ inputs[modules[name]] * (2 / len(rows))
-                factors = backend.factor_inputs(
-                    hessian.diagonal() if backend.input_statistic == "diagonal" else hessian
-                )
+                hessian = hessian.diagonal() if backend.input_statistic == "diagonal" else hessian
+                factors = {} if backend.input_statistic == "none" else backend.factor_inputs(hessian)
                 committed = weight.clone()
-                values, mask = backend.prune(committed.contiguous(), masks[name], step, factors)
+                values, mask = backend.prune(committed.contiguous(), masks[name], Lowest(step), factors, {})
                 weight.copy_(values)
                 damage = measure(model) - base
                 weight.copy_(committed)
@@ -79,7 +79,7 @@ def test_same_steps_and_masks_as_brute_force(architecture, backend, criterion):
         "perplexity": lambda model: math.exp(log_loss(model, rows)),
         "kl": lambda model: divergence(dense, model, rows),
     }[criterion]
-    expected = brute_force(copy.deepcopy(dense), rows, (0.15, 0.4), make_backend(backend), measure)
+    expected = brute_force(copy.deepcopy(dense), rows, (0.15, 0.4), backend_class(backend)(), measure)
     settings = {"search": "exact", "backend": backend, "criterion": criterion, "batch_size": 3}
     assert_same(prune(copy.deepcopy(dense), rows, sparsities=(0.15, 0.4), **settings), *expected)
 
@@ -88,7 +88,9 @@ def test_same_steps_and_masks_as_brute_force(architecture, backend, criterion):
 def test_callable_criterion_in_either_direction(greater_is_better):
     rows, other = make_rows(), make_rows(seed=5)
     sign = -1 if greater_is_better else 1
-    expected = brute_force(make_model(), rows, (0.3,), make_backend("wanda"), lambda m: log_loss(m, other), "0.3", 100)
+    expected = brute_force(
+        make_model(), rows, (0.3,), backend_class("wanda")(), lambda m: log_loss(m, other), "0.3", 100
+    )
     model = prune(
         sparsities=(0.3,),
         search="exact",
@@ -108,7 +110,7 @@ def test_tie_breaks(slope):
     def measure(model):
         return slope * sum(int((weight == 0).sum()) for weight in block_matrices(model).values())
 
-    expected = brute_force(make_model(), make_rows(), (0.5,), make_backend("magnitude"), measure)
+    expected = brute_force(make_model(), make_rows(), (0.5,), backend_class("magnitude")(), measure)
     assert_same(prune(sparsities=(0.5,), search="exact", backend="magnitude", criterion=measure), *expected)
     assert expected[1][0][0] == "model.layers.0." + (
         "self_attn.k_proj.weight" if slope == 1 else "mlp.gate_proj.weight"
@@ -116,7 +118,7 @@ def test_tie_breaks(slope):
 
 
 def test_candidates_that_a_commit_cannot_change_are_reused(monkeypatch):
-    backend, built = type(make_backend("wanda")), []
+    backend, built = backend_class("wanda"), []
     original = backend.prune
     monkeypatch.setattr(backend, "prune", lambda *args: built.append(1) or original(*args))
     rounds = len(prune(search="exact", backend="wanda", sparsities=(0.4,)).ladder.report["runs"][0]["steps"])

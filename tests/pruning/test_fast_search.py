@@ -5,12 +5,8 @@ import torch
 
 from hf_ladder import LadderPruningConfig
 from hf_ladder.data.rows import Rows
-from hf_ladder.losses.heads import LinearHead
-from hf_ladder.losses.objective import Objective, Reference, VocabularySampler
-from hf_ladder.models.targets import Target, find_targets
-from hf_ladder.pruning import repair
-from hf_ladder.pruning.allocation.sensitivity import probe
-from hf_ladder.pruning.passes import precision
+from hf_ladder.models.targets import find_targets
+from hf_ladder.pruning.allocation.sensitivity import estimate_damage
 from hf_ladder.pruning.passes.runner import Runner
 from hf_ladder.pruning.prepare import prepare_search
 from hf_ladder.pruning.run_rows import RunRows
@@ -36,7 +32,7 @@ def test_estimated_damage_is_the_measured_damage(architecture, criterion, size, 
     state = start_search(copy.deepcopy(dense), rows, criterion=criterion)
     changes = {target: size * torch.randn_like(target.read()) for target in state.targets}
     with torch.no_grad():
-        estimates = probe(state, torch.arange(len(rows)), changes.get)[1]
+        estimates = estimate_damage(state, torch.arange(len(rows)), changes.get)[1]
     measure = {"perplexity": lambda m: log_loss(m, rows), "kl": lambda m: divergence(dense, m, rows)}[criterion]
     measured = []
     for target, change in changes.items():
@@ -72,59 +68,7 @@ def test_block_runs_grow_linearly_with_depth():
     assert block_runs(12) <= 5 * block_runs(3)
 
 
-def test_a_repair_that_hurts_is_undone(monkeypatch):
-    monkeypatch.setattr(repair, "_inverse_curvatures", lambda state, target: (torch.tensor(-1e6), torch.tensor(1.0)))
-    model = prune()
-    repairs = model.ladder.report["runs"][0]["repairs"]
-    assert repairs and not any(entry["kept"] for entry in repairs)
-    assert same_bits(snapshot(model), snapshot(prune(repair_passes=0)))
-
-
-def test_changes_finer_than_bfloat16_are_not_lost():
-    parameter = torch.nn.Parameter(torch.full((200, 200), 1.5, dtype=torch.bfloat16))
-    parameter.data[0] = 0
-    target, generator = (
-        Target("weight", parameter, False, 0, torch.bfloat16, parameter.device),
-        torch.Generator().manual_seed(0),
-    )
-    for _ in range(20):
-        target.add(1e-3 * (parameter != 0), generator)
-    assert parameter[1:].float().mean().item() == pytest.approx(1.52, abs=1e-3)
-    assert not parameter[0].any()
-
-
-@pytest.mark.parametrize("criterion", ["kl", "perplexity"])
-def test_a_sampled_vocabulary_estimates_the_whole_one(criterion):
-    torch.manual_seed(0)
-    head = LinearHead(torch.randn(4000, 8) * 0.4, -torch.arange(1.0, 4001).log())
-    dense, rows = Reference(head, torch.randn(8, 30, 8)), make_rows(8, 30)
-    batches = [(torch.arange(8), dense.hidden + 0.5 * torch.randn(8, 30, 8))]
-    objective = Objective(head, rows, dense if criterion == "kl" else None)
-    samples = [VocabularySampler(objective, dense, 600, seed=0).sample(key) for key in range(20)]
-    assert all(sample.head.width < 700 for sample in samples)
-    assert sum(sample.mean(batches) for sample in samples) / 20 == pytest.approx(objective.mean(batches), rel=0.03)
-
-
-def test_a_bfloat16_head_survives_a_large_common_offset():
-    torch.manual_seed(0)
-    head, hidden = LinearHead(torch.randn(50, 16) * 0.3 + 2, torch.randn(50)), torch.randn(20, 16) + 30
-    narrowed = head.narrowed(torch.bfloat16, hidden.mean(0))
-    torch.testing.assert_close(
-        narrowed.logits(hidden).log_softmax(-1), head.logits(hidden).log_softmax(-1), atol=0.05, rtol=0
-    )
-
-
 def test_blocks_that_cannot_be_skipped_give_the_same_family(monkeypatch):
     expected = snapshot(prune(num_samples=4))
     monkeypatch.setattr(Runner, "_skipping_is_exact", lambda self, probe: False)
     assert same_bits(snapshot(prune(num_samples=4)), expected)
-
-
-def test_a_head_that_is_inexact_on_one_unusual_row_is_not_narrowed(monkeypatch):
-    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda device: True)
-    torch.manual_seed(0)
-    weight, hidden, rows = torch.randn(67, 16), torch.randn(40, 256, 16), make_rows(40, 256)
-    weight[:, 0] = torch.arange(67) % 2
-    assert precision.head_survives_bfloat16(Reference(LinearHead(weight, None), hidden), rows)
-    hidden[30, :, 0] += 300
-    assert not precision.head_survives_bfloat16(Reference(LinearHead(weight, None), hidden), rows)

@@ -29,10 +29,12 @@ METHODS += [{"allocation": name} for name in ("uniform", "owl", "dsa", "lsa")]
 def check_family(architecture, dtype, folder, **settings):
     model = make_model(architecture, dtype)
     dense, kind = snapshot(model), type(model)
-    assert prune(model, sparsities=SPARSITIES, **settings) is model and type(model) is kind
+    assert prune(model, sparsities=SPARSITIES, **settings) is model
+    assert type(model) is kind
     twin = prune(make_model(architecture, dtype), sparsities=SPARSITIES, **settings)
     assert same_bits(snapshot(model), snapshot(twin))
-    assert model.ladder.sparsities == SPARSITIES and model.ladder.sparsity == 0.7
+    assert model.ladder.sparsities == SPARSITIES
+    assert model.ladder.sparsity == 0.7
     matrices = block_matrices(model)
     total = sum(weight.numel() for weight in matrices.values())
     model.ladder.save_pretrained(folder)
@@ -49,8 +51,10 @@ def check_family(architecture, dtype, folder, **settings):
         assert same_bits({n: now[n] for n in now.keys() - masks}, {n: dense[n] for n in dense.keys() - masks})
         if settings.get("backend") in ("magnitude", "wanda"):
             assert same_bits({n: now[n][m] for n, m in masks.items()}, {n: dense[n][m] for n, m in masks.items()})
-        assert same_bits(masks, twin.ladder.masks(sparsity)) and same_bits(masks, loaded.ladder.masks(sparsity))
-        assert same_bits(now, snapshot(loaded)) and same_bits(now, snapshot(load_ladder(folder, sparsity)))
+        assert same_bits(masks, twin.ladder.masks(sparsity))
+        assert same_bits(masks, loaded.ladder.masks(sparsity))
+        assert same_bits(now, snapshot(loaded))
+        assert same_bits(now, snapshot(load_ladder(folder, sparsity)))
     assert same_bits(last, snapshot(model))
     for denser, sparser in pairwise(map(model.ladder.masks, SPARSITIES)):
         assert not any((sparser[name] & ~denser[name]).any() for name in denser)
@@ -124,7 +128,8 @@ def test_a_failure_leaves_the_model_as_it_was(dtype, error):
     weights, before = snapshot(model), surroundings(model)
     with pytest.raises(error):
         LadderPruner(callbacks=[fail]).prune(model, make_rows())
-    assert same_bits(snapshot(model), weights) and surroundings(model) == before
+    assert same_bits(snapshot(model), weights)
+    assert surroundings(model) == before
     assert not hasattr(model, "ladder")
 
 
@@ -149,11 +154,13 @@ def test_progress_is_reported_and_nothing_is_printed(capsys, caplog):
     with caplog.at_level("INFO", "hf_ladder"):
         model = LadderPruner(callbacks=[events.append], progress_bar=True).prune(make_model(), make_rows())
     done = [event.done for event in events]
-    assert done == sorted(done) and 0 < done[0] < done[-1] == 1
+    assert done == sorted(done)
+    assert 0 < done[0] < done[-1] == 1
     losses = [rung["calibration_loss"] for rung in model.ladder.report["rungs"]]
     assert [event.loss for event in events if event.event == "rung"] == losses
     output = capsys.readouterr()
-    assert not output.out and "left, sparsity 90.0%, loss" in output.err
+    assert not output.out
+    assert "left, sparsity 90.0%, loss" in output.err
     assert f"{losses[-1]:.3f}" in caplog.text
 
 
@@ -173,4 +180,5 @@ def test_a_copy_has_its_own_ladder():
     model = prune()
     before, twin = snapshot(model), copy.deepcopy(model)
     twin.ladder.select(0.3)
-    assert same_bits(snapshot(model), before) and not same_bits(snapshot(twin), before)
+    assert same_bits(snapshot(model), before)
+    assert not same_bits(snapshot(twin), before)

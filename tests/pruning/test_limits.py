@@ -10,7 +10,6 @@ import transformers
 from benchmarks.shapes import SHAPES
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
 from hf_ladder.cli import main
-from hf_ladder.models import modes as borrowing
 from hf_ladder.pruning.cost import estimate as planning
 from hf_ladder.pruning.cost.memory import peak_memory
 from tests.support.tiny import (
@@ -71,23 +70,25 @@ def test_the_estimate_for_8b_fits_the_promised_cards():
 def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
     from hf_ladder.pruning.allocation import fast
 
-    held, probe = [], fast.probe
+    held, probe = [], fast.estimate_damage
 
     def measure(state, *args):
         held.append(
             {
                 name: sum(t.nbytes for each in store.values() for t in each.values())
-                for name, store in state.stores.items()
+                for name, store in state.stores.by_name().items()
             }
         )
         return probe(state, *args)
 
-    monkeypatch.setattr(fast, "probe", measure)
+    monkeypatch.setattr(fast, "estimate_damage", measure)
     model = make_model(hidden_size=64, intermediate_size=160, head_dim=32)
-    parts = peak_memory(estimate_pruning(model, None, make_rows())._job)[model.device]
+    parts = peak_memory(estimate_pruning(model, None, make_rows())._run)[model.device]
     prune(model, sparsities=0.1)
-    assert parts["candidates"] == held[0]["candidates"]
-    assert parts["statistics"] == pytest.approx(sum(held[0][name] for name in ("inputs", "outputs", "fisher")), rel=0.1)
+    assert parts["candidates"] == held[0]["fast_candidates"]
+    assert parts["statistics"] == pytest.approx(
+        sum(held[0][name] for name in ("input_factors", "output_factors", "fisher_sums")), rel=0.1
+    )
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monkeypatch, capsys):
@@ -96,7 +97,8 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monke
     assert main("prune large --output out --device cpu".split()) == 1
     assert "It would fit with LadderPruner(offload=DIR)" in capsys.readouterr().err
     assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0
-    assert "roughly" in capsys.readouterr().out and not (workspace / "out").exists()
+    assert "roughly" in capsys.readouterr().out
+    assert not (workspace / "out").exists()
     monkeypatch.setattr(planning, "_capacity", lambda device: 1000)
     with pytest.raises(LadderError, match="No setting would fit"):
         prune()
@@ -131,16 +133,15 @@ def test_hard_numerics_give_finite_weights(backend, trouble):
 
 def test_float16_targets_that_stay_narrow_as_on_a_gpu(monkeypatch):
     """Everything else is widened, so generation too must get the targets converted."""
-    for module in (borrowing, "hf_ladder.pruning.pruner"):
-        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.is_worked_on_a_copy", lambda target: False)
+    for module in ("passes.working_mode", "pruner"):
+        monkeypatch.setattr(f"hf_ladder.pruning.{module}.is_worked_on_a_copy", lambda target: False)
     model = make_model(dtype=torch.float16)
     overflow(model)
     seen = []
     config = LadderPruningConfig(sparsities=0.6, num_samples=4, seq_len=8)
     LadderPruner(config, callbacks=[lambda _: seen.append(model.model.layers[0].mlp.up_proj.weight.dtype)]).prune(model)
-    assert set(seen) == {torch.float16} and all(
-        p.isfinite().all() and p.dtype == torch.float16 for p in model.parameters()
-    )
+    assert set(seen) == {torch.float16}
+    assert all(p.isfinite().all() and p.dtype == torch.float16 for p in model.parameters())
 
 
 def test_extra_damping_is_recorded(monkeypatch):

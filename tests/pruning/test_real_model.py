@@ -28,7 +28,8 @@ def model():
 def test_the_checkpoints_dtype_survives_a_round_trip(model, tmp_path):
     model.ladder.save_pretrained(tmp_path)
     loaded = load_ladder(tmp_path)
-    assert loaded.dtype == torch.float16 and same_bits(snapshot(loaded), snapshot(model))
+    assert loaded.dtype == torch.float16
+    assert same_bits(snapshot(loaded), snapshot(model))
     assert sum(int((~mask).sum()) for mask in loaded.ladder.masks().values()) == 18_874_368 // 2
 
 

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ import torch
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.pruning import checkpoint
-from tests.support.tiny import make_model, make_rows, same_bits, snapshot
+from tests.support.rows import write_other_rows
+from tests.support.tiny import QUICK, make_model, make_rows, same_bits, same_rungs, snapshot
 
 
 def run(folder, model=None, rows=None, stop_after=None, **settings):
@@ -33,7 +35,8 @@ def assert_same_family(first, second):
     for sparsity in first.ladder.sparsities:
         first.ladder.select(sparsity)
         second.ladder.select(sparsity)
-        assert same_bits(snapshot(first), snapshot(second)) and same_bits(first.ladder.masks(), second.ladder.masks())
+        assert same_bits(snapshot(first), snapshot(second))
+        assert same_bits(first.ladder.masks(), second.ladder.masks())
 
 
 @pytest.mark.parametrize(
@@ -82,15 +85,16 @@ def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog):
     command = ["prune", str(tmp_path / "base"), "--sparsities", "0.3", "0.6", "--num-samples", "4", "--device", "cpu"]
     command.append("--output")
     killed_in_second_rung = (
-        "import os, sys, torch, hf_ladder.cli, hf_ladder.pruning.climb\n"
+        "import os, sys, torch, hf_ladder.cli, hf_ladder.pruning.reporter\n"
         "torch.set_num_threads(1)\n"
-        "hf_ladder.pruning.climb.Reporter.notify = lambda at, *args: at.sparsity > 0.4 and os.kill(os.getpid(), 9)\n"
+        "hf_ladder.pruning.reporter.Reporter.notify = lambda at, *args: at.sparsity > 0.4 and os.kill(os.getpid(), 9)\n"
         "hf_ladder.cli.main(sys.argv[1:])"
     )
     arguments = [sys.executable, "-c", killed_in_second_rung, *command, str(tmp_path / "broken")]
     assert subprocess.run(arguments, cwd=request.config.rootpath).returncode == -signal.SIGKILL
     assert main([*command, str(tmp_path / "broken")]) == main([*command, str(tmp_path / "whole")]) == 0
-    assert caplog.text.count("Resuming") == 1 and not list((tmp_path / "broken").glob(".*/"))
+    assert caplog.text.count("Resuming") == 1
+    assert not list((tmp_path / "broken").glob(".*/"))
     assert_same_family(load_ladder(tmp_path / "broken"), load_ladder(tmp_path / "whole"))
 
 
@@ -103,7 +107,8 @@ def test_the_same_weights_in_another_model_are_refused(tmp_path):
 def test_batches_may_shrink_and_leftovers_are_swept(tmp_path):
     run(tmp_path)
     (tmp_path / "state-9").mkdir()
-    assert run(tmp_path, batch_size=1)[1] == 1 and not (tmp_path / "state-9").exists()
+    assert run(tmp_path, batch_size=1)[1] == 1
+    assert not (tmp_path / "state-9").exists()
 
 
 @pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "checkpoint.json"])
@@ -113,3 +118,34 @@ def test_a_damaged_checkpoint_is_refused(pattern, tmp_path):
     path.write_bytes(path.read_bytes()[:-20] + bytes(20))
     with pytest.raises(LadderError, match="damaged"):
         run(tmp_path)
+
+
+def test_two_runs_do_not_share_a_checkpoint(tmp_path):
+    errors = []
+
+    def intrude():
+        try:
+            LadderPruner(checkpoint_dir=tmp_path).prune(make_model(), make_rows())
+        except LadderError as error:
+            errors.append(str(error))
+
+    def start_another(progress):
+        if not errors:
+            (thread := threading.Thread(target=intrude)).start()
+            thread.join()
+
+    LadderPruner(LadderPruningConfig(**QUICK), callbacks=[start_another], checkpoint_dir=tmp_path).prune(make_model())
+    assert "Another run is using" in errors[0]
+
+
+def test_pruning_resumes_with_its_own_rows(tmp_path, monkeypatch):
+    def stop(progress):
+        if progress.event == "rung":
+            raise KeyboardInterrupt
+
+    config = LadderPruningConfig(sparsities=[0.3, 0.6], num_samples=4)
+    expected = LadderPruner(config).prune(make_model())
+    with pytest.raises(KeyboardInterrupt):
+        LadderPruner(config, callbacks=[stop], checkpoint_dir=tmp_path).prune(make_model())
+    write_other_rows(monkeypatch)
+    assert same_rungs(LadderPruner(config, checkpoint_dir=tmp_path).prune(make_model()), expected)

@@ -27,15 +27,17 @@ def test_a_whole_card(workspace):
     run("distill pruned --output family --data text.txt --seq-len 12 --max-steps 4")
     run("eval family --data text.txt --tasks tasks/choice.yaml --limit 20 --batch-size 16 --save")
     card, report = ModelCard.load("family/README.md"), load_ladder("family").ladder.report
-    assert (card.data.license, card.data.base_model) == ("gemma", None) and "apache" not in card.content.lower()
+    assert (card.data.license, card.data.base_model) == ("gemma", None)
+    assert "apache" not in card.content.lower()
     results = {(each.dataset_name, each.metric_name): each.metric_value for each in card.data.eval_results}
     assert results["text.txt", "loss at 60% sparsity"] == round(report["evaluation"]["losses"][-1]["loss"], 4)
-    assert ("choice", "acc at 30% sparsity") in results and "--limit 20" in card.text
+    assert ("choice", "acc at 30% sparsity") in results
+    assert "--limit 20" in card.text
     for name in plots.PLOTS:
-        assert (
-            f"(ladder-plots/{name}.png)" in card.text and Path(f"family/ladder-plots/{name}.png").stat().st_size > 5000
-        )
-    assert str(workspace) not in card.content + json.dumps(report) and run_snippet(card.text).ladder.sparsity == 0.6
+        assert f"(ladder-plots/{name}.png)" in card.text
+        assert Path(f"family/ladder-plots/{name}.png").stat().st_size > 5000
+    assert str(workspace) not in card.content + json.dumps(report)
+    assert run_snippet(card.text).ladder.sparsity == 0.6
     run("plot family pruned --output pictures")
     assert len(list(Path("pictures").iterdir())) == 4
 
@@ -43,7 +45,8 @@ def test_a_whole_card(workspace):
 def test_an_unknown_licence_is_not_replaced_by_ours(tmp_path):
     prune().ladder.save_pretrained(tmp_path)
     card = ModelCard.load(tmp_path / "README.md")
-    assert card.data.license is None and "look it up" in card.text
+    assert card.data.license is None
+    assert "look it up" in card.text
 
 
 @pytest.mark.plots
@@ -58,7 +61,9 @@ def test_names_stay_text(tmp_path, monkeypatch):
     card = ModelCard.load(Path(nasty, "README.md"))
     page = MarkdownIt().enable("table").render(card.text)
     shown = nasty.replace("<", "&lt;").replace(">", "&gt;").replace('"', "&quot;")
-    assert page.count(shown) == 4 and "<img src=x" not in page and page.count("<h1>") == 1
+    assert page.count(shown) == 4
+    assert "<img src=x" not in page
+    assert page.count("<h1>") == 1
     assert run_snippet(card.text).ladder.sparsities == (0.3, 0.6)
 
 
@@ -79,8 +84,10 @@ def test_the_plots_show_the_reports_figures():
     assert all([row["loss"] for row in report["evaluation"]["losses"]] in drawn for report in reports.values())
     cells = plots.allocation_plot(reports).axes[1].images[0].get_array()
     mask = models["a"].ladder.masks(0.6)["model.layers.1.self_attn.k_proj.weight"]
-    assert cells.shape == (7, 2) and cells[1, 1] == pytest.approx(100 * (~mask).float().mean().item())
-    assert plots.accuracy_plot(reports) is None and plots.distillation_plot(reports) is None
+    assert cells.shape == (7, 2)
+    assert cells[1, 1] == pytest.approx(100 * (~mask).float().mean().item())
+    assert plots.accuracy_plot(reports) is None
+    assert plots.distillation_plot(reports) is None
 
 
 def test_inspect_compares_checkpoints_of_other_tools(workspace, capsys):
@@ -93,7 +100,8 @@ def test_inspect_compares_checkpoints_of_other_tools(workspace, capsys):
         model.save_pretrained(name)
     run("inspect second first --json")
     first, second = json.loads(capsys.readouterr().out)
-    assert first["masked"] == zeros[0].sum() and first["model_sparsity"] == first["masked"] / model.num_parameters()
+    assert first["masked"] == zeros[0].sum()
+    assert first["model_sparsity"] == first["masked"] / model.num_parameters()
     assert second["nesting_violations"] == (zeros[0] & ~zeros[1]).sum() > 0
     family = prune()
     family.ladder.save_pretrained("family")

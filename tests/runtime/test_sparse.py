@@ -11,6 +11,7 @@ import transformers
 
 from hf_ladder import LadderError, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
+from hf_ladder.runtime.attachment import attached
 from hf_ladder.runtime.bitmask import compress, decompress
 from hf_ladder.runtime.kernels import cpu as kernels
 from hf_ladder.runtime.weights import Compressed
@@ -89,7 +90,8 @@ def saved(folder, architecture="llama", dtype=torch.float32, tokenizer=None):
 def test_logits_and_generation_are_the_dense_rungs(architecture, tmp_path):
     dense, sparse = saved(tmp_path, architecture)
     rows = make_rows(2, 8).to(DEVICE)
-    assert type(sparse) is type(dense) and not dense.ladder.masks().keys() & dict(sparse.named_parameters()).keys()
+    assert type(sparse) is type(dense)
+    assert not dense.ladder.masks().keys() & dict(sparse.named_parameters()).keys()
     for rung in (0.95, 0.1, 0.5):
         for model in (dense, sparse):
             model.ladder.select(rung)
@@ -135,12 +137,12 @@ def test_pipeline_lm_eval_and_overrides(tokenizer, tmp_path):
         transformers.pipeline("text-generation", m, tokenizer=tokenizer)("w5 w6", max_new_tokens=5, do_sample=False)
         for m in models
     ]
-    assert texts[0] == texts[1] and dense.ladder.family.overrides
+    assert texts[0] == texts[1]
+    assert attached(dense).family.overrides
     options = {"tasks": str(write_task(tmp_path)), "dense_model": False, "batch_size": 32}
     ours, theirs = (evaluate_ladder(model, make_rows(), **options) for model in models)
-    assert ours.tasks == theirs.tasks and all(
-        a["loss"] == pytest.approx(b["loss"], rel=1e-5) for a, b in zip(ours.losses, theirs.losses, strict=True)
-    )
+    assert ours.tasks == theirs.tasks
+    assert all(a["loss"] == pytest.approx(b["loss"], rel=1e-5) for a, b in zip(ours.losses, theirs.losses, strict=True))
 
 
 def test_training_and_saving_are_refused(tmp_path):
@@ -165,6 +167,7 @@ def test_bench(tmp_path, capsys):
         main(f"bench {tmp_path}/family --new-tokens 3 --repeats 1 --save --output {tmp_path}/speed.json".split()) == 0
     )
     rows = json.loads((tmp_path / "speed.json").read_text())["speed"]
-    assert [row["sparsity"] for row in rows] == [None, 0.1, 0.5, 0.95] and "tokens a second" in capsys.readouterr().out
+    assert [row["sparsity"] for row in rows] == [None, 0.1, 0.5, 0.95]
+    assert "tokens a second" in capsys.readouterr().out
     assert rows[0]["target_bytes"] > 1.3 * rows[2]["target_bytes"] > 2 * rows[3]["target_bytes"] > 0
     assert f"| {rows[3]['tokens_per_second']:.1f} |" in (tmp_path / "family/README.md").read_text()

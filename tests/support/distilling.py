@@ -6,7 +6,7 @@ import torch
 from transformers import TrainerCallback
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller
-from tests.support.tiny import DEVICE, make_model
+from tests.support.tiny import DEVICE, make_model, prune
 
 #: With these, an update is the gradient of the plain mean over all the rungs.
 PLAIN = {
@@ -77,3 +77,10 @@ def assert_gradients_match(found, expected, names):
     assert set(names) <= found.keys()
     for name, gradient in found.items():
         torch.testing.assert_close(gradient, expected[name], rtol=1e-3, atol=2e-6, msg=name)
+
+
+KINDS = {"per_rung": {"backend": "sparsegpt"}, "shared": {"backend": "magnitude"}}
+
+
+def family(kind="per_rung", model=None, **settings):
+    return prune(sharp_model() if model is None else model, **{"allocation": "uniform"} | KINDS[kind] | settings)

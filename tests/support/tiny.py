@@ -9,10 +9,13 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from hf_ladder import LadderPruningConfig, apply_ladder
+from hf_ladder.cli import main
 
 DEVICE = os.environ.get("HF_LADDER_TEST_DEVICE", "cpu")
 VOCABULARY = 67
 BACKENDS = ("magnitude", "wanda", "sparsegpt", "admm", "fisher")
+#: The quickest way to a family.
+QUICK = {"allocation": "uniform", "backend": "magnitude"}
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -128,3 +131,8 @@ def run_snippet(card):
     names = {}
     exec(card.split("```python\n")[1].split("\n```")[0], names)
     return names["model"]
+
+
+def run(command):
+    """The exit status of an `hf-ladder` command."""
+    return main(command.split())

@@ -1,16 +1,17 @@
 """The kinds of text that a model writes for itself: plain text, chats, and samples seeded across its vocabulary."""
 
+import math
 import random
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import cycle
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import ChatFormat, converse, find_chat_format
+from hf_ladder.data.chats import ChatFormat, find_chat_format
+from hf_ladder.data.generated.conversations import converse
 from hf_ladder.data.generated.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
 from hf_ladder.data.generated.writer import ROWS_AT_ONCE, Sample, Script, Writer, go_on_from
 from hf_ladder.data.rows import Kinds, Rows
@@ -25,11 +26,11 @@ from hf_ladder.data.vocabulary import (
     start_tokens,
 )
 from hf_ladder.errors import LadderError
-from hf_ladder.losses.heads import run_to_head
 from hf_ladder.models.architecture import context_length
+from hf_ladder.models.forward import run_to_head
 from hf_ladder.models.placement import input_device
 from hf_ladder.utils.distributed import ALONE, Ranks
-from hf_ladder.utils.linalg import quick_products
+from hf_ladder.utils.linalg import fast_matmuls
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.seeds import keyed_random, keyed_uniforms
 
@@ -56,13 +57,17 @@ class Author:
     def __init__(
         self,
         model: PreTrainedModel,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase | None,
         seed: int,
         purpose: str,
         ranks: Ranks = ALONE,
         meter: Meter | None = None,
     ) -> None:
-        self._model, self._tokenizer, self._seed, self._purpose, self._ranks = model, tokenizer, seed, purpose, ranks
+        self._model = model
+        self._tokenizer = tokenizer
+        self._seed = seed
+        self._purpose = purpose
+        self._ranks = ranks
         self._meter = meter or Meter()
         self._writer = Writer(model, seed, ranks, lambda tokens: self._meter.count("write", tokens * ranks.count))
         # Some models read a few more tokens than they write.
@@ -104,7 +109,7 @@ class Author:
         return self._write(scripts, length, kind)
 
     def seeded(self, count: int, length: int) -> Rows:
-        pieces = -(-length // _SEEDED_TOKENS)
+        pieces = math.ceil(length / _SEEDED_TOKENS)
         # Plain text starts from words already.
         groups = {name: tokens for name, tokens in self._groups.items() if name != WORDS} or self._groups
         return self._write_in_pieces(self._seeded_scripts(groups, count * pieces, "seeded"), count, length, "seeded")
@@ -124,11 +129,11 @@ class Author:
 
         def run(ids: Tensor) -> Tensor:
             self._meter.count("scan", ids.numel() * self._ranks.count)
-            return run_to_head(self._model, ids.to(input_device(self._model)))[0]
+            return run_to_head(self._model, ids.to(input_device(self._model))).hidden
 
         draws = self._draws("rare")
         tokens = tokens_to_scan(self._groups, max(scanned_tokens, len(self._groups)), draws)
-        with quick_products(input_device(self._model)):
+        with fast_matmuls(input_device(self._model)):
             return find_rare_tokens(tokens, self._start, length, run, self._ranks)
 
     def with_rare_tokens(self, text: Tensor, rare: Tensor, count: int) -> Rows:
@@ -215,12 +220,23 @@ class Author:
     def _write_in_pieces(self, scripts: Sequence[Script], count: int, length: int, kind: str) -> Rows:
         """`count` rows, each of several samples side by side."""
         pieces = len(scripts) // count
-        samples = self._write(scripts, max(2, -(-length // pieces)), kind, pieces)
+        samples = self._write(scripts, max(2, math.ceil(length / pieces)), kind, pieces)
         return Rows(samples.ids.view(count, -1), samples.is_prompt.view(count, -1))[:, :length]
 
     def _write(self, scripts: Sequence[Script], length: int, kind: str, pieces: int = 1) -> Rows:
-        most = ROWS_AT_ONCE * pieces * (2 if self._model.num_parameters() < _SMALL_MODEL else 1)
-        batches = -(-len(scripts) // (most * self._ranks.count))
-        at_once = -(-len(scripts) // (batches * self._ranks.count))  # so that the last batch is no small remainder
-        with quick_products(input_device(self._model)):
+        most = ROWS_AT_ONCE * pieces  # shorter samples have smaller caches
+        if self._model.num_parameters() < _SMALL_MODEL:
+            most *= 2
+        batches = math.ceil(len(scripts) / (most * self._ranks.count))
+        at_once = math.ceil(
+            len(scripts) / (batches * self._ranks.count)
+        )  # so that the last batch is no small remainder
+        with fast_matmuls(input_device(self._model)):
             return self._writer.write(scripts, length, self._purpose, kind, at_once=at_once)
+
+
+def held_out_rows(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, ranks: Ranks = ALONE, meter: Meter | None = None
+) -> Kinds:
+    """They do not depend on a run's settings, so that the figures of different runs can be compared."""
+    return Author(model, tokenizer, 0, "held out", ranks, meter).held_out()

@@ -3,7 +3,6 @@
 import logging
 import math
 
-from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.generated.author import Author
 from hf_ladder.data.rows import Kinds, Rows
 
@@ -28,21 +27,20 @@ _FULL_ROWS, _FULL_TOKENS = 160, 40_960
 _MOST_ADDED_PER_ROW = 4
 
 
-def seeded_count(config: LadderPruningConfig, count: int, length: int) -> int:
+def default_added_count(count: int, length: int) -> int:
     """How many rows the model adds to `count` rows of `length` tokens."""
-    if not config.covers_all_text:
-        return 0
-    if config.seeded_rows is not None:
-        return config.seeded_rows
+    across_the_vocabulary = math.ceil(count * VOCABULARY_SHARE / (1 - VOCABULARY_SHARE))
     missing = min(_FULL_ROWS, _FULL_TOKENS // length) - count
-    return max(math.ceil(count * VOCABULARY_SHARE / (1 - VOCABULARY_SHARE)), min(missing, _MOST_ADDED_PER_ROW * count))
+    return max(across_the_vocabulary, min(missing, _MOST_ADDED_PER_ROW * count))
 
 
 def own_text(author: Author, count: int, length: int, chat_share: float = _CHAT_SHARE) -> Kinds:
     """What stands in for a user's data: plain text and, from a chat model, chats."""
     chats = _chats(author, round(count * chat_share), length)
     plain = count - _count(chats)
-    return chats | {"plain text": author.text(plain, length)} if plain else chats
+    if plain == 0:
+        return chats
+    return chats | {"plain text": author.text(plain, length)}
 
 
 def training_text(author: Author, count: int, length: int) -> Rows:

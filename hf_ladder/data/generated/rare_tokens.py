@@ -4,15 +4,16 @@ Such a token, often a part of a character's bytes, uses weights that nothing els
 those weights go first, and the pruned model can then be wrong there by hundreds of nats.
 """
 
+import math
 import random
 import unicodedata
 from collections.abc import Callable
 from functools import cache
 from itertools import cycle
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from hf_ladder.data.rows import Rows
 from hf_ladder.data.vocabulary import Groups
@@ -43,7 +44,9 @@ def find_rare_tokens(tokens: list[int], start: list[int], length: int, run: Head
     # A row's first token acts as a sink for attention, and is unusual whatever it is.
     lead = start or tokens[:1]
     width = length - len(lead)
-    table = torch.tensor(tokens)[torch.arange(-(-len(tokens) // width) * width) % len(tokens)].view(-1, width)
+    # The last row is filled up from the first tokens again.
+    places = torch.arange(math.ceil(len(tokens) / width) * width) % len(tokens)
+    table = torch.tensor(tokens)[places].view(-1, width)
     rows = torch.cat([torch.tensor(lead).expand(len(table), -1), table], 1)
     usual = run(rows[:1])[0, len(lead) :].float().cpu().median(0).values
     distances = torch.zeros(table.shape)
@@ -53,7 +56,7 @@ def find_rare_tokens(tokens: list[int], start: list[int], length: int, run: Head
     return table.flatten()[furthest[:_KEPT_TOKENS]]
 
 
-def split_characters(tokenizer: Any, count: int, draws: random.Random) -> list[list[int]]:
+def split_characters(tokenizer: PreTrainedTokenizerBase, count: int, draws: random.Random) -> list[list[int]]:
     """The tokens of up to `count` characters that take several. A byte's part depends on the bytes before it."""
     letters, signs = _characters()
     chosen = [draws.choice(["", " "]) + draws.choice(draws.choice([letters, signs])) for _ in range(count)]

@@ -9,12 +9,11 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_ladder.data.rows import Rows
 from hf_ladder.errors import LadderError
-from hf_ladder.losses.heads import draw
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.placement import input_device
-from hf_ladder.pruning.passes.statistics import require_finite
 from hf_ladder.utils.distributed import ALONE, Ranks
-from hf_ladder.utils.seeds import keyed_uniforms
+from hf_ladder.utils.linalg import require_finite
+from hf_ladder.utils.seeds import draw, keyed_uniforms
 
 #: More rows at once use the processor better, but each holds a cache of keys and values.
 ROWS_AT_ONCE = 32

@@ -1,15 +1,17 @@
-"""Deciding how many weights each matrix loses."""
+"""Allocations: deciding how many weights each matrix loses."""
 
+from pkgutil import resolve_name
+
+from hf_ladder.config import ALLOCATIONS
 from hf_ladder.pruning.allocation.base import Allocation
-from hf_ladder.pruning.allocation.baselines.fixed import ProfileAllocation
 from hf_ladder.pruning.allocation.exact import ExactSearch
 from hf_ladder.pruning.allocation.fast import FastSearch
 from hf_ladder.pruning.state import SearchState
 
-__all__ = ["Allocation", "SearchState", "make_allocation"]
-
 
 def make_allocation(state: SearchState) -> Allocation:
-    if state.config.allocation != "ladder":
-        return ProfileAllocation(state)
-    return FastSearch(state) if state.config.search == "fast" else ExactSearch(state)
+    return resolve_name(ALLOCATIONS[state.settings.allocation])(state)
+
+
+def ladder_search(state: SearchState) -> Allocation:
+    return FastSearch(state) if state.settings.uses_fast_search else ExactSearch(state)

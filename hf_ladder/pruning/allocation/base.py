@@ -21,7 +21,15 @@ class Allocation(ABC):
         Yields after each step, with the latest value of the criterion if there is one.
         """
 
+    def after_repair(self) -> None:  # noqa: B027  # most have nothing to do
+        """Forget whatever no longer holds now that all the survivors have moved."""
+
     def cursor(self) -> Cursor:
         """A place from which the committed model can be run, once `advance` has ended."""
         state = self._state
         return Cursor(state.runner, state.precision, state.scored_rows)
+
+
+def priority(damage: float, removed: int) -> tuple[float, float, int]:
+    """The paper's order of candidates: the least damage for each weight, then in all, then the longest step."""
+    return damage / removed, damage, -removed

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_ladder.errors import LadderError
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.allocation.base import Allocation
+from hf_ladder.pruning.allocation.base import Allocation, priority
 from hf_ladder.pruning.allocation.sensitivity import factor_outputs
 from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.pruning.state import SearchState, solve_cost
@@ -21,34 +21,38 @@ from hf_ladder.utils.rounding import saturate
 class ExactSearch(Allocation):
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
-        self._candidates = state.stores["candidates"]
+        self._candidates = state.stores.exact_candidates
         # Each process builds, keeps and measures its own candidates, on all the rows.
         self._ranks, self._runner = state.runner.ranks, state.runner.alone()
         self._owners = self._ranks.deal({target: solve_cost(target) for target in state.targets})
 
     def advance(self, budget: int) -> Iterator[float | None]:
         state = self._state
-        if not state.stores["outputs"]:
+        if not state.stores.output_factors:
             factor_outputs(state, measure=True)
-        sign = -1 if state.config.greater_is_better else 1
+        sign = -1 if state.settings.greater_is_better else 1
         base = self._ranks.gather(self._measure(Cursor(self._runner)))[0]
         while (remaining := budget - state.masked) > 0:
-            steps = {t: z for t in state.targets if (z := min(remaining, state.step(t, t.size))) > 0}
+            alive = [target for target in state.targets if state.survivors(target)]
+            steps = {target: min(remaining, state.step(target, target.size)) for target in alive}
             measured = self._try_all(steps)
             damage = {target: sign * (value - base) for target, value in measured.items()}
             # `steps` is in the model's order, and min returns the first of equals.
-            best = min(steps, key=lambda t: (damage[t] / steps[t], damage[t], -steps[t]))
+            best = min(steps, key=lambda target: priority(damage[target], steps[target]))
             if not math.isfinite(damage[best]):
                 raise LadderError("The criterion is not finite, so the candidates cannot be ranked.")
             self._commit(best, damage[best])
             base = measured[best]
-            state.ledger.round += 1
+            state.log.round += 1
             yield base
+
+    def after_repair(self) -> None:
+        self._candidates.clear()
 
     def _try_all(self, steps: dict[Target, int]) -> dict[Target, float]:
         own = {target: count for target, count in steps.items() if self._owners[target] == self._ranks.index}
         values = {target.name: value for target, value in self._try_each(own)}
-        for theirs, damping in self._ranks.gather((values, self._state.ledger.extra_damping)):
+        for theirs, damping in self._ranks.gather((values, self._state.log.extra_damping)):
             values = values | theirs
             for name, extra in damping.items():
                 self._state.note_damping(name, extra)
@@ -68,14 +72,18 @@ class ExactSearch(Allocation):
 
     def _build_missing(self, cursor: Cursor, steps: dict[Target, int]) -> None:
         state, candidates = self._state, self._candidates
-        missing = [t for t, count in steps.items() if t.name not in candidates or candidates[t.name]["count"] != count]
+        missing = [
+            target
+            for target, count in steps.items()
+            if target.name not in candidates or candidates[target.name]["count"] != count
+        ]
         if missing:
             state.factor_inputs(state.measure_inputs(cursor, missing), ALONE)
         for target in missing:
             weight, mask = state.propose(target, steps[target])
             count = mask.new_tensor(steps[target], dtype=torch.long)
             candidates[target.name] = {"weight": saturate(weight, target.dtype), "bits": pack(mask), "count": count}
-        state.stores["inputs"].clear()
+        state.stores.input_factors.clear()
 
     def _commit(self, target: Target, damage: float) -> None:
         state, calls = self._state, self._runner.calls
@@ -89,7 +97,7 @@ class ExactSearch(Allocation):
 
     def _measure(self, cursor: Cursor) -> float:
         state = self._state
-        criterion = state.config.criterion
+        criterion = state.settings.criterion
         if not callable(criterion):
             loss = state.objective.mean(cursor.hidden())
             value = torch.tensor(loss, dtype=torch.float64).exp().item() if criterion == "perplexity" else loss

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.allocation.base import Allocation
-from hf_ladder.pruning.allocation.sensitivity import factor_outputs, probe, sweep_order
+from hf_ladder.pruning.allocation.base import Allocation, priority
+from hf_ladder.pruning.allocation.sensitivity import estimate_damage, factor_outputs, sweep_order
 from hf_ladder.pruning.passes.runner import Cursor
-from hf_ladder.pruning.repair import repair
 from hf_ladder.pruning.state import SearchState, solve_cost
+from hf_ladder.pruning.stores import FastCandidate
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.bits import pack, unpack
-from hf_ladder.utils.tensor_store import Tensors
 
-#: A sweep commits about this share of the weights that its candidates would remove.
+#: A sweep commits about this share of the weights that its candidates would remove. With less, the search is choosier,
+#: and needs more sweeps.
 ACCEPTED_SHARE = 0.43
 #: The statistics are measured again once this share of the survivors is left. They change slowly, so the time is
 #: better spent on more rows than on more refreshes.
 REFRESH_AT_SHARE = 0.55
-#: A sweep sees this share of the rows, and at least this many tokens.
+#: A sweep sees this share of the rows, and at least this many tokens. More would rank the candidates with less noise.
 SLICE_SHARE = 1 / 10
 SLICE_TOKENS = 2048
 #: Older estimates of a candidate were made on a model that has changed too much since.
@@ -34,10 +34,10 @@ _MAX_PENDING_BLOCKS = 4
 class FastSearch(Allocation):
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
-        assert state.config.step_fraction is not None
-        self._sweep_fraction = ACCEPTED_SHARE * state.config.step_fraction
-        # A candidate is kept as a change, so it outlives small changes to the weights under it.
-        self._candidates = state.stores["candidates"]
+
+        self._sweep_fraction = ACCEPTED_SHARE * state.settings.step_fraction
+
+        self._candidates = state.stores.fast_candidates
 
     def advance(self, budget: int) -> Iterator[float | None]:
         state = self._state
@@ -45,10 +45,8 @@ class FastSearch(Allocation):
             if self._statistics_are_stale():
                 self._refresh()
             yield self._sweep(budget)
-        if budget == masked_count(state.config.sparsities[-1], state.total):
+        if budget == masked_count(state.settings.sparsities[-1], state.total):
             self._candidates.clear()  # no sweep follows, and the repair can use the room
-        if state.config.repair_passes:
-            repair(state)
 
     def _sweep(self, budget: int) -> float:
         state = self._state
@@ -58,20 +56,23 @@ class FastSearch(Allocation):
         for target, candidate in state.runner.ranks.compute(missing, self._candidate):
             self._candidates[target.name] = candidate
             state.meter.count("solve", missing[target])
-        criterion, damages = probe(state, self._slice(), lambda t: self._candidates.get(t.name, {}).get("change"))
+        criterion, damages = estimate_damage(state, self._slice(), self._change)
         damages = {target: self._averaged(target, damages.get(target, 0)) for target in steps}
 
         goal = self._goal(budget)
-        for target in sorted(steps, key=lambda t: (damages[t] / steps[t], damages[t], -steps[t])):
+        for target in sorted(steps, key=lambda target: priority(damages[target], steps[target])):
             self._commit(target, min(steps[target], budget - state.masked), damages[target])
             if state.masked >= goal:
                 break
-        state.ledger.round += 1
+        state.log.round += 1
         return criterion
+
+    def _change(self, target: Target) -> Tensor | None:
+        return self._candidates[target.name]["change"] if target.name in self._candidates else None
 
     def _averaged(self, target: Target, damage: float) -> float:
         """One slice's estimate is noisy, and a candidate that waits gets another with each sweep."""
-        estimates = self._state.ledger.estimates.setdefault(target.name, [])
+        estimates = self._state.log.estimates.setdefault(target.name, [])
         estimates.append(damage)
         return fmean(estimates[-_AVERAGED_SWEEPS:])
 
@@ -80,19 +81,21 @@ class FastSearch(Allocation):
         state = self._state
         now, then = state.total - state.masked, state.total - budget
         sweeps = round(math.log(then / now) / math.log1p(-self._sweep_fraction))
-        return budget if sweeps <= 1 else state.total - math.floor(now * (then / now) ** (1 / sweeps))
+        if sweeps <= 1:
+            return budget
+        return state.total - math.floor(now * (then / now) ** (1 / sweeps))
 
     def _step(self, target: Target) -> int:
         return self._state.step(target, self._state.survivors(target))
 
-    def _candidate(self, target: Target) -> Tensors:
+    def _candidate(self, target: Target) -> FastCandidate:
         weight, mask = self._state.propose(target, self._step(target))
         change = weight.sub_(target.read()).to(self._state.precision.backward or torch.float32)
         return {"change": change, "bits": pack(mask)}
 
     def _commit(self, target: Target, count: int, damage: float) -> None:
         candidate = self._candidates.pop(target.name)
-        del self._state.ledger.estimates[target.name]
+        del self._state.log.estimates[target.name]
         if count < self._step(target):  # the rung's boundary cuts the step short
             self._state.prune({target: count})
         else:
@@ -104,19 +107,19 @@ class FastSearch(Allocation):
         state = self._state
         count, length = state.runner.rows.shape
         size = min(count, math.ceil(max(SLICE_SHARE * count, SLICE_TOKENS / length)))
-        return sweep_order(state).roll(-size * state.ledger.round)[:size]
+        return sweep_order(state).roll(-size * state.log.round)[:size]
 
     def _statistics_are_stale(self) -> bool:
         state = self._state
-        if state.ledger.refreshed_at is None:
+        if state.log.refreshed_at is None:
             return True
-        share_left = (state.total - state.masked) / (state.total - state.ledger.refreshed_at)
+        share_left = (state.total - state.masked) / (state.total - state.log.refreshed_at)
         return share_left <= REFRESH_AT_SHARE
 
     def _refresh(self) -> None:
         state = self._state
         state.meter.count("inputs")
-        factor_outputs(state, measure=state.ledger.refreshed_at is None)
+        factor_outputs(state, measure=state.log.refreshed_at is None)
         if state.backend.input_statistic != "none":
             cursor = Cursor(state.runner, state.precision)
             ranks, last = state.runner.ranks, state.targets[-1].block
@@ -126,4 +129,4 @@ class FastSearch(Allocation):
                 state.meter.count("inputs", state.runner.rows.numel() / (last + 1))
                 if (block + 1) % min(ranks.count, _MAX_PENDING_BLOCKS) == 0 or block == last:
                     state.factor_inputs(moments, ranks)
-        state.ledger.refreshed_at = state.masked
+        state.log.refreshed_at = state.masked

@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from hf_ladder.models.targets import Part, Target
-from hf_ladder.pruning.passes.statistics import output_blocks, output_moments, require_finite
+from hf_ladder.pruning.passes.statistics import output_blocks, output_moments
 from hf_ladder.pruning.state import SearchState
-from hf_ladder.utils.linalg import matmul
+from hf_ladder.pruning.stores import FisherSums
+from hf_ladder.utils.linalg import matmul, require_finite
 from hf_ladder.utils.seeds import keyed_generator, keyed_uniforms
 from hf_ladder.utils.tensor_store import Tensors
 
-#: What is left of the earlier rows' weight in G each time a probe adds to it.
+#: What is left of the earlier rows' weight in G each time a sweep adds to it. With less, G follows the pruned model
+#: more closely, but is noisier.
 _FADE = 0.9
 #: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
 FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
 
 
-def probe(
+def estimate_damage(
     state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None
 ) -> tuple[float, dict[Target, float]]:
     """Return the criterion on the numbered rows, and the estimated damage of each target's `change`.
@@ -30,15 +32,15 @@ def probe(
     at the matrix's outputs, and f that of the log-loss of labels drawn from the model. If the backend
     wants G = Σ f·fᵀ, these rows are added to it.
     """
-    runner, seed = state.runner, state.config.seed
-    objective = state.sampler.sample("probe", state.ledger.round)
+    runner, seed = state.runner, state.settings.seed
+    objective = state.sampler.sample("probe", state.log.round)
     predicted_tokens = runner.rows.shape[1] - 1
     # A stack of experts asks for its change many times in a row.
     change_of = lru_cache(maxsize=4)(change or (lambda target: None))
     shifts: defaultdict[tuple[Target, Part], deque[Tensor]] = defaultdict(deque)
     sums = torch.zeros(1 + len(state.targets), dtype=torch.float64, device=runner.rows.device)
     damages = dict(zip(state.targets, sums[1:], strict=True))
-    fisher = _FisherSums(state, len(numbers) * runner.rows.shape[1]) if state.backend.needs_output_statistic else None
+    fisher = _FisherUpdate(state, len(numbers) * runner.rows.shape[1]) if state.backend.needs_output_statistic else None
 
     def first_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         if (delta := change_of(target)) is not None:
@@ -56,13 +58,13 @@ def probe(
     for batch in runner.batches(numbers):
         taps = runner.taps(state.precision)
         hidden = runner.recorded(batch, taps)
-        uniforms = keyed_uniforms(seed, "labels", state.ledger.round, rows=batch, length=predicted_tokens)
-        value, slope, score = objective.gradients(batch, hidden, uniforms)
-        sums[0] += value
+        uniforms = keyed_uniforms(seed, "labels", state.log.round, rows=batch, length=predicted_tokens)
+        gradients = objective.gradients(batch, hidden, uniforms)
+        sums[0] += gradients.value
         if change is not None:
-            taps.backward(hidden, slope, first_order, again=True)
-        taps.backward(hidden, score, second_order)
-        runner.count("outputs" if change is None else "probe", batch)
+            taps.backward(hidden, gradients.gradient, first_order, again=True)
+        taps.backward(hidden, gradients.sampled_gradient, second_order)
+        runner.count("outputs" if change is None else "sweep", batch)
     if fisher:
         fisher.finish()
     means = runner.ranks.sum(sums) / (len(numbers) * predicted_tokens)
@@ -71,12 +73,14 @@ def probe(
     return criterion, dict(zip(damages, estimates, strict=True))
 
 
-class _FisherSums:
-    """Adds a probe's rows to the stored G. The store may be on disk, so it is visited once for each block."""
+class _FisherUpdate:
+    """Adds a sweep's rows to the stored G. The store may be on disk, so it is visited once for each block."""
 
     def __init__(self, state: SearchState, tokens: int) -> None:
-        self._store, self._ranks, self._targets = state.stores["fisher"], state.runner.ranks, state.targets
-        self._open: dict[Target, Tensors] = {}
+        self._store = state.stores.fisher_sums
+        self._ranks = state.runner.ranks
+        self._targets = state.targets
+        self._open: dict[Target, FisherSums] = {}
         for target in self._targets:
             if target.name in self._store:
                 sums = self._store[target.name]
@@ -97,9 +101,11 @@ class _FisherSums:
 
     def finish(self) -> None:
         self._close()
-        for target in self._targets if self._ranks.count > 1 else ():
+        if self._ranks.count == 1:
+            return
+        for target in self._targets:
             sums = self._store[target.name]
-            self._store[target.name] = sums | {"blocks": self._ranks.sum(sums["blocks"])}
+            self._store[target.name] = {"blocks": self._ranks.sum(sums["blocks"]), "tokens": sums["tokens"]}
 
     def _close(self) -> None:
         self._store.update((target.name, sums) for target, sums in self._open.items())
@@ -111,30 +117,30 @@ def factor_outputs(state: SearchState, measure: bool) -> None:
     if not state.backend.needs_output_statistic:
         return
     if measure:
-        state.stores["fisher"].clear()
-        probe(state, _first_rows(state))
+        state.stores.fisher_sums.clear()
+        estimate_damage(state, _first_rows(state))
 
     def factor(target: Target) -> Tensors:
-        sums = state.stores["fisher"][target.name]
+        sums = state.stores.fisher_sums[target.name]
         blocks = sums["blocks"] / sums["tokens"]
         require_finite(blocks, f"The gradients at {target.name}")
         return state.backend_for(target).factor_outputs(blocks)
 
     costs = {target: target.size / target.matrix.shape[-1] for target in state.targets}
     for target, factors in state.runner.ranks.compute(costs, factor):
-        state.stores["outputs"][target.name] = factors
+        state.stores.output_factors[target.name] = factors
 
 
 def _first_rows(state: SearchState) -> Tensor:
     count, length = state.runner.rows.shape
-    if not state.config.uses_fast_search:
+    if not state.settings.uses_fast_search:
         return torch.arange(count)
     # The end of the order in which the sweeps take them.
     return sweep_order(state)[-math.ceil(max(FIRST_SHARE * count, FIRST_TOKENS / length)) :]
 
 
 def sweep_order(state: SearchState) -> Tensor:
-    return torch.randperm(len(state.runner.rows), generator=keyed_generator(state.config.seed, "slices"))
+    return torch.randperm(len(state.runner.rows), generator=keyed_generator(state.settings.seed, "slices"))
 
 
 def _row_dots(left: Tensor, right: Tensor) -> Tensor:

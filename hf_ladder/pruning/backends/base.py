@@ -1,34 +1,80 @@
-"""What every backend offers."""
+"""What a backend offers, and what it says of itself. The rest of the package goes by this, and never by its name."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, Self, TypedDict, TypeVar
 
+import torch
 from torch import Tensor
 
-Factors = dict[str, Tensor]
+from hf_ladder.pruning.backends.selection import Selection
+
+#: What a backend makes of H, and of G: TypedDicts of tensors.
+Inputs = TypeVar("Inputs", bound=Mapping[str, object])
+Outputs = TypeVar("Outputs", bound=Mapping[str, object])
 
 
-class Backend(ABC):
+class NoFactors(TypedDict):
+    """For a statistic that a backend does not use."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For the estimates of time and memory, and the progress bar. Rough figures will do."""
+
+    #: In one call of `prune`: passes over the weights, and products with H's factors.
+    passes: float = 60
+    matmuls: float = 0
+    #: What `factor_inputs` takes, in products of two matrices of H's size.
+    factorising: float = 0
+    #: Whether the factors are held, and multiplied, in the dtype that `for_dtype` is given.
+    follows_dtype: bool = False
+
+
+class Backend(ABC, Generic[Inputs, Outputs]):
     """Removes weights from one matrix of shape (outputs, inputs).
 
     Statistics are factored apart from pruning because one factorisation serves many candidates, and all
     the matrices that read the same input.
     """
 
-    #: How much of H = (2 / sequences)·XᵀX `factor_inputs` is given.
-    input_statistic: ClassVar[Literal["none", "diagonal", "full"]] = "full"
+    #: How much of H = (2 / sequences)·XᵀX `factor_inputs` is given. With "none", it is not called.
+    input_statistic: ClassVar[Literal["none", "diagonal", "full"]] = "none"
+    #: Whether `factor_outputs` is called.
     needs_output_statistic: ClassVar[bool] = False
+    costs: ClassVar[Costs] = Costs()
 
-    def factor_inputs(self, hessian: Tensor) -> Factors:
-        return {}
+    @classmethod
+    def for_dtype(cls, dtype: torch.dtype) -> Self:
+        """The backend for a run that allows products in `dtype`."""
+        return cls()
 
-    def factor_outputs(self, fisher_blocks: Tensor) -> Factors:
+    def factor_inputs(self, hessian: Tensor) -> Inputs:
+        """If the result has the key "extra_damping", the run takes that out and reports it."""
+        raise NotImplementedError
+
+    def factor_outputs(self, fisher_blocks: Tensor) -> Outputs:
         """`fisher_blocks` is (blocks, width, width): the diagonal blocks of G, padded with zeros."""
-        return {}
+        raise NotImplementedError
 
     @abstractmethod
-    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
-        """Mask exactly `count` more weights, and return new float32 weights and the new mask.
+    def prune(
+        self, weight: Tensor, mask: Tensor, select: Selection, inputs: Inputs, outputs: Outputs
+    ) -> tuple[Tensor, Tensor]:
+        """Score the weights, let `select` choose by the scores, and return new float32 weights and the new mask.
 
-        `weight` is float32 and zero wherever `mask` is False. Neither is changed.
+        `weight` is float32 and zero wherever `mask` is False. Neither may be changed.
         """
+
+
+class RepairingBackend(Backend[Inputs, Outputs]):
+    """A backend that knows enough of the curvature for a repair to take steps by."""
+
+    @abstractmethod
+    def inverse_curvatures(self, inputs: Inputs, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """1 / G_ii and 1 / H_jj. The factors may be stacked, with one set for each expert."""
+
+
+#: For code that only passes a backend's factors on.
+AnyBackend = Backend[Any, Any]

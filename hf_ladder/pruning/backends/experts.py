@@ -3,21 +3,22 @@
 import torch
 from torch import Tensor
 
-from hf_ladder.pruning.backends.base import Backend, Factors
-from hf_ladder.pruning.backends.selection import apportion
+from hf_ladder.pruning.backends.base import AnyBackend, Backend
+from hf_ladder.pruning.backends.selection import Selection
+from hf_ladder.utils.tensor_store import Tensors
 
 #: Each expert's statistics get this share of the mean expert's diagonal. One that calibration hardly reached is
 #: then pruned by the size of its weights, and not fitted to a handful of tokens.
 _PRIOR_SHARE = 0.02
 
 
-class PerExpert(Backend):
+class PerExpert(Backend[Tensors, Tensors]):
     """Each expert has its own statistics and mask, but loses the same share: a rarely chosen one is not emptied."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: AnyBackend) -> None:
         self._backend = backend
 
-    def factor_inputs(self, hessian: Tensor) -> Factors:
+    def factor_inputs(self, hessian: Tensor) -> Tensors:
         if self._backend.input_statistic == "diagonal":
             hessian = hessian + _PRIOR_SHARE * hessian.mean(0)
             return _stack([self._backend.factor_inputs(own) for own in hessian])
@@ -25,16 +26,18 @@ class PerExpert(Backend):
         factors = _stack([self._backend.factor_inputs(own + prior) for own in hessian])
         return {key: value.max() if key == "extra_damping" else value for key, value in factors.items()}
 
-    def factor_outputs(self, fisher_blocks: Tensor) -> Factors:
+    def factor_outputs(self, fisher_blocks: Tensor) -> Tensors:
         prior = _prior(fisher_blocks)
         return _stack([self._backend.factor_outputs(own + prior) for own in fisher_blocks])
 
-    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
+    def prune(
+        self, weight: Tensor, mask: Tensor, select: Selection, inputs: Tensors, outputs: Tensors
+    ) -> tuple[Tensor, Tensor]:
         weight, mask = weight.clone(), mask.clone()
-        for expert, share in enumerate(apportion(count, mask.sum((1, 2))).tolist()):
-            if share:
-                own = {key: value[expert] for key, value in factors.items()}
-                weight[expert], mask[expert] = self._backend.prune(weight[expert], mask[expert], share, own)
+        for expert, select_here in enumerate(select.split(mask.unbind())):
+            if not select_here.is_empty:
+                factors = _of_expert(inputs, expert), _of_expert(outputs, expert)
+                weight[expert], mask[expert] = self._backend.prune(weight[expert], mask[expert], select_here, *factors)
         return weight, mask
 
 
@@ -42,5 +45,9 @@ def _prior(moments: Tensor) -> Tensor:
     return torch.diag_embed(_PRIOR_SHARE * moments.diagonal(0, -2, -1).mean(0))
 
 
-def _stack(factors: list[Factors]) -> Factors:
+def _stack(factors: list[Tensors]) -> Tensors:
     return {key: torch.stack([own[key] for own in factors]) for key in factors[0]}
+
+
+def _of_expert(factors: Tensors, expert: int) -> Tensors:
+    return {key: stack[expert] for key, stack in factors.items()}

@@ -6,61 +6,79 @@ which outputs the loss depends on, and lets rows make up for each other.
 """
 
 from dataclasses import dataclass
+from typing import Self, TypedDict
 
 import torch
 from torch import Tensor
 
 from hf_ladder.pruning.backends.admm import Schedule, solve
-from hf_ladder.pruning.backends.base import Backend, Factors
+from hf_ladder.pruning.backends.base import Costs, RepairingBackend
+from hf_ladder.pruning.backends.selection import Selection
 from hf_ladder.utils.linalg import matmul
+
+#: A share of the usual variance. It keeps a channel that calibration barely reached from being given a huge weight.
+_VARIANCE_FLOOR = 0.01
+
+
+class Eigenbasis(TypedDict):
+    """H or G, as the scales of its channels and the eigendecomposition of their correlations."""
+
+    scale: Tensor
+    spectrum: Tensor
+    basis: Tensor
 
 
 @dataclass(frozen=True)
-class Fisher(Backend):
+class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
+    input_statistic = "full"
     needs_output_statistic = True
+    costs = Costs(passes=220, matmuls=20, factorising=8, follows_dtype=True)
 
+    #: More of either trusts the measured correlations less. G needs more, since its sampled labels make it noisy.
     input_damping: float = 0.05
     output_shrinkage: float = 0.3
     schedule: Schedule = Schedule(iterations=10, mask_iterations=7)
-    product_dtype: torch.dtype = torch.float32
-    #: ADMM's ρ.
+    matmul_dtype: torch.dtype = torch.float32
+    #: ADMM's ρ. A larger one meets the mask in fewer iterations, but leaves a worse fit.
     penalty: float = 0.7
 
-    def factor_inputs(self, hessian: Tensor) -> Factors:
-        # The floor keeps an input that calibration barely reached from being given a huge weight.
+    @classmethod
+    def for_dtype(cls, dtype: torch.dtype) -> Self:
+        return cls(matmul_dtype=dtype)
+
+    def factor_inputs(self, hessian: Tensor) -> Eigenbasis:
         variances = hessian.diagonal()
-        scale, spectrum, basis = _decompose(
-            hessian, 0.01 * variances.masked_fill(variances == 0, torch.nan).nanmedian()
-        )
-        return {
-            "input_scale": scale,
-            "input_spectrum": spectrum + self.input_damping,
-            "input_basis": basis.to(self.product_dtype),
-        }
+        usual = variances.masked_fill(variances == 0, torch.nan).nanmedian()
+        scale, spectrum, basis = _decompose(hessian, _VARIANCE_FLOOR * usual)
+        return {"scale": scale, "spectrum": spectrum + self.input_damping, "basis": basis.to(self.matmul_dtype)}
 
-    def factor_outputs(self, fisher_blocks: Tensor) -> Factors:
-        scale, spectrum, basis = _decompose(fisher_blocks, 0.01 * fisher_blocks.diagonal(0, 1, 2).mean())
-        return {
-            "output_scale": scale.flatten(),
-            "output_spectrum": (1 - self.output_shrinkage) * spectrum.flatten() + self.output_shrinkage,
-            "output_basis": basis.to(self.product_dtype),
-        }
+    def factor_outputs(self, fisher_blocks: Tensor) -> Eigenbasis:
+        usual = fisher_blocks.diagonal(0, 1, 2).mean()
+        scale, spectrum, basis = _decompose(fisher_blocks, _VARIANCE_FLOOR * usual)
+        spectrum = (1 - self.output_shrinkage) * spectrum.flatten() + self.output_shrinkage
+        return {"scale": scale.flatten(), "spectrum": spectrum, "basis": basis.to(self.matmul_dtype)}
 
-    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
-        inputs, outputs = factors["input_basis"], factors["output_basis"]
+    def prune(
+        self, weight: Tensor, mask: Tensor, select: Selection, inputs: Eigenbasis, outputs: Eigenbasis
+    ) -> tuple[Tensor, Tensor]:
+        right, left = inputs["basis"], outputs["basis"]
         rows, columns = weight.shape
-        padding = (0, 0, 0, len(factors["output_scale"]) - rows)
-        scale = torch.outer(factors["output_scale"][:rows], factors["input_scale"])
-        gain = torch.outer(factors["output_spectrum"] / self.penalty, factors["input_spectrum"]).add_(1).reciprocal_()
-        gain = gain.to(inputs.dtype).view(len(outputs), -1, columns)
+        padding = (0, 0, 0, len(outputs["scale"]) - rows)
+        scale = torch.outer(outputs["scale"][:rows], inputs["scale"])
+        # In the two eigenbases, (G ⊗ H / ρ + I)⁻¹ is one number for each weight.
+        gain = torch.outer(outputs["spectrum"] / self.penalty, inputs["spectrum"]).add_(1).reciprocal_()
+        gain = gain.to(right.dtype).view(len(left), -1, columns)
 
         def respond(pull: Tensor) -> Tensor:
-            rotated = torch.nn.functional.pad(matmul(pull.to(inputs.dtype), inputs), padding)
-            rotated = outputs @ (outputs.mT @ rotated.view_as(gain)).mul_(gain)
-            return matmul(rotated.view(-1, columns)[:rows], inputs.T)
+            rotated = torch.nn.functional.pad(matmul(pull.to(right.dtype), right), padding)
+            rotated = left @ (left.mT @ rotated.view_as(gain)).mul_(gain)
+            return matmul(rotated.view(-1, columns)[:rows], right.T)
 
-        scaled, mask = solve(weight * scale, mask, count, respond, self.schedule)
+        scaled, mask = solve(weight * scale, mask, select, respond, self.schedule)
         return scaled.div_(scale), mask
+
+    def inverse_curvatures(self, inputs: Eigenbasis, outputs: Eigenbasis) -> tuple[Tensor, Tensor]:
+        return outputs["scale"] ** -2, inputs["scale"] ** -2
 
 
 def _decompose(moments: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

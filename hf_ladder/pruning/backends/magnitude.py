@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from hf_ladder.pruning.backends.base import Backend, Factors
-from hf_ladder.pruning.backends.selection import drop_lowest
+from hf_ladder.pruning.backends.base import Backend, NoFactors
+from hf_ladder.pruning.backends.selection import Selection
 
 
-class Magnitude(Backend):
-    input_statistic = "none"
-
-    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
-        mask = drop_lowest(weight.abs(), mask, count)
+class Magnitude(Backend[NoFactors, NoFactors]):
+    def prune(
+        self, weight: Tensor, mask: Tensor, select: Selection, inputs: NoFactors, outputs: NoFactors
+    ) -> tuple[Tensor, Tensor]:
+        mask = select(weight.abs(), mask)
         return weight * mask, mask

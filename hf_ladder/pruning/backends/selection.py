@@ -1,11 +1,79 @@
-"""Choosing an exact number of weights, with ties settled the same way on every device."""
+"""Selections: which weights go, given a backend's scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hf_ladder.utils.linalg import apportion
+
+#: How many survivors a rough selection takes its threshold from. More are slower, and hardly more exact.
+_THRESHOLD_SAMPLE = 1 << 14
+
+#: Takes scores, which it may overwrite, and the share of the removal to make. Gives a mask of 1.0 and 0.0.
+RoughSelection = Callable[[Tensor, float], Tensor]
+
+
+class Selection(ABC):
+    """A rule such as "the 1,000 lowest". One that holds for every part of a matrix alike needs only `__call__`."""
+
+    @abstractmethod
+    def __call__(self, scores: Tensor, mask: Tensor) -> Tensor:
+        """The new mask. It is False wherever `mask` is."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is known to remove nothing."""
+        return False
+
+    def within_rows(self, scores: Tensor, mask: Tensor) -> Tensor:
+        """The same, for scores that can be compared only within a row."""
+        return self(scores, mask)
+
+    def split(self, masks: Sequence[Tensor]) -> list["Selection"]:
+        """A selection for each of some parts of the matrix, such as groups of columns, that together do this one."""
+        return [self for _ in masks]
+
+    def rough(self, mask: Tensor) -> RoughSelection:
+        """For a solver's provisional masks, which may be quick rather than exact."""
+        return lambda scores, share: self(scores, mask).float()
+
+
+@dataclass(frozen=True)
+class Lowest(Selection):
+    """Exactly `count` more weights. Rows and other parts share them in proportion to their survivors."""
+
+    count: int
+
+    def __call__(self, scores: Tensor, mask: Tensor) -> Tensor:
+        return drop_lowest(scores, mask, self.count)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.count == 0
+
+    def within_rows(self, scores: Tensor, mask: Tensor) -> Tensor:
+        return drop_lowest(scores, mask, apportion(self.count, mask.sum(1)))
+
+    def split(self, masks: Sequence[Tensor]) -> list[Selection]:
+        survivors = torch.stack([mask.sum() for mask in masks])
+        return [Lowest(share) for share in apportion(self.count, survivors).tolist()]
+
+    def rough(self, mask: Tensor) -> RoughSelection:
+        alive, survivors, sample = mask.float(), mask.sum(), _sample_survivors(mask)
+
+        def select(scores: Tensor, share: float) -> Tensor:
+            rank = int(self.count * share) * len(sample) // survivors
+            threshold = scores.take(sample).sort().values.take(rank.clamp(max=len(sample) - 1))
+            return scores.ge_(threshold).mul_(alive)
+
+        return select
+
 
 def drop_lowest(scores: Tensor, mask: Tensor, count: int | Tensor) -> Tensor:
-    """Return `mask` less its `count` lowest-scoring survivors. Ties go to the lower index.
+    """Return `mask` less its `count` lowest-scoring survivors. Ties go to the lower index, on every device.
 
     A tensor `count` gives one count for each row; an integer is a count for the whole matrix.
     """
@@ -24,7 +92,11 @@ def drop_lowest(scores: Tensor, mask: Tensor, count: int | Tensor) -> Tensor:
     return mask & ~(below | tied).view(mask.shape)
 
 
-def apportion(count: int, survivors: Tensor) -> Tensor:
-    """Split `count` among groups in proportion to their survivors. The shares add up exactly."""
-    reached = survivors.cumsum(0) * count // survivors.sum().clamp(min=1)
-    return reached.diff(prepend=reached.new_zeros(1))
+def _sample_survivors(mask: Tensor) -> Tensor:
+    """Flat positions of some survivors, or of all of them if they are few."""
+    positions = mask.flatten().nonzero()[:, 0]
+    if len(positions) <= _THRESHOLD_SAMPLE:
+        return positions
+    # Steps of the golden ratio cannot fall into step with the row length, as a fixed stride could.
+    picks = torch.arange(_THRESHOLD_SAMPLE, dtype=torch.float64, device=mask.device) * 0.6180339887498949 % 1
+    return positions[(picks * len(positions)).long()]

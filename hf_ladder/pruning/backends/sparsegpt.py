@@ -1,24 +1,39 @@
 """SparseGPT (Frantar and Alistarh, 2023), with exact counts and a mask that only shrinks."""
 
 from dataclasses import dataclass
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor
 
-from hf_ladder.pruning.backends.base import Backend, Factors
+from hf_ladder.pruning.backends.base import Backend, Costs, NoFactors
 from hf_ladder.pruning.backends.cholesky import cholesky, damped, invert_upper
-from hf_ladder.pruning.backends.selection import apportion, drop_lowest
+from hf_ladder.pruning.backends.selection import Selection
 from hf_ladder.utils.linalg import matmul
 
+#: Columns that are solved together. More need fewer calls, but each row's system grows with the square.
 _SOLVE_WIDTH = 16
 
 
+class SparseGptFactors(TypedDict):
+    #: U, with H⁻¹ = UᵀU, as its diagonal and its rows divided by that.
+    pivots: Tensor
+    spread: Tensor
+    #: True for an input that is never active.
+    dead: Tensor
+    extra_damping: NotRequired[Tensor]
+
+
 @dataclass(frozen=True)
-class SparseGpt(Backend):
+class SparseGpt(Backend[SparseGptFactors, NoFactors]):
+    input_statistic = "full"
+    costs = Costs(passes=300, matmuls=1, factorising=1)
+
+    #: Both as published.
     damping: float = 0.01
     group_width: int = 128
 
-    def factor_inputs(self, hessian: Tensor) -> Factors:
+    def factor_inputs(self, hessian: Tensor) -> SparseGptFactors:
         dead = hessian.diagonal() == 0
         hessian = damped(hessian + torch.diag(dead.float()), self.damping)
         # Factoring H with both axes reversed gives U with H⁻¹ = UᵀU after one triangular inverse. Inverting
@@ -28,17 +43,19 @@ class SparseGpt(Backend):
         pivots = upper.diagonal().clone()
         return {"spread": upper / pivots[:, None], "pivots": pivots, "dead": dead, "extra_damping": extra}
 
-    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
-        spread, pivots = factors["spread"], factors["pivots"]
-        # A weight whose input is dead goes first. One that survives keeps its value, or there would be extra zeros.
-        given, weight, mask = weight, weight * ~factors["dead"], mask.clone()
-        survivors = torch.stack([group.sum() for group in mask.split(self.group_width, dim=1)])
-        for index, share in enumerate(apportion(count, survivors).tolist()):
+    def prune(
+        self, weight: Tensor, mask: Tensor, select: Selection, inputs: SparseGptFactors, outputs: NoFactors
+    ) -> tuple[Tensor, Tensor]:
+        spread, pivots, dead = inputs["spread"], inputs["pivots"], inputs["dead"]
+        updated = weight * ~dead  # so that a weight whose input is dead goes first
+        mask = mask.clone()
+        for index, select_here in enumerate(select.split(mask.split(self.group_width, dim=1))):
             group = slice(index * self.group_width, (index + 1) * self.group_width)
-            mask[:, group] = drop_lowest((weight[:, group] / pivots[group]).square(), mask[:, group], share)
-            errors = _removal_errors(weight[:, group], ~mask[:, group], spread[group, group])
-            weight[:, group.start :] -= matmul(errors, spread[group, group.start :].contiguous())
-        return torch.where(factors["dead"], given, weight) * mask, mask
+            mask[:, group] = select_here((updated[:, group] / pivots[group]).square(), mask[:, group])
+            errors = _removal_errors(updated[:, group], ~mask[:, group], spread[group, group])
+            updated[:, group.start :] -= matmul(errors, spread[group, group.start :].contiguous())
+        # One that survives keeps its value, or there would be extra zeros.
+        return torch.where(dead, weight, updated) * mask, mask
 
 
 def _removal_errors(weight: Tensor, removed: Tensor, spread: Tensor) -> Tensor:

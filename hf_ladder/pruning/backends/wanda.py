@@ -1,17 +1,26 @@
 """Wanda (Sun et al., 2023): magnitude times input norm, compared within each output row."""
 
+from typing import TypedDict
+
 from torch import Tensor
 
-from hf_ladder.pruning.backends.base import Backend, Factors
-from hf_ladder.pruning.backends.selection import apportion, drop_lowest
+from hf_ladder.pruning.backends.base import Backend, Costs, NoFactors
+from hf_ladder.pruning.backends.selection import Selection
 
 
-class Wanda(Backend):
+class InputNorms(TypedDict):
+    norms: Tensor
+
+
+class Wanda(Backend[InputNorms, NoFactors]):
     input_statistic = "diagonal"
+    costs = Costs(passes=150)
 
-    def factor_inputs(self, hessian: Tensor) -> Factors:
-        return {"input_norms": (hessian / 2).sqrt()}
+    def factor_inputs(self, hessian: Tensor) -> InputNorms:
+        return {"norms": (hessian / 2).sqrt()}
 
-    def prune(self, weight: Tensor, mask: Tensor, count: int, factors: Factors) -> tuple[Tensor, Tensor]:
-        mask = drop_lowest(weight.abs() * factors["input_norms"], mask, apportion(count, mask.sum(1)))
+    def prune(
+        self, weight: Tensor, mask: Tensor, select: Selection, inputs: InputNorms, outputs: NoFactors
+    ) -> tuple[Tensor, Tensor]:
+        mask = select.within_rows(weight.abs() * inputs["norms"], mask)
         return weight * mask, mask

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -14,106 +15,127 @@ from hf_ladder.data.generated.mixture import SCAN_SHARE
 from hf_ladder.data.generated.writer import ROWS_AT_ONCE
 from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, REFRESH_AT_SHARE, SLICE_SHARE, SLICE_TOKENS
 from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS
-from hf_ladder.pruning.cost.memory import Job
+from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.prepare import SCORED_TOKENS
 from hf_ladder.pruning.state import solve_cost
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.progress import Meter
 
-#: Seconds for one operation of a float32 product and of a narrow one, and for one element of a pass.
-Speeds = tuple[float, float, float]
+
+class Speeds(NamedTuple):
+    """In seconds."""
+
+    #: For one operation of a product in float32, and of one that may be in bfloat16.
+    exact: float
+    approximate: float
+    #: For one element of a pass over a tensor.
+    element: float
+
+
 #: Units of each kind of work, as a `Meter` counts them.
 Work = Counter[str]
 
-#: For each backend: the products with H's factors in one solve, and the passes over the weights.
-_SOLVES = {"fisher": (20, 220), "admm": (12, 220), "sparsegpt": (1, 300), "wanda": (0, 150), "magnitude": (0, 60)}
-#: What factorising costs, in products of two such matrices.
-_FACTORISING = {"fisher": 8.0, "admm": 1.5, "sparsegpt": 1.0}
 #: A progress bar needs only the ratios, so it goes by these and times nothing.
-_TYPICAL_SPEEDS = {"cpu": (7e-12, 3.5e-12, 2e-10), "cuda": (3e-14, 3e-15, 6e-12)}
+_TYPICAL_SPEEDS = {"cpu": Speeds(7e-12, 3.5e-12, 2e-10), "cuda": Speeds(3e-14, 3e-15, 6e-12)}
 
 
-def expected_seconds(job: Job) -> float:
+def expected_seconds(run: Workload) -> float:
     """A rough figure, for one process."""
-    device = job.targets[0].device
-    costs = _unit_costs(job, _speeds(device, torch.bfloat16 if job.product_bytes(device) == 2 else torch.float32))
-    return sum(_cost(work, costs) for work in _stages(job, 0.0, job.config.sparsities))
+    device = run.targets[0].device
+    costs = _unit_costs(run, _speeds(device, run.matmul_dtype(device)))
+    return sum(_cost(work, costs) for work in _stages(run, 0.0, run.settings.sparsities))
 
 
-def planned_meter(job: Job, start: float, rungs: Sequence[float]) -> Meter:
+def planned_meter(run: Workload, start: float, rungs: Sequence[float]) -> Meter:
     """With a stage for all that comes before the search, and one for each rung from the sparsity `start` on."""
-    device = job.targets[0].device
-    wide, short, touch = _TYPICAL_SPEEDS[device.type]
-    costs = _unit_costs(job, (wide, short if job.product_bytes(device) == 2 else wide, touch))
-    return Meter([_cost(work, costs) for work in _stages(job, start, rungs)], costs)
+    device = run.targets[0].device
+    speeds = _TYPICAL_SPEEDS[device.type]
+    if run.matmul_dtype(device) == torch.float32:
+        speeds = speeds._replace(approximate=speeds.exact)
+    costs = _unit_costs(run, speeds)
+    return Meter([_cost(work, costs) for work in _stages(run, start, rungs)], costs)
 
 
 def _cost(work: Work, costs: dict[str, float]) -> float:
     return sum(units * costs[kind] for kind, units in work.items())
 
 
-def _unit_costs(job: Job, speeds: Speeds) -> dict[str, float]:
+def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
     """Seconds for one token, but for a solve's unit of `solve_cost`, a factorisation's n³, and a removed weight."""
-    config, (wide, short, touch) = job.config, speeds
-    assert config.step_fraction and config.seq_len
-    weights = sum(target.size for target in job.targets)
-    active = sum(target.size // len(target.parts) for target in job.targets)
-    head = job.model.get_output_embeddings().weight.numel()
-    forward = active * (short + wide)
-    products, passes = _SOLVES[config.backend]
-    is_fisher = config.backend == "fisher"
-    reach = sum(t.size * (t.matrix.shape[-1] + is_fisher * output_blocks(t.matrix.shape[-2])[1]) for t in job.targets)
-    solves = 2 * products * reach * (short if is_fisher else wide) + passes * weights * touch
-    grams = (
-        sum(target.matrix.shape[-1] ** 2 for target in job.distinct_inputs()) if config.backend in _FACTORISING else 0
-    )
+    settings = run.settings
+    weights = sum(target.size for target in run.targets)
+    active = sum(target.size // len(target.parts) for target in run.targets)
+    head = run.model.get_output_embeddings().weight.numel()
+    # A weight takes two operations in a pass, of which about half may be approximate.
+    per_weight = speeds.exact + speeds.approximate
+    forward = active * per_weight
+    grams = sum(target.matrix.shape[-1] ** 2 for target in run.distinct_inputs())
+    solves = _solve_seconds(run, speeds)
     costs = {
-        "write": (active + head) * (2 * wide + touch / ROWS_AT_ONCE),
-        "scan": 2 * active * wide,
-        "predict": 2 * active * wide,
-        "inputs": forward + grams * wide,
+        "write": (active + head) * (2 * speeds.exact + speeds.element / ROWS_AT_ONCE),
+        "scan": 2 * active * speeds.exact,
+        "predict": 2 * active * speeds.exact,
+        "inputs": forward + grams * speeds.exact,
         "outputs": 3 * forward,
-        "factor": 2 * _FACTORISING.get(config.backend, 0) * wide,
-        "solve": solves / sum(map(solve_cost, job.targets)),
-        "probe": 4 * forward,
-        "repair": 2.5 * forward + 8 * weights * touch / max(256, config.seq_len),
-        "score": forward + head * (short + wide),
+        "factor": 2 * run.backend.costs.factorising * speeds.exact,
+        "solve": solves / sum(map(solve_cost, run.targets)),
+        "sweep": 4 * forward,
+        "repair": 2.5 * forward + 8 * weights * speeds.element / max(256, settings.seq_len),
+        "score": forward + head * per_weight,
     }
-    refresh = job.tokens * costs["inputs"] + _factor_units(job) * costs["factor"]
-    if job.is_exact:
-        a_round = (refresh + solves + len(job.targets) * job.tokens * costs["score"]) / 2
-        return costs | {"remove": a_round * len(job.targets) / config.step_fraction / weights}
+    refresh = run.tokens * costs["inputs"] + _factor_units(run) * costs["factor"]
+    if settings.uses_exact_search:  # on average, a round's passes start half-way up the model
+        a_round = (refresh + solves + len(run.targets) * run.tokens * costs["score"]) / 2
+        return costs | {"remove": a_round * len(run.targets) / settings.step_fraction / weights}
     a_rung = refresh + solves
-    return costs | {"remove": a_rung * len(config.sparsities) / max(1.0, config.sparsities[-1] * weights)}
+    return costs | {"remove": a_rung * len(settings.sparsities) / max(1.0, settings.sparsities[-1] * weights)}
 
 
-def _stages(job: Job, start: float, rungs: Sequence[float]) -> list[Work]:
-    config = job.config
-    assert config.num_samples and config.seq_len
-    given = config.num_samples * config.seq_len
-    vocabulary = job.model.get_input_embeddings().weight.shape[0]
+def _solve_seconds(run: Workload, speeds: Speeds) -> float:
+    """For solving every matrix once."""
+    costs, seconds = run.backend.costs, 0.0
+    operation = speeds.approximate if costs.follows_dtype else speeds.exact
+    for target in run.targets:
+        outputs, width = target.matrix.shape[-2:]
+        if run.backend.needs_output_statistic:
+            width += output_blocks(outputs)[1]
+        seconds += target.size * (2 * costs.matmuls * width * operation + costs.passes * speeds.element)
+    return seconds
+
+
+def _stages(run: Workload, start: float, rungs: Sequence[float]) -> list[Work]:
+    settings = run.settings
+    given = settings.num_samples * settings.seq_len
+    vocabulary = run.model.get_input_embeddings().weight.shape[0]
     before = Counter(
-        write=job.tokens - (0 if job.is_self_calibrated else given) + HELD_OUT_TOKENS,
-        scan=min(vocabulary, round(SCAN_SHARE * job.tokens)) if config.seeded_rows else 0,
-        predict=job.tokens * (1 if job.dense_model is None else 2) + HELD_OUT_TOKENS,
+        write=run.tokens - (0 if run.is_self_calibrated else given) + HELD_OUT_TOKENS,
+        scan=min(vocabulary, round(SCAN_SHARE * run.tokens)) if settings.seeded_rows else 0,
+        predict=run.tokens + HELD_OUT_TOKENS,
     )
-    scoring = Counter(score=(min(given, SCORED_TOKENS) if config.uses_fast_search else given) + 2 * HELD_OUT_TOKENS)
-    plan = _fast_search(job, start, rungs) if config.uses_fast_search else _other_search(job, start, rungs)
-    return [before, *(work + scoring for work in plan)]
+    if run.dense_model is not None:
+        before["predict"] += run.tokens
+    scoring = Counter(score=(min(given, SCORED_TOKENS) if settings.uses_fast_search else given) + 2 * HELD_OUT_TOKENS)
+    plan = _fast_search(run, start, rungs) if settings.uses_fast_search else _other_search(run, start, rungs)
+    repairs = [Counter(repair=round(_repair_passes(run, rung) * run.tokens)) for rung in rungs]
+    return [before, *(search + repair + scoring for search, repair in zip(plan, repairs, strict=True))]
 
 
-def _other_search(job: Job, start: float, rungs: Sequence[float]) -> list[Work]:
-    weights = sum(target.size for target in job.targets)
-    outputs = job.tokens if job.config.backend == "fisher" and not job.is_exact else 0
+def _repair_passes(run: Workload, sparsity: float) -> float:
+    """A repair's length follows the KL, which is not known yet. This curve is fitted to runs on small models."""
+    return min(run.settings.repair_passes, 1.8 * sparsity / (1.5 - sparsity)) if sparsity >= 0.35 else 0
+
+
+def _other_search(run: Workload, start: float, rungs: Sequence[float]) -> list[Work]:
+    weights = sum(target.size for target in run.targets)
+    outputs = run.tokens if run.backend.needs_output_statistic and not run.settings.uses_exact_search else 0
     return [Counter(remove=round((then - now) * weights), outputs=outputs) for now, then in pairwise([start, *rungs])]
 
 
-def _fast_search(job: Job, start: float, rungs: Sequence[float]) -> list[Work]:
-    config, plan = job.config, []
-    assert config.step_fraction is not None
-    shrink = 1 - min(ACCEPTED_SHARE * config.step_fraction, 0.99)
-    solves = sum(map(solve_cost, job.targets))
+def _fast_search(run: Workload, start: float, rungs: Sequence[float]) -> list[Work]:
+    settings, plan = run.settings, []
+    shrink = 1 - min(ACCEPTED_SHARE * settings.step_fraction, 0.99)
+    solves = sum(map(solve_cost, run.targets))
     refreshed_at = math.inf
     for now, then in pairwise([start, *rungs]):
         work: Work = Counter()
@@ -122,33 +144,31 @@ def _fast_search(job: Job, start: float, rungs: Sequence[float]) -> list[Work]:
         for sweep in range(sweeps):
             if refreshed_at == math.inf:
                 work["solve"] += round((1 - ACCEPTED_SHARE) * solves)
-                if config.backend == "fisher":
-                    work["outputs"] += round(min(job.tokens, max(FIRST_SHARE * job.tokens, FIRST_TOKENS)))
+                if run.backend.needs_output_statistic:
+                    work["outputs"] += round(min(run.tokens, max(FIRST_SHARE * run.tokens, FIRST_TOKENS)))
             if (density := (1 - now) * left ** (sweep / sweeps)) <= REFRESH_AT_SHARE * refreshed_at:
                 refreshed_at = density
-                work.update(inputs=job.tokens, factor=_factor_units(job))
+                work.update(inputs=run.tokens, factor=_factor_units(run))
             work["solve"] += round(ACCEPTED_SHARE * solves)
-            work["probe"] += round(min(job.tokens, max(SLICE_SHARE * job.tokens, SLICE_TOKENS)))
-        # A repair's length follows the KL, which is not known yet. This is how it grows on small models.
-        passes = min(config.repair_passes, 1.8 * then / (1.5 - then)) if then >= 0.35 else 0
-        work["repair"] += round(passes * job.tokens)
+            work["sweep"] += round(min(run.tokens, max(SLICE_SHARE * run.tokens, SLICE_TOKENS)))
+
         plan.append(work)
     return plan
 
 
-def _factor_units(job: Job) -> int:
-    return sum(len(target.parts) * target.matrix.shape[-1] ** 3 for target in job.distinct_inputs())
+def _factor_units(run: Workload) -> int:
+    return sum(len(target.parts) * target.matrix.shape[-1] ** 3 for target in run.distinct_inputs())
 
 
 @cache
-def _speeds(device: torch.device, narrow: torch.dtype) -> Speeds:
+def _speeds(device: torch.device, matmul_dtype: torch.dtype) -> Speeds:
     side = 4096 if device.type == "cuda" else 1024
-    wide, large = torch.ones(side, side, device=device), torch.ones(16, side, side, device=device)
-    short = wide.to(narrow)
-    return (
-        _best_time(lambda: matmul(wide, wide)) / (2 * side**3),
-        _best_time(lambda: matmul(short, short)) / (2 * side**3),
-        _best_time(lambda: large.add_(large)) / large.numel(),
+    exact, large = torch.ones(side, side, device=device), torch.ones(16, side, side, device=device)
+    approximate = exact.to(matmul_dtype)
+    return Speeds(
+        exact=_best_time(lambda: matmul(exact, exact)) / (2 * side**3),
+        approximate=_best_time(lambda: matmul(approximate, approximate)) / (2 * side**3),
+        element=_best_time(lambda: large.add_(large)) / large.numel(),
     )
 
 

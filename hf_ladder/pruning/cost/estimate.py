@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from transformers import PreTrainedModel
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.calibration import calibration_size, is_self
+from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_model, check_targets
-from hf_ladder.models.placement import head_device, materialised
+from hf_ladder.models.placement import head_device, with_offloaded_weights
 from hf_ladder.models.targets import find_targets
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
-from hf_ladder.pruning.cost.memory import HOST, Job, peak_memory
-from hf_ladder.pruning.prepare import resolve_defaults
+from hf_ladder.pruning.cost.memory import peak_memory
+from hf_ladder.pruning.cost.workload import HOST, Workload
+from hf_ladder.pruning.settings import calibration_size, resolve
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.tensor_store import Workspace
 
@@ -30,25 +30,25 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 class Estimate:
     """The expected cost of pruning. `print` shows it."""
 
-    _job: Job
+    _run: Workload
     #: The caller's settings, with the open ones still open.
     _requested: LadderPruningConfig
 
     @property
     def memory(self) -> dict[str, int]:
         """The peak in bytes, on each device."""
-        return {str(device): parts.total() for device, parts in peak_memory(self._job).items()}
+        return {str(device): parts.total() for device, parts in peak_memory(self._run).items()}
 
     @property
     def seconds(self) -> float | None:
         """Rough, and for one process. None if the device is not here to be timed."""
-        return expected_seconds(self._job) if _capacity(self._job.targets[0].device) else None
+        return expected_seconds(self._run) if _capacity(self._run.targets[0].device) else None
 
     def require_fit(self) -> None:
         """Raise an error that names the settings that would fit, unless these do."""
-        if not (short := _shortage(self._job)):
+        if not (short := _shortage(self._run)):
             return
-        fixes = [advice for advice, job in self._alternatives() if not _shortage(job)]
+        fixes = [advice for advice, run in self._alternatives() if not _shortage(run)]
         advice = (
             f"It would fit with {fixes[0]}." if fixes else "No setting would fit: spread the model over more devices."
         )
@@ -57,36 +57,36 @@ class Estimate:
         )
 
     def __str__(self) -> str:
-        config, targets = self._job.config, self._job.targets
+        config, targets = self._run.settings, self._run.targets
         lines = [
             f"targets      {sum(target.size for target in targets):,} weights in {len(targets)} tensors",
             f"calibration  {config.num_samples} × {config.seq_len} tokens, and {config.seeded_rows} seeded rows",
         ]
-        for device, parts in peak_memory(self._job).items():
+        for device, parts in peak_memory(self._run).items():
             room = f" of {_gigabytes(capacity)}" if (capacity := _capacity(device)) else ""
             lines.append(f"{device!s:13}about {_gigabytes(parts.total())}{room}: {_largest(parts)}")
         seconds = self.seconds
         lines.append("time         " + (f"roughly {_duration(seconds)}" if seconds else "unknown without the device"))
         return "\n".join(lines)
 
-    def _alternatives(self) -> Iterator[tuple[str, Job]]:
+    def _alternatives(self) -> Iterator[tuple[str, Workload]]:
         """The least costly first."""
-        job = self._job
-        on_disk = replace(job, workspace=Workspace("folder"))
-        yield "batch_size=1 (--batch-size 1)", replace(job, config=replace(job.config, batch_size=1))
-        yield "LadderPruner(offload='cpu') (--offload cpu)", replace(job, workspace=Workspace("cpu"))
+        run = self._run
+        on_disk = replace(run, workspace=Workspace("folder"))
+        yield "batch_size=1 (--batch-size 1)", replace(run, settings=replace(run.settings, batch_size=1))
+        yield "LadderPruner(offload='cpu') (--offload cpu)", replace(run, workspace=Workspace("cpu"))
         yield "LadderPruner(offload=DIR) (--offload DIR)", on_disk
-        count, length = job.config.num_samples or 1, job.config.seq_len or 2
+        count, length = run.settings.num_samples, run.settings.seq_len
         while (length := length // 2) >= 64:
-            config = resolve_defaults(replace(self._requested, batch_size=1), job.targets, count, length)
+            settings = resolve(replace(self._requested, batch_size=1), run.targets, count, length)
             advice = f"LadderPruner(offload=DIR), batch_size=1 and rows of {length} tokens"
-            yield f"{advice} (--offload DIR --batch-size 1 --seq-len {length})", replace(on_disk, config=config)
+            yield f"{advice} (--offload DIR --batch-size 1 --seq-len {length})", replace(on_disk, settings=settings)
 
 
 def estimate_pruning(
     model: PreTrainedModel,
     config: LadderPruningConfig | None = None,
-    calibration_data: Any = None,
+    calibration_data: DataSource | None = None,
     *,
     offload: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
@@ -96,24 +96,24 @@ def estimate_pruning(
     config = config or LadderPruningConfig()
     place = None if device is None else torch.device(device)
     check_model(model)
-    with materialised(model):
+    with with_offloaded_weights(model):
         targets = find_targets(model, config.target_modules, config.exclude_modules)
         check_targets(model, targets)
         used_on = place or head_device(model)
     if used_on.type not in ("cpu", "cuda"):
         raise LadderError(f"The model is on {used_on}: say with device= whether it would run on 'cpu' or 'cuda'.")
     targets = [replace(target, device=place or target.device) for target in targets]
-    resolved = resolve_defaults(config, targets, *calibration_size(model.config, used_on, config, calibration_data))
-    writes = is_self(config.calibration if calibration_data is None else calibration_data)
-    return Estimate(Job(model, targets, resolved, Workspace(offload), place, dense_model, writes), config)
+    resolved = resolve(config, targets, *calibration_size(model, used_on, config, calibration_data))
+    writes = kind_of(config.calibration if calibration_data is None else calibration_data) is SourceKind.SELF
+    return Estimate(Workload(model, targets, resolved, Workspace(offload), place, dense_model, writes), config)
 
 
 def meter_for(estimate: Estimate, start: float, rungs: Sequence[float]) -> Meter:
-    return planned_meter(estimate._job, start, rungs)
+    return planned_meter(estimate._run, start, rungs)
 
 
-def _shortage(job: Job) -> str | None:
-    for device, parts in peak_memory(job).items():
+def _shortage(run: Workload) -> str | None:
+    for device, parts in peak_memory(run).items():
         if (capacity := _capacity(device)) and parts.total() > capacity:
             return (
                 f"Pruning needs about {_gigabytes(parts.total())} on {device} ({_largest(parts)}), and only "
@@ -125,11 +125,9 @@ def _shortage(job: Job) -> str | None:
 def _capacity(device: torch.device) -> int | None:
     """What this process holds, and what else it could get."""
     if device != HOST:
-        return (
-            torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-            if torch.cuda.is_available()
-            else None
-        )
+        if not torch.cuda.is_available():
+            return None
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     capacity = psutil.virtual_memory().available // sharers + psutil.Process().memory_info().rss
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"

@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +10,13 @@ from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 from hf_ladder.models.architecture import find_blocks
+from hf_ladder.models.forward import StopPass, run_to_head
 from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.passes.taps import InputObserver, Locator, Precision, Taps
-from hf_ladder.pruning.passes.tracing import CallLog, probe_row, run_checked
+from hf_ladder.pruning.passes.tracing import CallLog, run_checked, trial_row
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.progress import Meter
-
-
-class _Reached(Exception):
-    """Ends a forward pass once the wanted value exists."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class Runner:
@@ -51,15 +44,14 @@ class Runner:
         self.meter = meter or Meter()
         self.batch_size = batch_size
         self.blocks = find_blocks(model)
-        self._head = model.get_output_embeddings()
+
         self._locator = Locator(targets)
         with self.taps():
             run_checked(model, self.rows[:1])
-        probe, log = probe_row(model), CallLog()
-        self.hidden(probe, self.taps(on_input=log))
+        trial, log = trial_row(model), CallLog()
+        self.hidden(trial, self.taps(on_input=log))
         self.calls = log.summary()
-        self._check_causal(probe)
-        self.can_skip_blocks = self._skipping_is_exact(probe)
+        self.can_skip_blocks = self._skipping_is_exact(trial)
 
     def batches(self, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
         """This process's share of the numbered rows, which may be none."""
@@ -88,26 +80,29 @@ class Runner:
         return Taps(self._locator, precision, on_input)
 
     def hidden(self, ids: Tensor, taps: Taps | None = None) -> Tensor:
-        """What the output head is given. The logits, which are far larger, are not computed."""
-
-        def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            raise _Reached(args[0])
-
-        with self._head.register_forward_pre_hook(stop):
-            hidden = self._run(ids, taps or self.taps())
-        if hidden.shape[:-1] != ids.shape:
-            raise LadderError(f"The head of {type(self.model).__name__} does not read one vector for each token.")
+        """What the output head is given."""
+        with taps or self.taps():
+            hidden = run_to_head(self.model, ids.to(self.model.device), stop_there=True).hidden
         return hidden.to(self.rows.device)
 
-    def block_output(self, ids: Tensor, block: int, taps: Taps | None = None) -> Any:
-        def stop(module: nn.Module, args: Any, output: Any) -> None:
-            raise _Reached(output)
+    def block_output(self, ids: Tensor, block: int, taps: Taps | None = None) -> object:
+        """None if an observer of the `taps` stops the pass before the block ends."""
+        output = None
 
-        with self.blocks[block].register_forward_hook(stop):
-            return self._run(ids, taps or self.taps())
+        def stop(module: nn.Module, args: object, result: object) -> None:
+            nonlocal output
+            output = result
+            raise StopPass
+
+        try:
+            with self.blocks[block].register_forward_hook(stop), taps or self.taps():
+                self.model(input_ids=ids.to(self.model.device), use_cache=False)
+        except StopPass:
+            return output
+        raise LadderError(f"{type(self.model).__name__} does not call its blocks as modules.")
 
     @contextmanager
-    def skipping(self, count: int, output: Any) -> Iterator[None]:
+    def skipping(self, count: int, output: object) -> Iterator[None]:
         """Have the first `count` blocks return `output`, the recorded result of the last of them."""
         with ExitStack() as stack:
             for block in self.blocks[:count]:
@@ -118,30 +113,13 @@ class Runner:
                 vars(block)["forward"] = lambda *args, **kwargs: output
             yield
 
-    def _run(self, ids: Tensor, taps: Taps) -> Any:
-        try:
-            with taps:
-                self.model(input_ids=ids.to(self.model.device), use_cache=False)
-        except _Reached as reached:
-            return reached.value
-        raise LadderError(f"{type(self.model).__name__} does not call its blocks and output head as modules.")
-
-    def _check_causal(self, probe: Tensor) -> None:
-        altered = probe.clone()
-        altered[:, -1] = (altered[:, -1] == 0).long()
-        before, after = (self.hidden(ids)[:, :-1] for ids in (probe, altered))
-        # Experts multiply batches of other sizes, which round differently.
-        tolerance = max(1e-4, 2 * torch.finfo(before.dtype).eps)
-        if (before.float() - after.float()).norm() > tolerance * before.float().norm():
-            raise LadderError(f"This {type(self.model).__name__} sees later tokens: it is not a causal model.")
-
-    def _skipping_is_exact(self, probe: Tensor) -> bool:
-        expected = self.hidden(probe)
+    def _skipping_is_exact(self, trial: Tensor) -> bool:
+        expected = self.hidden(trial)
         try:
             for count in {1, len(self.blocks) // 2, len(self.blocks) - 1} - {0}:
-                with self.skipping(count, self.block_output(probe, count - 1)):
+                with self.skipping(count, self.block_output(trial, count - 1)):
                     # Twice, in case a block changes the recorded output in place.
-                    if not all(torch.equal(self.hidden(probe), expected) for _ in range(2)):
+                    if not all(torch.equal(self.hidden(trial), expected) for _ in range(2)):
                         return False
         except (LookupError, TypeError, AttributeError, ValueError, RuntimeError):  # blocks that share other state
             return False
@@ -156,7 +134,7 @@ class Cursor:
         self.block = 0
         self._precision = precision
         self._batches = runner.batches(numbers)
-        self._outputs: list[Any] = [None] * len(self._batches)
+        self._outputs: list[object] = [None] * len(self._batches)
 
     def run_block(
         self, on_input: InputObserver | None = None, watched: Collection[Target] = (), advance: bool = False
@@ -168,7 +146,7 @@ class Cursor:
             if on_input and target in watched:
                 on_input(target, part, inputs)
             if target is last and target.experts is None:
-                raise _Reached(None)
+                raise StopPass
 
         taps = self.runner.taps(self._precision, observe)
         for index, batch in enumerate(self._batches):
@@ -176,7 +154,8 @@ class Cursor:
                 output = self.runner.block_output(self.runner.rows[batch], self.block, taps)
             if advance:
                 self._outputs[index] = output
-        self.block += advance
+        if advance:
+            self.block += 1
 
     def hidden(self, on_input: InputObserver | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Run the rest of the model: each batch's row numbers and the input of the head."""
@@ -185,5 +164,5 @@ class Cursor:
                 hidden = self.runner.hidden(self.runner.rows[batch], self.runner.taps(self._precision, on_input))
             yield batch, hidden
 
-    def _resumed(self, index: int) -> Any:
+    def _resumed(self, index: int) -> AbstractContextManager[None]:
         return self.runner.skipping(self.block if self.runner.can_skip_blocks else 0, self._outputs[index])

@@ -1,14 +1,14 @@
 """The second moments that backends work from: H of a matrix's inputs, G of the gradients at its outputs."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hf_ladder.errors import LadderError
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.passes.runner import Cursor
-from hf_ladder.utils.linalg import Gram
+from hf_ladder.utils.linalg import Gram, require_finite
 
 #: G is kept as diagonal blocks of at most this width, so it grows with the outputs and not their square.
 FISHER_BLOCK = 512
@@ -34,8 +34,14 @@ def input_moments(
         else:
             grams[target].add(inputs.flatten(0, -2), part)
 
-    if repeated := owners.keys() & runner.calls.repeated:  # later blocks feed these too
-        for _ in cursor.hidden(lambda target, *rest: accumulate(target, *rest) if target in repeated else None):
+    repeated = owners.keys() & runner.calls.repeated
+
+    def accumulate_repeated(target: Target, part: Part, inputs: Tensor) -> None:
+        if target in repeated:
+            accumulate(target, part, inputs)
+
+    if repeated:  # later blocks feed these too, so the rest of the model has to run
+        for _ in cursor.hidden(accumulate_repeated):
             pass
     if (once := owners.keys() - repeated) or advance:
         cursor.run_block(accumulate, once, advance)
@@ -47,8 +53,8 @@ def input_moments(
 
 def output_blocks(outputs: int) -> tuple[int, int]:
     """How many diagonal blocks of G are kept, and their width."""
-    count = -(-outputs // FISHER_BLOCK)
-    return count, -(-outputs // count)
+    count = math.ceil(outputs / FISHER_BLOCK)
+    return count, math.ceil(outputs / count)
 
 
 def output_moments(gradient: Tensor) -> Tensor:
@@ -57,12 +63,3 @@ def output_moments(gradient: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(gradient, (0, count * width - gradient.shape[1]))
     blocks = padded.view(len(gradient), count, width).transpose(0, 1)
     return (blocks.mT @ blocks).float()
-
-
-def is_finite(tensor: Tensor) -> bool:
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
-
-
-def require_finite(tensor: Tensor, what: str) -> None:
-    if not is_finite(tensor):
-        raise LadderError(f"{what} hold NaN or infinite values.")

@@ -13,15 +13,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hf_ladder.models.targets import Part, Target
-from hf_ladder.utils.linalg import matmul
+from hf_ladder.utils.linalg import MATMULS, matmul
 
 #: Called with a target, the part of it that runs, and its inputs in the model's own shape.
 InputObserver = Callable[[Target, Part, Tensor], None]
 #: Called with a target and part, its inputs and the gradient at its outputs, one row per token. The weights have
 #: been used by then, so the observer may change them.
 GradientObserver = Callable[[Target, Part, Tensor, Tensor], None]
-
-MATMULS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,9 @@ class Taps(TorchFunctionMode):
         # Every product depends on this, so one backward pass reaches them all without weight gradients.
         self._anchor = torch.zeros((), requires_grad=True)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         product = None
         if func is torch.nn.functional.linear and len(args) > 1:
             product = self._product(args[0], args[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))

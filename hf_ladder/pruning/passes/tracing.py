@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 from hf_ladder.models.architecture import context_length
+from hf_ladder.models.forward import run_to_head
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.passes.taps import Locator, Precision, Taps
 
 logger = logging.getLogger(__name__)
 
-_PROBE_TOKENS = 16
+_TRIAL_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,16 @@ class CallLog:
         return Calls(first, {target: place for place, (target, _, _) in enumerate(self._calls)}, owners, repeated)
 
 
-class _Watchful(Taps):
+class _UsageTaps(Taps):
     """Also notes which parameters any operation is given."""
 
     def __init__(self, targets: Sequence[Target], log: CallLog) -> None:
         super().__init__(Locator(targets), Precision(), log)
         self.touched: set[int] = set()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = super().__torch_function__(func, types, args, kwargs)
         if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
             self.touched.update(map(id, (*args, *(kwargs or {}).values())))
@@ -69,13 +72,13 @@ class _Watchful(Taps):
 def working_targets(model: PreTrainedModel, targets: Sequence[Target]) -> list[Target]:
     """The targets that the predictions depend on. Others, such as cross-attention, have no statistics to go by."""
     log, reached = CallLog(), set()
-    taps = _Watchful(targets, log)
+    taps = _UsageTaps(targets, log)
     with torch.enable_grad(), taps:
-        logits = run_checked(model, probe_row(model))
+        logits = run_checked(model, trial_row(model))
     if logits.requires_grad:
         taps.backward(logits, torch.ones_like(logits), lambda target, *_: reached.add(target))
     seen = log.summary().first
-    if opaque := [t.name for t in targets if t not in seen and id(t.parameter) in taps.touched]:
+    if opaque := [target.name for target in targets if target not in seen and id(target.parameter) in taps.touched]:
         raise LadderError(
             f"{len(opaque)} matrices, such as {opaque[0]}, are not used in a plain matrix product, so they cannot be "
             "calibrated. Leave them out with exclude_modules."
@@ -87,8 +90,20 @@ def working_targets(model: PreTrainedModel, targets: Sequence[Target]) -> list[T
     return [target for target in targets if target in reached]
 
 
-def probe_row(model: PreTrainedModel) -> Tensor:
-    length = min(_PROBE_TOKENS, context_length(model.config) or _PROBE_TOKENS)
+def require_causal(model: PreTrainedModel) -> None:
+    """Changing a row's last token must change nothing before it."""
+    row = trial_row(model)
+    altered = row.clone()
+    altered[:, -1] = torch.where(row[:, -1] == 0, 1, 0)
+    before, after = (run_to_head(model, ids, stop_there=True).hidden[:, :-1] for ids in (row, altered))
+    # Experts multiply batches of other sizes, which round differently.
+    tolerance = max(1e-4, 2 * torch.finfo(before.dtype).eps)
+    if (before.float() - after.float()).norm() > tolerance * before.float().norm():
+        raise LadderError(f"This {type(model).__name__} sees later tokens: it is not a causal model.")
+
+
+def trial_row(model: PreTrainedModel) -> Tensor:
+    length = min(_TRIAL_TOKENS, context_length(model.config) or _TRIAL_TOKENS)
     return torch.arange(3, 3 + length, device=model.device)[None] % model.get_input_embeddings().weight.shape[0]
 
 
@@ -110,7 +125,7 @@ def not_finite(model: PreTrainedModel, ids: Tensor) -> LadderError:
     names = {module: name for name, module in model.named_modules()}
     affected = []
 
-    def check(module: nn.Module, args: Any, output: Any) -> None:
+    def check(module: nn.Module, args: object, output: object) -> None:
         tensor = output[0] if isinstance(output, tuple) and output else output
         if module in names and isinstance(tensor, Tensor) and not tensor.isfinite().all():
             affected.append(names[module])

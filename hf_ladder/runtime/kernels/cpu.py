@@ -1,7 +1,6 @@
 """Products with a compressed matrix on a CPU. Numba compiles them on first use, and caches the result."""
 
 import threading
-from typing import Any
 
 import numba
 import numpy
@@ -20,6 +19,8 @@ _DIRECT_TOKENS = 6
 _TILE_BYTES = 4 << 20
 
 _local = threading.local()
+#: Of a compressed matrix's values, starts, mask, mask_starts and outer mask. The last two are 0 if it has none.
+_Addresses = tuple[int, int, int, int, int]
 
 
 @torch.compiler.disable
@@ -61,7 +62,9 @@ def _start(starts: int, row: int) -> int:
 
 
 @numba.njit(inline="always")
-def _row_mask(mask: int, mask_starts: int, outer: int, words: int, row: int, scratch: Any) -> Any:
+def _row_mask(
+    mask: int, mask_starts: int, outer: int, words: int, row: int, scratch: numpy.ndarray
+) -> int | numpy.int64:
     """The address of a row's mask, which is expanded into `scratch` if it is compressed."""
     if outer == 0:
         return mask + 8 * words * row
@@ -94,7 +97,14 @@ def _multiply(
 
 @numba.njit(cache=True)
 def _multiply_rows(
-    matrix: Any, kind: int, inputs: int, outputs: int, tokens: int, columns: int, stride: int, share: Any
+    matrix: _Addresses,
+    kind: int,
+    inputs: int,
+    outputs: int,
+    tokens: int,
+    columns: int,
+    stride: int,
+    share: tuple[int, int],
 ) -> None:
     values, starts, mask, mask_starts, outer = matrix
     words = (columns + WORD - 1) // WORD
@@ -142,7 +152,7 @@ def _expand(
 
 
 @numba.njit(cache=True)
-def _expand_rows(matrix: Any, size: int, tile: int, words: int, share: Any) -> None:
+def _expand_rows(matrix: _Addresses, size: int, tile: int, words: int, share: tuple[int, int]) -> None:
     values, starts, mask, mask_starts, outer = matrix
     scratch = numpy.empty(8 * words + WORD, numpy.uint8)
     for row in range(share[0], share[1]):

@@ -4,12 +4,13 @@ All rest on one step: load the next few values, and move each to the lane of its
 instruction for that. Elsewhere it is a byte shuffle, whose pattern is looked up by the mask's bits.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from hf_ladder.runtime.bitmask import WORD
@@ -19,11 +20,14 @@ _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatT
 #: The hardware's own prefetching does not keep up with loads of uneven length.
 _PREFETCH_BYTES = 2048
 
+#: A signature, and the function that emits the code for it. None has Numba try again with literal types.
+_Intrinsic = tuple[Signature, Callable[..., ir.Value]] | None
+
 
 class _Expander:
     """Emits the loop over one row, for values of `size` bytes."""
 
-    def __init__(self, context: Any, builder: Any, size: int) -> None:
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder, size: int) -> None:
         triple, _, features = context.codegen().magic_tuple()
         has = set(features.split(","))
         self.builder, self.size = builder, size
@@ -40,7 +44,7 @@ class _Expander:
             )
         self.vector = ir.VectorType(ir.IntType(8 * size), self.lanes)
 
-    def row(self, values: Any, mask: Any, words: Any) -> Iterator[tuple[int, Any, Any]]:
+    def row(self, values: ir.Value, mask: ir.Value, words: ir.Value) -> Iterator[tuple[int, ir.Value, ir.Value]]:
         """For each vector of a word, as it is emitted: its number, its first column and its expanded values."""
         builder, bits_type = self.builder, ir.IntType(max(8, self.lanes))
         cursor = cgutils.alloca_once_value(builder, values)
@@ -57,25 +61,25 @@ class _Expander:
                 address = builder.add(address, builder.mul(count, _I64(self.size)))
             builder.store(address, cursor)
 
-    def load(self, address: Any, kind: Any) -> Any:
+    def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), typ=kind, align=1)
 
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
-    def _zeros(self) -> Any:
+    def _zeros(self) -> ir.Value:
         """In a register cleared afresh. Asked to zero lanes itself, an AMD core waits for the register's last value."""
         if self.lanes * self.size < 64:
             return self.vector(None)
         binding.initialize_native_asmparser()
         return self.builder.asm(ir.FunctionType(self.vector, []), "vpxord $0, $0, $0", "=v", [], side_effect=True)
 
-    def _prefetch(self, address: Any) -> None:
+    def _prefetch(self, address: ir.Value) -> None:
         pointer = self.builder.inttoptr(address, _I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
 
-    def _expand(self, address: Any, bits: Any) -> Any:
+    def _expand(self, address: ir.Value, bits: ir.Value) -> ir.Value:
         builder, vector = self.builder, self.vector
         if self._shuffle is None:
             flags = builder.trunc(bits, ir.IntType(4)) if self.lanes == 4 else bits
@@ -94,7 +98,7 @@ class _Expander:
             return builder.shuffle_vector(moved, moved, ir.VectorType(_I32, 8)(list(range(8))))
         return builder.bitcast(moved, vector)
 
-    def _pattern(self, bits: Any, kind: Any, width: int) -> Any:
+    def _pattern(self, bits: ir.Value, kind: ir.Type, width: int) -> ir.Value:
         """Which element of the load goes to each place; -1 for none. A value is `width` elements."""
         builder, name = self.builder, f"hf_ladder.patterns.{self.size}"
         if name not in builder.module.globals:
@@ -110,10 +114,14 @@ class _Expander:
 
 
 @intrinsic(prefer_literal=True)
-def row_dot(typing: Any, kind: Any, values: Any, mask: Any, words: Any, inputs: Any) -> Any:
+def row_dot(
+    typing: Context, kind: types.Type, values: types.Type, mask: types.Type, words: types.Type, inputs: types.Type
+) -> _Intrinsic:
     """A row times float32 `inputs`, all given as addresses. For bfloat16, the even inputs come before the odd."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         _, values, mask, words, inputs = arguments
         code = kind.literal_value
         expander = _Expander(context, builder, 4 if code == FLOAT32 else 2)
@@ -123,7 +131,7 @@ def row_dot(typing: Any, kind: Any, values: Any, mask: Any, words: Any, inputs: 
         sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(4)]
         odd_inputs = builder.add(inputs, builder.mul(words, _I64(2 * WORD)))
 
-        def add(slot: int, weights: Any, base: Any, offset: Any) -> None:
+        def add(slot: int, weights: ir.Value, base: ir.Value, offset: ir.Value) -> None:
             operands = weights, expander.load(builder.add(base, offset), floats), builder.load(sums[slot % 4])
             builder.store(expander.call(f"llvm.fmuladd.v{lanes}f32", floats, *operands), sums[slot % 4])
 
@@ -148,10 +156,14 @@ def row_dot(typing: Any, kind: Any, values: Any, mask: Any, words: Any, inputs: 
 
 
 @intrinsic(prefer_literal=True)
-def row_expand(typing: Any, size: Any, values: Any, mask: Any, words: Any, output: Any) -> Any:
+def row_expand(
+    typing: Context, size: types.Type, values: types.Type, mask: types.Type, words: types.Type, output: types.Type
+) -> _Intrinsic:
     """Write a row of values of `size` bytes with its zeros, 64 for each word of the mask."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         _, values, mask, words, output = arguments
         expander = _Expander(context, builder, size.literal_value)
         for _, column, vector in expander.row(values, mask, words):
@@ -163,8 +175,10 @@ def row_expand(typing: Any, size: Any, values: Any, mask: Any, words: Any, outpu
 
 
 @intrinsic
-def pointer(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def pointer(typing: Context, address: types.Type) -> _Intrinsic:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.inttoptr(arguments[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), emit

@@ -6,14 +6,19 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from hf_ladder.pruning.allocation.baselines.fixed import FixedAllocation
 from hf_ladder.pruning.allocation.baselines.scores import Block, centred_spread, pooled_wanda_scores
 
 logger = logging.getLogger(__name__)
 
 
-def offsets(blocks: Iterable[Block]) -> Tensor:
-    variances, counts = zip(*((log_variance(block), len(block)) for block in blocks), strict=True)
-    return centred_spread(importances(variances)).repeat_interleave(torch.tensor(counts))
+class Dsa(FixedAllocation):
+    def offsets(self, blocks: Iterable[Block]) -> Tensor:
+        variances, counts = [], []
+        for block in blocks:
+            variances.append(log_variance(block))
+            counts.append(len(block))
+        return centred_spread(importances(variances)).repeat_interleave(torch.tensor(counts))
 
 
 def log_variance(block: Block) -> float:

@@ -5,20 +5,27 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from hf_ladder.pruning.allocation.baselines.fixed import FixedAllocation
 from hf_ladder.pruning.allocation.baselines.scores import Block, centred_spread
 from hf_ladder.utils.linalg import matmul
 
 
-def offsets(blocks: Iterable[Block]) -> Tensor:
-    measured = ((probe_error(weight, hessian), weight.numel()) for block in blocks for weight, hessian in block)
-    errors, sizes = zip(*measured, strict=True)
-    return matrix_offsets(errors, sizes)
+class Lsa(FixedAllocation):
+    needs_full_hessian = True
+
+    def offsets(self, blocks: Iterable[Block]) -> Tensor:
+        errors, sizes = [], []
+        for block in blocks:
+            for weight, hessian in block:
+                errors.append(half_removal_error(weight, hessian))
+                sizes.append(weight.numel())
+        return matrix_offsets(errors, sizes)
 
 
-def probe_error(weight: Tensor, hessian: Tensor, group_width: int = 128) -> float:
+def half_removal_error(weight: Tensor, hessian: Tensor, group_width: int = 128) -> float:
     """The output error of greedily removing half of each group of columns from every row, uncompensated."""
     if weight.ndim == 3:
-        return sum(probe_error(*expert, group_width) for expert in zip(weight, hessian, strict=True))
+        return sum(half_removal_error(*expert, group_width) for expert in zip(weight, hessian, strict=True))
     removed = torch.zeros_like(weight)
     total = torch.zeros((), dtype=torch.float64, device=weight.device)
     for start in range(0, weight.shape[1], group_width):

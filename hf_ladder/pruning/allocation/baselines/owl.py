@@ -5,15 +5,20 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from hf_ladder.pruning.allocation.baselines.fixed import FixedAllocation
 from hf_ladder.pruning.allocation.baselines.scores import Block, centred_spread, pooled_wanda_scores
 
 #: M: an outlier's score is over this many times its block's mean.
 OUTLIER_FACTOR = 10
 
 
-def offsets(blocks: Iterable[Block]) -> Tensor:
-    shares, counts = zip(*((outlier_share(block), len(block)) for block in blocks), strict=True)
-    return block_offsets(shares).repeat_interleave(torch.tensor(counts))
+class Owl(FixedAllocation):
+    def offsets(self, blocks: Iterable[Block]) -> Tensor:
+        shares, counts = [], []
+        for block in blocks:
+            shares.append(outlier_share(block))
+            counts.append(len(block))
+        return block_offsets(shares).repeat_interleave(torch.tensor(counts))
 
 
 def outlier_share(block: Block) -> float:

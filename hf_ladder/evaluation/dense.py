@@ -1,0 +1,102 @@
+"""The dense model that a family or a checkpoint is compared with."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeAlias
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_ladder.errors import LadderError
+from hf_ladder.loading.checkpoints import LoadOptions
+from hf_ladder.loading.dense import load_dense_model, loaded_again
+from hf_ladder.models.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
+from hf_ladder.models.placement import is_spread, real_tensors, with_offloaded_weights
+from hf_ladder.models.targets import find_targets
+
+logger = logging.getLogger(__name__)
+
+
+#: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
+_LEAST_SIMILARITY = 0.9
+_COMPARED_VALUES = 1 << 20
+
+#: A model, its name, True to find the family's own, or False for none.
+DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
+
+
+@contextmanager
+def dense_counterpart(
+    model: PreTrainedModel, given: DenseModel, trust_remote_code: bool
+) -> Iterator[PreTrainedModel | None]:
+    """One that is loaded here takes the model's place on its device for a while, so that a GPU holds only one."""
+    if isinstance(given, PreTrainedModel):
+        _require_related(given, model)
+        yield given
+        return
+    dense = _load(model, given, LoadOptions("cpu", trust_remote_code=trust_remote_code))
+    if dense is None or is_spread(model) or model.device.type != "cuda":
+        yield dense
+        return
+    device = model.device
+    try:
+        model.cpu()
+        yield dense.to(device)
+    finally:
+        dense.cpu()
+        model.to(device)
+
+
+def _load(model: PreTrainedModel, given: DenseModel, options: LoadOptions) -> PreTrainedModel | None:
+    if isinstance(given, str | os.PathLike):
+        dense = load_dense_model(given, model, options)
+        _require_related(dense, model)
+    elif given and hasattr(model, "ladder"):
+        try:
+            dense = load_dense_model(None, model, options)
+        except LadderError as error:
+            logger.warning("%s It is left out; name it with dense_model= (--dense-model).", error)
+            return None
+    else:
+        return None
+    if not hasattr(dense, "ladder") and (is_spread(model) or dense.dtype != model.dtype):
+        return loaded_again(dense, replace(options, device="auto" if is_spread(model) else "cpu", dtype=model.dtype))
+    return dense
+
+
+def _require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
+    """Any other model's scores would pass for those of the dense model."""
+    report = model.ladder.report if hasattr(model, "ladder") else None
+    if report and was_pruned_from_dense(report) and not report["fine_tuned"]:
+        is_related = is_dense_origin(dense, report, model)
+    else:
+        is_related = _have_similar_embeddings(dense, model)
+    if is_related and (share := measured_sparsity(dense)) > CHANCE_ZEROS:
+        raise LadderError(f"{dense.name_or_path or 'The dense model given'} is not dense: {share:.1%} of it is zeros.")
+    if not is_related:
+        raise LadderError(
+            f"{dense.name_or_path or 'The dense model given'} is not the model that this one was pruned from: it has "
+            "other weights. To compare with it all the same, score it by itself."
+        )
+
+
+def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) -> bool:
+    def embeddings(model: PreTrainedModel) -> torch.Tensor:
+        module = model.get_input_embeddings()
+        return real_tensors(module)["weight"]
+
+    ours, theirs = embeddings(first), embeddings(second)
+    if ours.shape != theirs.shape:
+        return False
+    ours, theirs = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))
+    return bool(torch.cosine_similarity(ours, theirs, dim=0) > _LEAST_SIMILARITY)
+
+
+def measured_sparsity(model: PreTrainedModel) -> float:
+    with with_offloaded_weights(model):
+        targets = find_targets(model)
+        kept = sum(int(target.parameter.count_nonzero()) for target in targets)
+    return round(1 - kept / sum(target.size for target in targets), 3)

@@ -1,0 +1,210 @@
+"""The types of the entries in a family's report. A report that is read from a file is checked against them.
+
+To store something new, add a `NotRequired` key here: families that were saved before will not have it.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class Origin(TypedDict):
+    """The model that the family was pruned from."""
+
+    name: str
+    on_hub: bool
+    dtype: str
+    #: Of some of its weights, to tell it from a namesake.
+    digest: str | None
+    licence: dict[str, object]
+    revision: NotRequired[str | None]
+    as_published: NotRequired[bool]
+
+
+# In this form because "class" cannot be the name of a field.
+ModelEntry = TypedDict(
+    "ModelEntry",
+    {
+        "origin": Origin,
+        "name": str,
+        "class": str,
+        "dtype": str,
+        "parameters": int,
+        "target_weights": int,
+        "bytes": NotRequired[int],
+    },
+)
+
+
+class RungEntry(TypedDict):
+    sparsity: float
+    masked: int
+    #: None once the rung has been trained.
+    calibration_loss: float | None
+    #: Each matrix's sparsity.
+    matrices: dict[str, float]
+    #: The index of the run that made it.
+    run: NotRequired[int]
+    bytes: NotRequired[int]
+    #: By kind of text.
+    held_out_kl: NotRequired[dict[str, float]]
+    #: "dense", "input" or "teacher".
+    kl_from: NotRequired[str]
+
+
+class DataOrigin(TypedDict):
+    """Where rows came from. It holds no text and no local path."""
+
+    source: str
+    #: The paper's sampler of C4 says where each row lies.
+    dataset: NotRequired[str]
+    file: NotRequired[str]
+    documents: NotRequired[list[int]]
+    offsets: NotRequired[list[int]]
+
+
+class DataEntry(DataOrigin):
+    num_samples: int
+    seq_len: int
+    sha256: str
+    #: How many rows there are of each kind of text.
+    kinds: NotRequired[dict[str, int]]
+
+
+class SettingsEntry(TypedDict):
+    """Those that readers rely on. The entry holds every other setting too."""
+
+    allocation: str
+    search: str
+    backend: str
+    criterion: str
+    target_modules: NotRequired[str | list[str] | None]
+    exclude_modules: NotRequired[str | list[str] | None]
+
+
+class StartEntry(TypedDict):
+    masked: int
+    calibration_loss: float
+
+
+class StepEntry(TypedDict):
+    round: int
+    matrix: str
+    removed: int
+    damage: float | None
+
+
+class RepairEntry(TypedDict):
+    masked: int
+    passes: NotRequired[float]
+    before: float
+    kept: bool
+    #: None if it was not finite.
+    after: float | None
+
+
+class RunEntry(TypedDict):
+    """One call of `apply_ladder`."""
+
+    requested: dict[str, object]
+    settings: SettingsEntry
+    versions: dict[str, str]
+    device: str
+    processes: NotRequired[int]
+    #: The dtypes of the forward and the backward matrix products.
+    products: NotRequired[dict[str, str]]
+    seconds: float
+    calibration: DataEntry
+    reference: NotRequired[str]
+    start: StartEntry
+    steps: NotRequired[list[StepEntry]]
+    repairs: NotRequired[list[RepairEntry]]
+    extra_damping: NotRequired[dict[str, float]]
+
+
+class DistilledRung(TypedDict):
+    sparsity: float
+    before: float
+    after: float
+
+
+class DistillationEntry(TypedDict):
+    settings: NotRequired[dict[str, object]]
+    data: DataEntry
+    updates: int
+    seconds: NotRequired[float]
+    held_out: bool
+    teacher_loss: float
+    #: Whether the teacher was the family's dense model.
+    from_dense: NotRequired[bool]
+    rungs: list[DistilledRung]
+
+
+class TextRow(TypedDict):
+    """What is measured of one model on one corpus. The dense model has sparsity 0."""
+
+    sparsity: float
+    data: str
+    #: Of the tokens. It tells files of one name apart.
+    sha256: NotRequired[str]
+
+
+class LossRow(TextRow):
+    loss: float
+    perplexity: float
+    tokens: int
+    seq_len: int
+    chat: NotRequired[bool]
+    #: These three are there if the dense model was scored too.
+    kl: NotRequired[float]
+    worst_kl: NotRequired[float]
+    same_top_token: NotRequired[float]
+
+
+class ShownAnswer(TypedDict):
+    prompt: str
+    answer: str
+
+
+class GenerationRow(TextRow):
+    prompts: int
+    ended: float
+    looped: float
+    samples: NotRequired[list[ShownAnswer]]
+
+
+class TaskRow(TypedDict):
+    sparsity: float
+    task: str
+    metric: str
+    value: float
+    stderr: float | None
+    limit: float | None
+
+
+#: The name of the row that holds the mean of the paper's tasks.
+MEAN_TASK = "mean"
+
+
+class EvaluationEntry(TypedDict):
+    losses: list[LossRow]
+    tasks: list[TaskRow]
+    generations: list[GenerationRow]
+
+
+class SpeedRow(TypedDict):
+    #: None for stock transformers. That is not 0, since a rung at 0 can run in the sparse runtime too.
+    sparsity: float | None
+    tokens_per_second: float
+    prompt_seconds: float
+    bytes: int
+    target_bytes: NotRequired[int]
+    setup: str
+
+
+class Report(TypedDict):
+    model: ModelEntry
+    rungs: list[RungEntry]
+    runs: list[RunEntry]
+    distillations: list[DistillationEntry]
+    evaluation: EvaluationEntry
+    speed: list[SpeedRow]
+    fine_tuned: bool

@@ -1,0 +1,70 @@
+"""The state that the caller's model is in while it is pruned, and putting its weights back after a failure."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_ladder.models.modes import borrowed, without_side_effects, working_dtype
+from hf_ladder.models.placement import execution_devices
+from hf_ladder.models.targets import Target
+from hf_ladder.pruning.passes.taps import Locator, Precision, Taps
+from hf_ladder.utils.tensor_store import Store
+
+
+class SavedWeight(TypedDict):
+    weight: Tensor
+
+
+@contextmanager
+def restored_on_failure(targets: Sequence[Target], backup: Store[SavedWeight]) -> Iterator[None]:
+    """Put the targets' weights back after any exception, Ctrl-C included."""
+    for target in targets:
+        backup[target.name] = {"weight": target.parameter.data.to("cpu", copy=True)}
+    try:
+        yield
+    except BaseException:
+        for target in targets:
+            target.parameter.data.copy_(backup[target.name]["weight"])
+        raise
+    finally:
+        backup.clear()
+
+
+def is_worked_on_a_copy(target: Target) -> bool:
+    """On a GPU, the targets are most of the memory, so they are converted one product at a time."""
+    return target.device.type == "cpu" and target.dtype != torch.float32
+
+
+@contextmanager
+def working_mode(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[None]:
+    """Evaluation mode, in the `working_dtype`, with every product in a form that `Taps` can watch."""
+    devices = execution_devices(model)
+    staying = [target for target in targets if not is_worked_on_a_copy(target)]
+    staying_ids = {id(target.parameter) for target in staying}
+
+    def convert(tensor: Tensor) -> Tensor:
+        device = devices[id(tensor)]
+        return tensor if id(tensor) in staying_ids else tensor.to(device, working_dtype(tensor.dtype, device))
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(borrowed(model, convert))
+        model.requires_grad_(False)
+        if any(target.experts for target in targets):
+            stack.callback(model.set_experts_implementation, model.get_experts_implementation())
+            model.set_experts_implementation("eager")
+        stack.enter_context(without_side_effects(model))
+        stack.enter_context(torch.autocast(model.device.type, enabled=False))
+        # Passes that are not ours, such as generation, must get these weights as they need them too.
+        if converted_on_use := list(filter(_is_converted_on_use, staying)):
+            stack.enter_context(Taps(Locator(converted_on_use), Precision()))
+        yield
+
+
+def _is_converted_on_use(target: Target) -> bool:
+    is_offloaded = target.parameter.device != target.device
+    return is_offloaded or working_dtype(target.dtype, target.device) != target.dtype

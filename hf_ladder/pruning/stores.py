@@ -1,0 +1,63 @@
+"""The tensors that a run keeps between its steps, each by the name of its matrix. A checkpoint holds them all."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self, TypedDict
+
+from torch import Tensor
+
+from hf_ladder.pruning.passes.working_mode import SavedWeight
+from hf_ladder.utils.tensor_store import Store, Tensors, Workspace
+
+
+class PackedMask(TypedDict):
+    bits: Tensor
+
+
+class Solution(PackedMask):
+    weight: Tensor
+
+
+class ExactCandidate(Solution):
+    #: How many weights it removes.
+    count: Tensor
+
+
+class FastCandidate(PackedMask):
+    #: It is kept as a change, so that it outlives small changes to the weights under it.
+    change: Tensor
+
+
+class FisherSums(TypedDict):
+    #: The diagonal blocks of Σ f·fᵀ, and the number of tokens in that sum.
+    blocks: Tensor
+    tokens: Tensor
+
+
+class Offsets(TypedDict):
+    #: How far each matrix's sparsity lies from the whole model's.
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Stores:
+    masks: Store[PackedMask]
+    #: What the backend has made of H and of G.
+    input_factors: Store[Tensors]
+    output_factors: Store[Tensors]
+    fisher_sums: Store[FisherSums]
+    fast_candidates: Store[FastCandidate]
+    exact_candidates: Store[ExactCandidate]
+    #: A baseline's, under the allocation's name.
+    offsets: Store[Offsets]
+    #: The weights when the processes last averaged their repairs.
+    last_averaged: Store[SavedWeight]
+    before_repair: Store[SavedWeight]
+
+    @classmethod
+    def create(cls, workspace: Workspace) -> Self:
+        working = {field.name: workspace.working_store() for field in dataclasses.fields(cls)}
+        return cls(**working | {"before_repair": workspace.host_store()})
+
+    def by_name(self) -> dict[str, Store[Tensors]]:
+        return dict(vars(self))

@@ -1,0 +1,202 @@
+"""What binds a family to a model: the rung that it stands on, and whether its weights are still that rung's.
+
+Users see this through `model.ladder`. The rest of the package reaches it with `attached(model)`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_ladder.errors import INFERENCE_ONLY, LadderError
+from hf_ladder.family.entries import Report
+from hf_ladder.family.family import Family
+from hf_ladder.family.original import Original
+from hf_ladder.family.report import after_fine_tuning, restricted, with_sizes
+from hf_ladder.family.verify import verify_shapes
+from hf_ladder.models.placement import real_tensors, with_offloaded_weights
+from hf_ladder.models.targets import Target, find_targets
+from hf_ladder.runtime.size import held_bytes, rung_bytes
+from hf_ladder.utils.rounding import is_cast_of
+from hf_ladder.utils.tensor_store import Tensors
+
+#: Of a tensor that the rungs share, about this many values are watched for changes, and a few from every row.
+_SAMPLED_VALUES, _SAMPLED_PER_ROW = 1021, 4
+
+
+def attached(model: PreTrainedModel) -> "Attachment":
+    return model.ladder._attachment
+
+
+def require_dense_runtime(model: PreTrainedModel) -> None:
+    if hasattr(model, "ladder"):
+        attached(model).require_dense()
+
+
+class Attachment:
+    """For a model that holds its targets as ordinary parameters."""
+
+    is_compressed = False
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        family: Family,
+        sparsity: float,
+        report: Report,
+        tokenizer: PreTrainedTokenizerBase | None,
+        original: Original | None = None,
+        source_repo: str | None = None,
+    ) -> None:
+        self.model = model
+        self.family = family
+        #: The rung that the model stands on.
+        self.sparsity = sparsity
+        self.tokenizer = tokenizer
+        #: What the family carries of its base checkpoint.
+        self.original = original
+        #: The Hub repo that the family was loaded from, which may be private.
+        self.source_repo = source_repo
+        self.report = report
+
+    @property
+    def report(self) -> Report:
+        """Training may change only what the rungs share, such as the embeddings. The scores then describe no rung."""
+        now = self._sample_shared()
+        for name, earlier in self._shared_samples.items():
+            if name in now and not is_cast_of(now[name], earlier):
+                return after_fine_tuning(self._report)
+        return self._report
+
+    @report.setter
+    def report(self, report: Report) -> None:
+        """`report` describes the model as it is now."""
+        self._report = report
+        self._shared_samples = self._sample_shared()
+
+    def find(self, sparsity: float | None) -> float:
+        """The rung that is meant. None is the current one."""
+        return self.sparsity if sparsity is None else self.family.find(sparsity)
+
+    def select(self, sparsity: float, discard_changes: bool = False) -> None:
+        rung = self.family.find(sparsity)
+        if not discard_changes:
+            self.require_unchanged()
+        try:
+            self._write(rung)
+        except BaseException:  # a failed download or Ctrl-C must not leave half of each rung
+            self._write(self.sparsity)
+            raise
+        self.sparsity = rung
+
+    @contextmanager
+    def visiting(self, sparsity: float) -> Iterator[None]:
+        home = self.sparsity
+        if self.family.find(sparsity) != home:
+            self.select(sparsity)
+        try:
+            yield
+        finally:
+            if self.sparsity != home:
+                self.select(home)
+
+    def replace_family(self, family: Family, report: Report, shared: Mapping[str, Tensor]) -> None:
+        """Take on new values, with `shared` for tensors that are the same in every rung."""
+        tensors = real_tensors(self.model)
+        self.family = family
+        for name, value in shared.items():
+            tensors[name].copy_(value)
+        self._write(self.sparsity)
+        self.report = report
+
+    def changed_tensor(self) -> str | None:
+        """The name of a tensor that no longer holds the current rung's values, if there is one."""
+        for name, tensor in self.tensors_of(self.model).items():
+            if not is_cast_of(tensor, self.family.tensor(self.sparsity, name, tensor.device)):
+                return name
+        return None
+
+    def require_unchanged(self) -> None:
+        if name := self.changed_tensor():
+            raise LadderError(
+                f"{name} was changed after rung {self.sparsity} was selected, and the family does not hold the new "
+                "values. Save them with model.save_pretrained(). Then either go back to the family's own, with "
+                "model.ladder.select(sparsity, discard_changes=True), or drop the other rungs and keep this one, "
+                "with model.ladder.adopt_weights()."
+            )
+
+    def require_dense(self) -> None:
+        if self.is_compressed:
+            raise LadderError(INFERENCE_ONLY)
+
+    def require_zeros(self) -> None:
+        tensors = self.tensors_of(self.model)
+        for name in self.family.shapes:
+            if tensors[name].masked_select(~self.family.mask(self.sparsity, name, tensors[name].device)).any():
+                raise LadderError(
+                    f"{name} has lost the zeros of rung {self.sparsity}, as after merging an adapter, so the export "
+                    "would not be that sparse. To write the model as it is, use model.save_pretrained(). To mask it "
+                    "again first, which drops the other rungs, call model.ladder.adopt_weights()."
+                )
+
+    def sized_report(self, rungs: Sequence[float] | None = None) -> Report:
+        """The report, of all the rungs or of some, with sizes. Format 1 has none, and the dtype changes them."""
+        report = self.report if rungs is None else restricted(self.report, rungs)
+        dense_bytes, sizes = self._dense_bytes(), {}
+        for rung in report["rungs"]:
+            is_known = "bytes" in rung and report["model"].get("bytes") == dense_bytes
+            sizes[rung["sparsity"]] = rung["bytes"] if is_known else self._measure_size(rung["sparsity"], dense_bytes)
+        return with_sizes(report, dense_bytes, sizes)
+
+    def tensors_of(self, model: nn.Module) -> Tensors:
+        """The tensors that depend on the rung, of this model or of another with the same shapes."""
+        tensors = real_tensors(model)
+        for name in self._names_in(model):
+            shape = self.family.shapes.get(name)
+            if name not in tensors or shape not in (None, tensors[name].shape):
+                hint = " Merge its adapter first." if hasattr(model, "peft_config") else ""
+                raise LadderError(f"The model has no tensor {name} of shape {shape}, as this family needs.{hint}")
+            if tensors[name].is_meta:
+                raise LadderError(f"{name} has no values, so it cannot be changed: load the rung with load_ladder.")
+            if hasattr(tensors[name], "device_mesh"):
+                raise LadderError(
+                    f"{name} is sharded. Save it with trainer.save_model(), and make a family of that checkpoint "
+                    "with apply_ladder at the same sparsity."
+                )
+        return {name: tensors[name] for name in self._names_in(model)}
+
+    def _write(self, rung: float) -> None:
+        for name, tensor in self.tensors_of(self.model).items():
+            value = self.family.tensor(rung, name, tensor.device)
+            verify_shapes({name: tuple(value.shape)}, {name: tensor})
+            tensor.copy_(value)
+
+    def _names_in(self, model: nn.Module) -> tuple[str, ...]:
+        return self.family.names
+
+    def _targets(self) -> list[Target]:
+        with with_offloaded_weights(self.model):
+            return [target for target in find_targets(self.model) if target.name in self.family.shapes]
+
+    def _dense_bytes(self) -> int:
+        return held_bytes(self.model)
+
+    def _measure_size(self, rung: float, dense_bytes: int) -> int:
+        def mask(target: Target) -> Tensor:
+            return target.orient(self.family.mask(rung, target.name))
+
+        return rung_bytes(dense_bytes, self._targets(), mask)
+
+    def _sample_shared(self) -> Tensors:
+        """Every row is sampled, since training may change the embeddings of only a few tokens."""
+        own, samples = set(self.family.names), {}
+        for name, parameter in self.model.named_parameters():
+            # Reading a sharded parameter would wait for the other processes.
+            if name in own or parameter.is_meta or hasattr(parameter, "device_mesh"):
+                continue
+            rows = torch.atleast_2d(parameter.detach()).flatten(1)
+            per_row = max(_SAMPLED_PER_ROW, _SAMPLED_VALUES // max(1, len(rows)))
+            samples[name] = rows[:, :: 1 + rows.shape[1] // per_row].to("cpu", copy=True)
+        return samples
