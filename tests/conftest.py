@@ -25,7 +25,7 @@ def tokenizer():
 
 @pytest.fixture(autouse=True)
 def cards_without_plots(request, monkeypatch):
-    """Drawing takes far longer than all the rest of a tiny saved_family's save."""
+    """Drawing takes far longer than all the rest of a tiny family's save."""
     if "plots" not in request.keywords:
         monkeypatch.setattr(card, "write_plots", lambda *args: [])
 

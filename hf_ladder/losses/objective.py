@@ -1,5 +1,6 @@
 """The loss that pruning tries to keep low, on numbered calibration rows."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,8 +44,13 @@ class Objective:
         sums = ranks.sum(torch.stack([total, total.new_tensor(count)]))
         return float(sums[0] / sums[1])
 
-    def gradients(self, numbers: Tensor, hidden: Tensor, uniforms: Tensor | None = None) -> Gradients:
-        """`uniforms` draw a label at each position. Without them, the sampled gradient is zero."""
+    def gradients(
+        self, numbers: Tensor, hidden: Tensor, uniforms: Tensor | None = None, kl_cap: float = math.inf
+    ) -> Gradients:
+        """`uniforms` draw a label at each position. Without them, the sampled gradient is zero.
+
+        Where a position's KL is over `kl_cap`, its gradient is scaled down by as much.
+        """
         total = torch.zeros((), dtype=torch.float64, device=hidden.device)
         gradient = torch.zeros_like(predicting(hidden.detach()))
         sampled = torch.zeros_like(gradient)
@@ -53,8 +59,9 @@ class Objective:
                 total += chunk.log_loss(labels).sum(dtype=torch.float64)
                 gradient[chunk.positions] = chunk.log_loss_gradient(labels)
             else:
-                total += chunk.kl().sum(dtype=torch.float64)
-                gradient[chunk.positions] = chunk.kl_gradient()
+                kl = chunk.kl()
+                total += kl.sum(dtype=torch.float64)
+                gradient[chunk.positions] = chunk.kl_gradient() / (kl[:, None] / kl_cap).clamp(min=1)
             if uniforms is not None:
                 drawn = draw(chunk.probabilities, uniforms.flatten()[chunk.positions].to(hidden.device))
                 sampled[chunk.positions] = chunk.log_loss_gradient(drawn)

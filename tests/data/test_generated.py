@@ -15,7 +15,7 @@ from hf_ladder.data.generated.author import Author
 from hf_ladder.data.vocabulary import draw_seeds, group_tokens
 from hf_ladder.pruning.run_rows import complete_rows, given_rows
 from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges
-from tests.support.tiny import make_model, make_rows, make_texts, prune, same_bits, snapshot
+from tests.support.tiny import make_model, make_rows, make_texts, make_tokenizer, prune, same_bits, snapshot
 
 
 def run_rows(data=None, tokenizer=None, model=None, **settings):
@@ -37,6 +37,14 @@ def test_self_written_chats_are_whole_exchanges_in_the_template():
 
 def test_a_chat_models_plain_text_does_not_turn_into_chats():
     assert END not in run_rows(tokenizer=chat_tokenizer(), num_samples=40).main["plain text"].ids
+
+
+def test_some_plain_text_opens_a_block_of_code():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["```"])
+    model = make_model(vocab_size=len(tokenizer))
+    rows = Author(model, tokenizer, 0, "test").text(12, 16).ids
+    assert tokenizer.batch_decode(rows[1::3, :2]) == ["<s> ```"] * 4
 
 
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}", "w9 " * 30 + TEMPLATE, "w4"])

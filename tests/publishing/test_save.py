@@ -17,7 +17,6 @@ from hf_ladder import (
 )
 from hf_ladder.evaluation.evaluator import Evaluator
 from hf_ladder.publishing import save as saving
-from tests.support.distilling import family
 from tests.support.tiny import (
     QUICK,
     log_loss,
@@ -147,7 +146,7 @@ def test_results_replace_only_earlier_results(saved_family):
 
 
 def test_notes_in_a_card_are_kept(saved_family):
-    card = family / "README.md"
+    card = saved_family / "README.md"
     card.write_text(card.read_text().replace("tags:\n", "language: en\ntags:\n- mine\n") + "\nMy notes.\n")
     assert run(f"{EVAL} text.txt") == 0
     assert card.read_text().endswith("\nMy notes.\n")

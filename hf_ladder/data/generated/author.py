@@ -40,6 +40,8 @@ _SEEDED_TOKENS = 64
 _GROUP_FAVOUR = 2.0
 #: Samples in a row of plain text. Short ones are quicker to write and more varied, but teach less of long contexts.
 _TEXT_PIECES = 2
+#: One in so many samples of plain text opens a block of code, which a model seldom does unasked.
+_SAMPLES_PER_CODE_BLOCK = 6
 #: A model with fewer parameters has a small cache, and writes more rows at once.
 _SMALL_MODEL = 500_000_000
 #: A continuation starts from this many tokens of the user's data.
@@ -92,7 +94,11 @@ class Author:
         return self._writer.write([go_on_from(prompt) for prompt in prompts], length, "generate")
 
     def text(self, count: int, length: int, kind: str = "text") -> Rows:
-        return self._write_in_pieces(self._text_scripts(count * _TEXT_PIECES, kind), count, length, kind)
+        scripts = self._text_scripts(count * _TEXT_PIECES, kind)
+        if fence := self._code_fence:
+            for place in range(2, len(scripts), _SAMPLES_PER_CODE_BLOCK):
+                scripts[place] = self._go_on_from(fence)
+        return self._write_in_pieces(scripts, count, length, kind)
 
     def chats(self, form: ChatFormat, count: int, length: int) -> Rows:
         return self._write([converse(form, length) for _ in range(count)], length, "chat")
@@ -182,6 +188,15 @@ class Author:
             return start_tokens(self._tokenizer)
         token = first_token(self._model, None)
         return [] if token is None else [token]
+
+    @cached_property
+    def _code_fence(self) -> list[int]:
+        """What opens a block of code in Markdown. Empty if the model has no tokens for it."""
+        if self._tokenizer is None:
+            return []
+        tokens = self._tokenizer("```", add_special_tokens=False)["input_ids"]
+        is_known = all(token != self._tokenizer.unk_token_id and token < self._vocabulary for token in tokens)
+        return tokens if is_known else []
 
     @cached_property
     def _turn_endings(self) -> tuple[int, ...]:

@@ -19,6 +19,9 @@ from hf_ladder.utils.tensor_store import Tensors
 #: What is left of the earlier rows' weight in G each time a sweep adds to it. With less, G follows the pruned model
 #: more closely, but is noisier.
 _FADE = 0.9
+#: A position with more KL than this counts for less in the estimates. A few that are off by hundreds of nats would
+#: decide the whole ranking, while a much lower cap would ignore the text that is worst off.
+_KL_CAP = 10.0
 #: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
 FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
 
@@ -59,7 +62,7 @@ def estimate_damage(
         taps = runner.taps(state.precision)
         hidden = runner.recorded(batch, taps)
         uniforms = keyed_uniforms(seed, "labels", state.log.round, rows=batch, length=predicted_tokens)
-        gradients = objective.gradients(batch, hidden, uniforms)
+        gradients = objective.gradients(batch, hidden, uniforms, _KL_CAP)
         sums[0] += gradients.value
         if change is not None:
             taps.backward(hidden, gradients.gradient, first_order, again=True)
