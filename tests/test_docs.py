@@ -28,8 +28,9 @@ def commands(page):
 @pytest.fixture
 def files(hub, workspace):
     """What the pages take for granted."""
-    make_model(max_position_embeddings=64).save_pretrained(MODEL)
-    chat_tokenizer().save_pretrained(MODEL)
+    make_model(max_position_embeddings=256).save_pretrained("tiny")
+    chat_tokenizer().save_pretrained("tiny")
+    hub.create(MODEL, files={path.name: path.read_bytes() for path in Path("tiny").iterdir()})
     for seed, name in enumerate(["train.txt", "test.txt"]):
         Path(name).write_text("\n".join(make_texts(seed=seed)))
     write_rows(Path("chats.jsonl"), [{"messages": chat} for chat in exchanges(3)])

@@ -32,7 +32,7 @@ def test_changes_finer_than_bfloat16_are_not_lost():
 @pytest.mark.parametrize("method", [{"allocation": "uniform"}, {"allocation": "lsa"}, {"search": "exact"}])
 def test_any_allocation_is_repaired_but_only_on_request(method):
     rows, unseen = make_rows(64, 24), make_rows(64, 24, seed=1)
-    settings = {"sparsities": (0.5, 0.6), "step_fraction": 0.5, "target_modules": ["up_proj", "down_proj"]} | method
+    settings = {"sparsities": (0.8, 0.9), "step_fraction": 0.5, "target_modules": ["up_proj", "down_proj"]} | method
     plain, repaired = (prune(rows=rows, repair_passes=passes, **settings) for passes in (None, 2))
     assert not plain.ladder.report["runs"][0]["repairs"]
     assert divergence(make_model(), repaired, unseen) < divergence(make_model(), plain, unseen)
