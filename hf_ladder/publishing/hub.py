@@ -27,6 +27,11 @@ _FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
+def plain_commit_title(sparsity: float) -> str:
+    """It is how a later push knows the branch for its own, so it must stay as 0.2.0 had it."""
+    return f"Upload rung {sparsity} as a plain checkpoint"
+
+
 def plain_branch(sparsity: float, revision: str | None) -> str:
     return f"sparsity-{sparsity}" if revision in (None, "main") else f"{revision}-sparsity-{sparsity}"
 
@@ -75,14 +80,20 @@ class Repo:
             self.card = self._download(CARD, self._head) if CARD in files else None
 
     def plain_rungs(self) -> dict[float, str]:
-        """The branches that hold this revision's rungs as plain checkpoints, by sparsity."""
+        """The branches that earlier pushes gave this revision's rungs as plain checkpoints, by sparsity."""
         prefix, found = plain_branch(0.5, self._branch).removesuffix("0.5"), {}
         with self._reporting():
             for branch in self._api.list_repo_refs(self.name).branches:
                 rung = re.fullmatch(rf"{re.escape(prefix)}(0\.\d+|\de-\d+)", branch.name)
-                if rung and any(fnmatch(name, _PLAIN_WEIGHTS[0]) for name in self._look(branch.name)[1]):
+                if rung and self._serves_plain_rung(branch.name, float(rung[1])):
                     found[float(rung[1])] = branch.name
         return found
+
+    def _serves_plain_rung(self, branch: str, sparsity: float) -> bool:
+        """The user may have a checkpoint of their own on a branch with such a name."""
+        titles = [commit.title for commit in self._api.list_repo_commits(self.name, revision=branch)]
+        has_weights = any(fnmatch(name, _PLAIN_WEIGHTS[0]) for name in self._look(branch)[1])
+        return has_weights and plain_commit_title(sparsity) in titles
 
     def branch_card(self, branch: str) -> bytes | None:
         """A new branch starts with main's card, which is not its own."""

@@ -11,7 +11,7 @@ from huggingface_hub import CommitInfo
 from hf_ladder.publishing.card_file import CARD
 from hf_ladder.publishing.contents import contents_of
 from hf_ladder.publishing.export import export_rung
-from hf_ladder.publishing.hub import Repo, plain_branch
+from hf_ladder.publishing.hub import Repo, plain_branch, plain_commit_title
 from hf_ladder.publishing.save import write_family
 from hf_ladder.runtime.attachment import Attachment
 from hf_ladder.utils.atomic import write_errors
@@ -44,7 +44,7 @@ def push_family(
     for rung, branch in branches.items():
         with tempfile.TemporaryDirectory() as name, attachment.visiting(rung):
             export_rung(Path(name), contents, rung, repo.address(branch), repo.branch_card(branch))
-            repo.replace_branch(branch, Path(name), f"Upload rung {rung} as a plain checkpoint")
+            repo.replace_branch(branch, Path(name), plain_commit_title(rung))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         old_card = repo.card if own_card is None else None

@@ -191,3 +191,13 @@ def test_a_push_leaves_no_plain_branch_with_old_weights(hub):
     assert hub.files("me/family", "sparsity-0.6")["README.md"] == b"All mine."
     assert hub.files("me/family", "sparsity-0.3")["README.md"].endswith(b"Mine.")
     assert "q4.gguf" in hub.files("me/family", "sparsity-0.3")
+
+
+def test_a_push_leaves_the_users_own_checkpoints_on_branches_named_like_ours(hub, model):
+    hub.create("me/family")
+    for branch in ("sparsity-0.3", "sparsity-0.45"):
+        hub.commit("me/family", branch, {"model.safetensors": b"mine"})
+    model.ladder.push_to_hub("me/family")
+    assert 0.3 in model.ladder.sparsities
+    for branch in ("sparsity-0.3", "sparsity-0.45"):
+        assert hub.files("me/family", branch) == {"model.safetensors": b"mine"}

@@ -16,12 +16,15 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.commits, self.blobs, self.downloads = {}, {}, {}, []
+        #: For each commit, its own title and those before it.
+        self.titles = {}
         #: Requests whose path holds this are cut off.
         self.drops = None
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
-    def commit(self, repo, branch, files):
+    def commit(self, repo, branch, files, title="Upload files"):
         sha = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()
+        self.titles[sha] = [title, *self.titles.get(self.repos[repo]["branches"].get(branch), [])]
         self.commits[sha], self.repos[repo]["branches"][branch] = files, sha
         return sha
 
@@ -86,6 +89,10 @@ class _Handler(BaseHTTPRequestHandler):
         refs = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": sha} for name, sha in branches]
         self.answer(200, {"branches": refs, "converts": [], "tags": []})
 
+    def on_commits(self, hub, repo, branch, body):
+        rest = {"id": "0" * 40, "authors": [], "date": "2027-01-01T00:00:00.000Z", "message": ""}
+        self.answer(200, [{"title": title, **rest} for title in hub.titles[hub.repos[repo]["branches"][branch]]])
+
     def on_tree(self, hub, repo, rest, body):
         revision, _, folder = rest.partition("/")
         files = {name: content for name, content in hub.files(repo, revision).items() if name.startswith(folder)}
@@ -119,7 +126,7 @@ class _Handler(BaseHTTPRequestHandler):
                 del files[value["path"]]
             elif kind != "header":
                 files[value["path"]] = base64.b64decode(value["content"]) if kind == "file" else hub.blobs[value["oid"]]
-        sha = hub.commit(repo, branch, files)
+        sha = hub.commit(repo, branch, files, json.loads(body.splitlines()[0])["value"]["summary"])
         return self.answer(200, {"commitUrl": f"{hub.url}/{repo}/commit/{sha}", "commitOid": sha})
 
     def on_resolve(self, hub, repo, rest, body):
