@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+from hf_ladder.data.generated import author
 from hf_ladder.publishing import card
 from tests.support.stand_in_hub import TOKEN, Hub
 from tests.support.tiny import make_model, make_texts, make_tokenizer, run
@@ -30,6 +31,12 @@ def cards_without_plots(request, monkeypatch):
         monkeypatch.setattr(card, "write_plots", lambda *args: [])
 
 
+@pytest.fixture(autouse=True)
+def short_held_out_samples(monkeypatch):
+    """Writing them whole, a token at a time, would be a third of a tiny model's run."""
+    monkeypatch.setattr(author, "_HELD_OUT_LENGTHS", (24, *author._HELD_OUT_LENGTHS))
+
+
 @pytest.fixture
 def workspace(tokenizer, tmp_path, monkeypatch):
     """A working folder with a checkpoint, `base`, and `text.txt`."""
@@ -44,6 +51,8 @@ def workspace(tokenizer, tmp_path, monkeypatch):
 def hub(tmp_path, monkeypatch):
     """Points the real client at a stand-in, with an empty cache."""
     server = Hub()
+    # First, since that client is made on first use, and would keep the stand-in's address for later tests.
+    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", server.url)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -52,7 +61,6 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", server.url)
     monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

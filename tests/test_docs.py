@@ -32,7 +32,7 @@ def files(hub, workspace):
     chat_tokenizer().save_pretrained("tiny")
     hub.create(MODEL, files={path.name: path.read_bytes() for path in Path("tiny").iterdir()})
     for seed, name in enumerate(["train.txt", "test.txt"]):
-        Path(name).write_text("\n".join(make_texts(seed=seed)))
+        Path(name).write_text("\n".join(make_texts(80, seed=seed)))
     write_rows(Path("chats.jsonl"), [{"messages": chat} for chat in exchanges(3)])
     Path("tasks").mkdir()
     write_paper_tasks(Path("tasks"))

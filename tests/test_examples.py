@@ -21,6 +21,7 @@ def example(request, workspace, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_quickstart(example):
     assert "70%: <s>" in example("quickstart.py base family")
     assert load_ladder("family").ladder.sparsities == (0.3, 0.5, 0.7)
@@ -31,6 +32,7 @@ def test_own_data(example):
     assert load_ladder("family").ladder.report["runs"][0]["calibration"]["source"] == "text.txt"
 
 
+@pytest.mark.slow
 def test_distill(example):
     assert "Distilled for 3 updates" in example("distill.py pruned text.txt family 3")
     assert load_ladder("family").ladder.report["distillations"]
@@ -53,6 +55,7 @@ def test_publish(example, hub):
     assert hub.repos["me/family"]["private"]
 
 
+@pytest.mark.slow
 def test_paper(example):
     small = "--sparsities 0.1 0.2 --calibration text.txt --num-samples 2 --seq-len 16 --corpora text.txt --tasks"
     example(f"paper.py out --models base --methods ladder owl {small}")

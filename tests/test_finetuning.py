@@ -68,6 +68,7 @@ def test_trained_values_are_adopted_and_stale_ones_never_come_back(tmp_path):
     assert "fine-tuned" in (tmp_path / "family/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_climbing_and_resuming(tmp_path):
     schedule = {0: 0.3, 3: 0.6}
     whole = train(prune(), tmp_path, LadderCallback(schedule))
@@ -85,6 +86,7 @@ def test_a_climb_brings_the_new_rungs_own_values(tmp_path):
     assert model.ladder.sparsity == 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True])
 def test_pruning_as_training_goes(mixed, tmp_path):
     def callback():
@@ -100,6 +102,7 @@ def test_pruning_as_training_goes(mixed, tmp_path):
     assert same_bits(snapshot(resumed), snapshot(whole))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [False, True])
 def test_trl_and_merging_an_adapter(adapter, tokenizer, tmp_path):
     model = prune()
@@ -121,6 +124,7 @@ def test_trl_and_merging_an_adapter(adapter, tokenizer, tmp_path):
     assert not torch.equal(merged.get_parameter(name), before[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "schedule", "message"),
     [
@@ -137,6 +141,7 @@ def test_mistakes(build, schedule, message, tmp_path):
         train(build(), tmp_path, LadderCallback(schedule))
 
 
+@pytest.mark.slow
 def test_resuming_on_another_rung_is_refused(tmp_path):
     train(prune(), tmp_path, LadderCallback({0: 0.3}))
     with pytest.raises(LadderError, match="does not have the zeros of rung"):

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from hf_ladder import load_ladder
 
 
@@ -35,11 +37,13 @@ def torchrun(root, *command):
     return launch(root, "torch.distributed.run", *options, "-m", *command)
 
 
+@pytest.mark.slow
 def test_pruning_ddp_and_fsdp(request, tmp_path):
     output = torchrun(request.config.rootpath, "tests.two_processes", tmp_path)
     assert len(re.findall(r"passed \w+ in [01]", output)) == 16
 
 
+@pytest.mark.slow
 def test_the_commands_under_both_launchers(request, workspace):
     root = request.config.rootpath
     output = torchrun(

@@ -19,6 +19,7 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_prune_inspect_export(capsys):
     assert run("prune base --output family --sparsities 0.5 70% --calibration text.txt --num-samples 4") == 0
     assert "70%" in capsys.readouterr().out
@@ -91,6 +92,7 @@ def test_help_does_not_import_torch(request, monkeypatch):
     assert "torch" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_family_serves_as_the_dense_model_only_at_rung_zero(capsys):
     assert run("prune base --output a --sparsities 0 0.2 --num-samples 3") == 0
     assert run("prune a --output b --sparsities 0.3 --num-samples 3 --dense-model a") == 0
@@ -114,6 +116,7 @@ def test_generation_settings_that_transformers_will_not_save_are_kept(tmp_path):
     assert transformers.GenerationConfig.from_pretrained("plain").temperature == 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["inspect family", "bench family --new-tokens 2 --repeats 1", "distill --help-all"])
 def test_commands_print_in_a_windows_code_page(command, saved_family, monkeypatch):
     monkeypatch.setattr(sys, "stdout", screen := io.TextIOWrapper(io.BytesIO(), "cp437"))

@@ -26,6 +26,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_dry_run_writes_nothing_and_a_quiet_run_shows_only_its_result(name, capfd):
     capfd.readouterr()
@@ -41,6 +42,7 @@ def test_a_dry_run_writes_nothing_and_a_quiet_run_shows_only_its_result(name, ca
         assert load_ladder("out").dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "message"),
     [

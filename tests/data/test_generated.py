@@ -177,6 +177,7 @@ def test_rows_do_not_change_with_the_date():
     assert encode_chat(Chat(exchanges(1)[0]), tokenizer)[0][0] == 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answered", [0, 1])
 def test_prompts_are_answered_for_calibration_too(answered):
     records = [{"prompt": f"w{10 + number}"} for number in range(8)] + [{"prompt": "w9", "completion": "w8"}] * answered

@@ -35,6 +35,7 @@ def test_another_trainers_checkpoints_are_left_alone(saved_family, capsys):
     assert Path("out/checkpoint-1/trainer_state.json").read_text() == "{}"
 
 
+@pytest.mark.slow
 def test_distillation_resumes_with_its_own_rows(tmp_path, monkeypatch):
     dense = sharp_model()
     whole = prune(copy.deepcopy(dense), sparsities=0.6, **QUICK)
@@ -52,6 +53,7 @@ def test_another_distillations_checkpoints_are_left_alone(tmp_path):
         distil(prune(sparsities=0.5, **QUICK), make_model(), make_rows(16), tmp_path, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "architecture"), [("shared", "llama"), ("per_rung", "mixtral")])
 def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
     """Mixtral's checkpoints usually have other names than its parameters."""
@@ -82,6 +84,7 @@ def test_the_output_folder(tmp_path):
     assert spy.gradients is None
 
 
+@pytest.mark.slow
 def test_the_command_resumes_even_over_an_old_family(workspace, monkeypatch):
     assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
     command = (

@@ -40,6 +40,7 @@ def assert_masks_hold(model, masks):
         assert not any(model.get_parameter(name).cpu()[~mask].any() for name, mask in kept.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3", "mixtral"])
 @pytest.mark.parametrize(
     ("accumulation", "checkpointing", "everything"), [(1, False, False), (4, True, False), (2, True, True)]
@@ -117,6 +118,7 @@ def test_the_default_improves_a_family_of_the_same_kind(kind, dtype, tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_that_only_harms_changes_nothing(kind, tmp_path, caplog):
     model, teacher = family(kind), sharp_model()
@@ -126,6 +128,7 @@ def test_training_that_only_harms_changes_nothing(kind, tmp_path, caplog):
     assert ("left some rung worse" in caplog.text) == (kind == "shared")
 
 
+@pytest.mark.slow
 def test_shared_values_keep_the_last_state_that_harmed_none(tmp_path):
     class Spoil(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
@@ -142,6 +145,7 @@ def test_shared_values_keep_the_last_state_that_harmed_none(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "values"), [("shared", "per_rung"), ("per_rung", "shared")])
 def test_the_kind_can_be_changed_and_distilled_again(kind, values, tmp_path):
     model = family(kind)
@@ -153,6 +157,7 @@ def test_the_kind_can_be_changed_and_distilled_again(kind, values, tmp_path):
     assert_masks_hold(model, masks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_updates_finer_than_the_dtype_add_up(dtype, tmp_path):
     narrow = family(model=sharp_model(dtype=dtype), sparsities=0.5)
@@ -167,6 +172,7 @@ def test_updates_finer_than_the_dtype_add_up(dtype, tmp_path):
     assert (ours @ exact / (exact @ exact)).item() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_models_come_back_as_they_were_lent(tmp_path):
     model, teacher = family(model=sharp_model("gpt2", torch.bfloat16)), sharp_model("gpt2", torch.bfloat16).train()
     model.transformer.ln_f.requires_grad_(False)
@@ -184,6 +190,7 @@ def test_the_models_come_back_as_they_were_lent(tmp_path):
     assert distiller.evaluate().keys() >= {"eval_loss_0.3", "eval_loss_0.6"}
 
 
+@pytest.mark.slow
 def test_every_source_of_data(tokenizer, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(make_texts()))
     stream = datasets.Dataset.from_dict({"text": make_texts()}).to_iterable_dataset()
@@ -203,6 +210,7 @@ class Poison(transformers.TrainerCallback):
             model.model.norm.weight.data.fill_(torch.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -227,6 +235,7 @@ def test_an_error_leaves_the_family_whole(changes, message, tmp_path):
     assert model.ladder.report == before.ladder.report
 
 
+@pytest.mark.slow
 def test_the_command_finds_the_base_model_and_no_namesake(workspace, capsys):
     assert main("prune base --output family --sparsities 0.3 0.6 --num-samples 4".split()) == 0
     command = "distill family --output out --data text.txt --max-steps 4 --seq_len 12 --learning-rate 1e-3"
@@ -243,6 +252,7 @@ def test_the_command_finds_the_base_model_and_no_namesake(workspace, capsys):
     assert "has other weights" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_is_sampled_without_bending_the_gradient(tmp_path):
     def build():
         return sharp_model(vocab_size=9000)

@@ -34,6 +34,7 @@ def plain_loop(model, tokenizer, text, length):
     return sum(model(window, labels=window).loss.item() for window in windows) / len(windows), len(windows)
 
 
+@pytest.mark.slow
 def test_loss_equals_a_plain_loop(family, tokenizer, capsys):
     assert (
         main("eval family --data text.txt --seq-len 13 --batch-size 4 --paper-windows --output scores.json".split())
@@ -86,6 +87,7 @@ def test_scoring_leaves_the_model_and_keeps_earlier_results(tokenizer, caplog):
     assert found == [(0.3, 66), (0.6, 66), (0.6, 33)]
 
 
+@pytest.mark.slow
 def test_the_dense_model_in_another_dtype_and_namesake_files(family):
     for folder in ("first-secret", "second-secret"):
         Path(folder).mkdir()
@@ -114,6 +116,7 @@ def test_scores_do_not_outlive_the_weights_that_they_describe(tmp_path):
     assert changed["fine_tuned"]
 
 
+@pytest.mark.slow
 def test_accuracies_equal_the_stock_command(family, monkeypatch):
     write_task(Path("tasks"))
     results = evaluate_ladder(family, tasks="choice", include_path="tasks", sparsities=[0.6], limit=30)
@@ -176,6 +179,7 @@ def test_a_metric_or_a_task_as_the_criterion(tokenizer, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -162,6 +162,7 @@ def test_only_a_family_is_replaced_and_only_when_asked(original, folder, tmp_pat
     assert same_bits(snapshot(loaded), snapshot(original))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing_move", range(6))
 def test_a_failed_save_leaves_the_old_family(folder, failing_move, monkeypatch):
     before, other, replace, moves = contents(folder), prune(make_model("gpt2"), sparsities=0.1), Path.replace, []

@@ -80,6 +80,7 @@ def refused_or_unharmed(folder, original):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ladder.json", "ladder_report.json"])
 def test_any_odd_value_in_our_json(name, folder, original):
     draws, content, refusals = random.Random(0), json.loads((folder / name).read_text()), 0

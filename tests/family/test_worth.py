@@ -36,6 +36,7 @@ def assert_reported_kl_is_true(dense, model, tokenizer=None):
             assert rung["held_out_kl"] == pytest.approx(kl_by_kind(dense, model, tokenizer), rel=0.03, abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "settings"), [("gemma2", {}), ("llama", {"allocation": "uniform"})])
 def test_the_held_out_kl_is_the_measured_one(architecture, settings):
     config, tokenizer = LadderPruningConfig(sparsities=[0.3, 0.8], **settings), chat_tokenizer()
@@ -44,6 +45,7 @@ def test_the_held_out_kl_is_the_measured_one(architecture, settings):
     assert_reported_kl_is_true(make_model(architecture), model, tokenizer)
 
 
+@pytest.mark.slow
 def test_distillation_measures_its_rungs_anew(tmp_path):
     dense = sharp_model()
     model = prune(copy.deepcopy(dense), allocation="uniform", backend="sparsegpt")
@@ -53,6 +55,7 @@ def test_distillation_measures_its_rungs_anew(tmp_path):
     assert_reported_kl_is_true(dense, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_size_is_what_the_sparse_runtime_holds(architecture, dtype, tmp_path):

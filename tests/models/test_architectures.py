@@ -17,6 +17,7 @@ from tests.support.tiny import BACKENDS, divergence, make_model, make_rows, prun
 EXPERTS = "model.layers.0.mlp.experts"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",
     [
@@ -80,6 +81,7 @@ def test_a_shared_matrix_has_the_statistics_of_all_its_uses_and_counts_once():
     assert len(prune(model).ladder.masks()) == 13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -101,6 +103,7 @@ def test_an_expert_that_sees_no_token_keeps_its_largest_weights(settings):
         assert mask[2].all() or before[mask[2]].abs().mean() > 1.3 * before[~mask[2]].abs().mean()
 
 
+@pytest.mark.slow
 def test_experts_gain_from_their_statistics():
     dense, rows = make_model("mixtral"), make_rows(32, 24)
     ours, plain = (

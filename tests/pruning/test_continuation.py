@@ -23,6 +23,7 @@ def nests(sparser, denser):
     return not any((sparser[name] & ~denser[name]).any() for name in denser)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"search": "exact", "backend": "sparsegpt"}, {"allocation": "lsa"}])
 def test_a_saved_family_gains_a_sparser_rung(settings, tmp_path):
     prune(allocation="owl", backend="wanda", exclude_modules=["o_proj"]).ladder.save_pretrained(tmp_path)
@@ -65,6 +66,7 @@ def test_another_tools_zeros_are_kept(settings):
     assert same_bits(snapshot(model), weights)
 
 
+@pytest.mark.slow
 def test_a_dense_model_pulls_the_result_towards_itself():
     dense, config, rows = make_model(), LadderPruningConfig(sparsities=(0.6,)), make_rows(64, 24)
     guided = apply_ladder(pruned_elsewhere(), config, rows, dense_model=dense)
@@ -80,6 +82,7 @@ def test_trained_weights_start_a_new_family():
     assert nests(model.ladder.masks(), zeros)
 
 
+@pytest.mark.slow
 def test_pruning_cannot_go_back():
     with pytest.raises(LadderError, match="zero already"):
         prune(pruned_elsewhere(), sparsities=(0.4, 0.7))
@@ -91,6 +94,7 @@ def test_pruning_cannot_go_back():
         apply_ladder(pruned_elsewhere(), None, make_rows(), dense_model=make_model(vocab_size=80))
 
 
+@pytest.mark.slow
 def test_going_on_from_a_family_finds_its_dense_model(saved_family):
     config, dense = LadderPruningConfig(sparsities=[0.8]), transformers.AutoModelForCausalLM.from_pretrained("base")
     found, named, alone = (

@@ -61,6 +61,7 @@ def assert_same(model, rungs, history):
             assert torch.equal(mask, masks[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "backend", "criterion"),
     [

@@ -16,6 +16,7 @@ def toys(monkeypatch):
     monkeypatch.setitem(config.ALLOCATIONS, "toy", "tests.support.toys:LaterIsSparser")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["", "--search exact --step-fraction 0.5", "--allocation owl", "--allocation toy"])
 def test_one_line_makes_a_backend_work_everywhere(method, workspace):
     make_model("mixtral").save_pretrained("experts")

@@ -24,6 +24,7 @@ def start_search(model, rows, **settings):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize(("criterion", "size", "tolerance"), [("perplexity", 1e-4, 0.03), ("kl", 1e-2, 0.3)])
 def test_estimated_damage_is_the_measured_damage(architecture, criterion, size, tolerance):
@@ -50,6 +51,7 @@ def test_a_matrix_that_does_not_matter_goes_first():
     assert all(name.startswith("model.layers.1.mlp") for name in sorted(matrices, key=matrices.get)[-3:])
 
 
+@pytest.mark.slow
 def test_each_part_of_the_default_helps_on_unseen_rows():
     def damage(**settings):
         return divergence(make_model(), prune(rows=make_rows(64, 24), **settings), make_rows(64, 24, seed=1))
@@ -57,6 +59,7 @@ def test_each_part_of_the_default_helps_on_unseen_rows():
     assert damage() < damage(repair_passes=0) < damage(allocation="uniform", backend="sparsegpt")
 
 
+@pytest.mark.slow
 def test_block_runs_grow_linearly_with_depth():
     def block_runs(depth):
         model, runs = make_model(num_hidden_layers=depth), []

@@ -60,12 +60,14 @@ def check_family(architecture, dtype, folder, **settings):
         assert not any((sparser[name] & ~denser[name]).any() for name in denser)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: next(iter(method.values())))
 def test_every_backend_with_every_allocation(backend, method, tmp_path):
     check_family("gpt_neox", torch.float32, tmp_path, backend=backend, **method)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_every_architecture_and_dtype(architecture, dtype, tmp_path):
@@ -133,6 +135,7 @@ def test_a_failure_leaves_the_model_as_it_was(dtype, error):
     assert not hasattr(model, "ladder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_callers_autograd_mode_changes_nothing(context):
     model = make_model()
@@ -141,6 +144,7 @@ def test_the_callers_autograd_mode_changes_nothing(context):
     assert same_bits(snapshot(model), snapshot(prune()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["fast", "exact"])
 def test_state_on_disk_gives_the_same_family(search, tmp_path):
     config, seen = LadderPruningConfig(sparsities=(0.1, 0.3), search=search), []

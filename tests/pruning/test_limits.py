@@ -25,6 +25,7 @@ from tests.support.tiny import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "dtype"), [("qwen3", torch.float32), ("gpt2", torch.bfloat16)])
 def test_a_model_offloaded_to_the_cpu(architecture, dtype, tmp_path):
     offloaded = accelerate.cpu_offload(make_model(architecture, dtype).cpu(), torch.device(DEVICE))
@@ -121,6 +122,7 @@ def overflow(model):
     assert not model(make_rows().to(model.device)).logits.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("trouble", [dead_channels, outliers, overflow])
 def test_hard_numerics_give_finite_weights(backend, trouble):

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_ladder import LadderPruningConfig, apply_ladder, load_ladder
 from tests.support.tiny import DEVICE, log_loss, same_bits, snapshot
 
+pytestmark = pytest.mark.network
+
 NAME = "EleutherAI/pythia-70m"
 TEXT = (
     "The ferry leaves the harbour at seven, and by then most of the shops along the quay have opened. People who "

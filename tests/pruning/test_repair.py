@@ -29,6 +29,7 @@ def test_changes_finer_than_bfloat16_are_not_lost():
     assert not parameter[0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [{"allocation": "uniform"}, {"allocation": "lsa"}, {"search": "exact"}])
 def test_any_allocation_is_repaired_but_only_on_request(method):
     rows, unseen = make_rows(64, 24), make_rows(64, 24, seed=1)

@@ -39,6 +39,7 @@ def assert_same_family(first, second):
         assert same_bits(first.ladder.masks(), second.ladder.masks())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "settings"),
     [
@@ -80,6 +81,7 @@ def test_a_full_disk_does_not_end_the_run(tmp_path, monkeypatch, caplog):
     assert "No space left" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog):
     make_model().save_pretrained(tmp_path / "base")
     command = ["prune", str(tmp_path / "base"), "--sparsities", "0.3", "0.6", "--num-samples", "4", "--device", "cpu"]

@@ -19,6 +19,7 @@ def run(command):
     assert main(command.split()) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.plots
 def test_a_whole_card(workspace):
     Path("base/README.md").write_text("---\nlicense: gemma\n---\n")

@@ -71,6 +71,7 @@ def assert_same_but_for_the_zeros(folder, base, model):
     assert (folder / "config.json").read_bytes() == (base / "config.json").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt_neox", "mixtral", "qwen3", "gpt_oss"])
 def test_the_tensors_have_the_bases_names(architecture, tmp_path):
     make_model(architecture).save_pretrained(tmp_path / "base")
@@ -90,6 +91,7 @@ def test_names_without_a_prefix_and_tensors_that_are_never_loaded(tmp_path):
     assert_same_but_for_the_zeros(exported(model, tmp_path / "base"), tmp_path / "base", model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "llama4"])
 def test_a_vision_tower_is_kept(kind, tmp_path):
     text = tiny_model(kind if kind == "gemma3" else f"{kind}_text").config.get_text_config()
@@ -174,6 +176,7 @@ def test_a_family_of_format_1_exports_with_its_bases_files_if_they_are_there(bas
     assert "written anew" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_bases_revision_is_recorded_and_used(base, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = {path.name: path.read_bytes() for path in base.iterdir()}
@@ -235,6 +238,7 @@ def test_a_dequantised_base_is_exported_wide_with_its_unloaded_tensors(tmp_path)
     assert same_bits(snapshot(transformers.AutoModelForCausalLM.from_pretrained(folder)), snapshot(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mamba2", "deepseek_v4", "dory"])
 def test_a_config_with_infinities_or_derived_settings_stays_as_it_was(kind, tmp_path):
     tiny_model(kind).save_pretrained(tmp_path / "base")

@@ -105,6 +105,7 @@ def test_a_refused_push_uploads_nothing(hub, model, repo, options, message):
     assert "hf_wrong" not in str(error.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut_off", ["/upload/", "/commit/", "/preupload/"])
 def test_a_dropped_connection_leaves_the_old_family(hub, model, cut_off):
     model.ladder.push_to_hub("me/family")
@@ -156,6 +157,7 @@ def test_a_push_leaves_a_hand_written_card(hub):
     assert b"## Rungs" in hub.files("me/family")["README.generated.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["open", "private", "gated", "merged", "fine-tuned", "local"])
 def test_a_new_repo_is_private_unless_all_in_it_is_public_already(base, hub, workspace):
     hub.create("lab/base", base == "private", {path.name: path.read_bytes() for path in Path("base").iterdir()})

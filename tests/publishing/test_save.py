@@ -82,6 +82,7 @@ def test_overlapping_saves_leave_one_whole_family(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("weights-*"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["save_pretrained", "export"])
 def test_the_same_save_works_after_a_kill_at_any_move(action, tmp_path):
     model = prune(make_model().cpu(), **QUICK)

@@ -54,6 +54,7 @@ def test_products(threads, monkeypatch):
         torch.set_num_threads(1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests already run the shuffles"
 )
@@ -86,6 +87,7 @@ def saved(folder, architecture="llama", dtype=torch.float32, tokenizer=None):
     return model, load_ladder(folder, runtime="sparse", device_map=DEVICE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "opt", "gemma2", "mixtral", "gpt_oss"])
 def test_logits_and_generation_are_the_dense_rungs(architecture, tmp_path):
     dense, sparse = saved(tmp_path, architecture)
@@ -128,6 +130,7 @@ def test_the_dense_matrices_are_never_held_together(tmp_path, monkeypatch):
     assert held == [4] * 14
 
 
+@pytest.mark.slow
 def test_pipeline_lm_eval_and_overrides(tokenizer, tmp_path):
     dense = saved(tmp_path / "family", tokenizer=tokenizer)[0]
     distil(dense, make_model(hidden_size=96), make_rows(8), tmp_path, keep_best=False)
@@ -161,6 +164,7 @@ def test_training_and_saving_are_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_bench(tmp_path, capsys):
     saved(tmp_path / "family")
     assert (
