@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from hf_ladder.errors import LadderError
-from hf_ladder.sparsity import parse_sparsities
+from hf_ladder.sparsity import listed, parse_pattern, parse_sparsities
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -64,8 +64,8 @@ def flag_field(default: object, help: str, **flag: object) -> Any:
 class LadderPruningConfig:
     """What to prune to, and how. Each field's `help` describes it; None means "choose for me"."""
 
-    sparsities: Sequence[float] = flag_field(
-        (0.3, 0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights", nargs="+"
+    sparsities: Sequence[float | str] = flag_field(
+        (0.3, 0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights or as patterns such as 2:4", nargs="+"
     )
     allocation: str = flag_field("ladder", "how sparsity is shared among matrices", choices=ALLOCATIONS)
     search: str = flag_field(
@@ -123,8 +123,9 @@ class LadderPruningConfig:
     def __post_init__(self) -> None:
         self._check_sparsities()
         self._check_choices()
+        self._check_group()
         self._check_numbers()
-        self._check_patterns()
+        self._check_module_names()
         if not isinstance(self.calibration, str | os.PathLike) or not self.calibration:
             raise LadderError("calibration names a source. Pass data itself to apply_ladder as calibration_data.")
         self.calibration = os.fspath(self.calibration)
@@ -171,6 +172,16 @@ class LadderPruningConfig:
         return cls(**settings | without_download_options(overrides))
 
     @property
+    def rungs(self) -> tuple[float, ...]:
+        """The `sparsities` as numbers."""
+        return tuple(parse_sparsities(self.sparsities))
+
+    @property
+    def group(self) -> int | None:
+        """The M of N:M patterns, if the rungs are such."""
+        return next((pattern.group for pattern in map(parse_pattern, self.sparsities) if pattern), None)
+
+    @property
     def uses_fast_search(self) -> bool:
         return self.allocation == "ladder" and self.search == "fast"
 
@@ -184,9 +195,25 @@ class LadderPruningConfig:
         return self.uses_fast_search and self.criterion == "kl"
 
     def _check_sparsities(self) -> None:
-        self.sparsities = tuple(parse_sparsities(self.sparsities))
+        given = listed(self.sparsities)
+        if patterns := {pattern for pattern in map(parse_pattern, given) if pattern}:
+            others = parse_sparsities([value for value in given if not parse_pattern(value)])
+            if any(others) or len({pattern.group for pattern in patterns}) > 1:
+                raise LadderError(
+                    f"Patterns nest only with others of the same M, as 3:4, 2:4 and 1:4 do. These do not: {given}."
+                )
+            self.sparsities = (*others, *map(str, sorted(patterns, reverse=True)))
+        else:
+            self.sparsities = tuple(parse_sparsities(given))
         if not 1 <= len(self.sparsities) <= MAX_RUNGS:
             raise LadderError(f"sparsities needs 1 to {MAX_RUNGS} values, got {len(self.sparsities)}.")
+
+    def _check_group(self) -> None:
+        if self.group and (self.allocation not in ("ladder", "uniform") or callable(self.criterion)):
+            raise LadderError(
+                "A pattern gives every matrix the same sparsity, so there is nothing for an allocation or a criterion "
+                "to choose: leave them unset."
+            )
 
     def _check_choices(self) -> None:
         if callable(self.criterion):
@@ -224,7 +251,7 @@ class LadderPruningConfig:
                 raise LadderError(f"{name} must lie in (0, 1], got {value!r}.")
             setattr(self, name, kind(value))
 
-    def _check_patterns(self) -> None:
+    def _check_module_names(self) -> None:
         for name in ("target_modules", "exclude_modules"):
             patterns = getattr(self, name)
             if isinstance(patterns, str):

@@ -29,7 +29,7 @@ from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from hf_ladder.pruning.pruner import LadderPruner
 from hf_ladder.runtime.attachment import attached, require_dense_runtime
-from hf_ladder.sparsity import parse_sparsity
+from hf_ladder.sparsity import Pattern, find_rung, parse_sparsity
 from hf_ladder.utils.bits import pack, unpack
 
 logger = logging.getLogger(__name__)
@@ -55,12 +55,15 @@ class LadderCallback(TrainerCallback):
         if schedule is not None and not isinstance(schedule, Mapping):
             if config is None or not isinstance(schedule, Sequence) or len(set(schedule)) != len(config.sparsities):
                 raise LadderError("schedule must be {step: sparsity}, or a step for each of config.sparsities.")
-            schedule = dict(zip(schedule, config.sparsities, strict=True))
+            schedule = dict(zip(schedule, config.rungs, strict=True))
         if not all(isinstance(step, int) and step >= 0 for step in schedule or ()):
             raise LadderError(f"The steps of a schedule are counts of updates, but these are {list(schedule or ())}.")
         self._given = {step: parse_sparsity(sparsity) for step, sparsity in sorted((schedule or {}).items())}
         if any(earlier >= later for earlier, later in pairwise(self._given.values())):
             raise LadderError(f"A schedule can only climb to higher sparsities, but this one is {self._given}.")
+        if config is not None and config.group:
+            for sparsity in self._given.values():
+                find_rung(sparsity, config.rungs)  # any other is not the sparsity of one of its patterns
         self._config, self._calibration_data = config, calibration_data
         self._schedule: dict[int, float] = {}
         #: Packed, and only this process's part of a sharded parameter.
@@ -155,7 +158,7 @@ class LadderCallback(TrainerCallback):
                     "A model cannot be pruned under FSDP or an adapter. Prune first, then climb the rungs."
                 )
             if not schedule:
-                rungs = self._config.sparsities
+                rungs = self._config.rungs
                 schedule = {state.max_steps * number // (2 * len(rungs)): s for number, s in enumerate(rungs, 1)}
         if max(schedule, default=0) > state.max_steps:
             raise LadderError(f"The schedule climbs at step {max(schedule)}, but training ends at {state.max_steps}.")
@@ -183,7 +186,9 @@ class LadderCallback(TrainerCallback):
         if earlier is not None and earlier.changed_tensor():
             del model.ladder  # its rungs belong to other weights now
         if not hasattr(model, "ladder") or model.ladder.sparsity != sparsity:
-            pruner = LadderPruner(replace(self._config, sparsities=(sparsity,)), progress_bar=False)
+            group = self._config.group
+            rung = str(Pattern.at(sparsity, group)) if group else sparsity
+            pruner = LadderPruner(replace(self._config, sparsities=(rung,)), progress_bar=False)
             with without_autocast(model):
                 pruner.prune(
                     model, self._calibration_data, getattr(tokenizer, "tokenizer", tokenizer), dense_model=False

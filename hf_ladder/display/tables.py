@@ -61,6 +61,7 @@ def _rung_cells(rung: RungEntry, name: str, model: ModelEntry, needed: dict[floa
     divergence, loss = worth.mean_kl(rung), rung["calibration_loss"]
     return {
         "rung": name,
+        "pattern": rung.get("pattern", ""),
         "size": size(rung["bytes"]) if rung.get("bytes") else "",
         "held-out KL": "" if divergence is None else f"{divergence:.3f}",
         "worst kind of text": "" if divergence is None else "{1:.3f} ({0})".format(*worth.worst_kind(rung)),

@@ -41,6 +41,8 @@ class RungEntry(TypedDict):
     calibration_loss: float | None
     #: Each matrix's sparsity.
     matrices: dict[str, float]
+    #: Such as "2:4".
+    pattern: NotRequired[str]
     #: The index of the run that made it.
     run: NotRequired[int]
     bytes: NotRequired[int]

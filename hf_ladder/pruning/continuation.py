@@ -43,6 +43,10 @@ class Start:
         rungs = self.earlier.family.sparsities if self.earlier else ()
         return [rung for rung in rungs if rung <= self.sparsity]
 
+    def without_chance_zeros(self) -> "Start":
+        """A dense model's few zeros are then weights like any other."""
+        return replace(self, keeps_zeros=False, sparsity=0.0) if self.is_dense and not self.earlier else self
+
     def mask(self, target: Target) -> Tensor:
         """In the parameter's own layout."""
         if self.earlier:

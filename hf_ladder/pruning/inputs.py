@@ -15,12 +15,14 @@ from hf_ladder.models.origin import weights_digest
 from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Target, find_targets
 from hf_ladder.models.tokenizers import tokenizer_of
+from hf_ladder.pruning.allocation.patterns import check_masks
 from hf_ladder.pruning.checkpoint import fingerprint
 from hf_ladder.pruning.continuation import Start, find_start
 from hf_ladder.pruning.passes.tracing import require_causal, working_targets
 from hf_ladder.pruning.passes.working_mode import working_mode
 from hf_ladder.pruning.run_rows import given_rows
 from hf_ladder.runtime.attachment import require_dense_runtime
+from hf_ladder.sparsity import Pattern
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.version import __version__
 
@@ -84,7 +86,10 @@ def gather_inputs(
 ) -> RunInputs:
     targets = _usable_targets(model, config)
     dense = None if dense_model is None else (dense_model, _usable_targets(dense_model, config))
-    start = find_start(model, targets, config.sparsities)
+    start = find_start(model, targets, config.rungs)
+    if config.group:
+        start = start.without_chance_zeros()
+        check_masks(targets, start.mask, Pattern.at(start.sparsities[0], config.group))
     tokenizer = _checked_tokenizer(model, tokenizer)
     ranks = _join_processes(model, targets, config) if distributed else ALONE
     given = given_rows(dense_model or model, config, data, tokenizer)

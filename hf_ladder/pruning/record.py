@@ -13,6 +13,7 @@ from hf_ladder.models.origin import describe_origin
 from hf_ladder.pruning.inputs import RunInputs
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.runtime.size import held_bytes, rung_bytes
+from hf_ladder.sparsity import Pattern
 from hf_ladder.utils.hub_source import public_name
 from hf_ladder.utils.rounding import dtype_name
 from hf_ladder.utils.version import __version__
@@ -34,7 +35,7 @@ def first_report(inputs: RunInputs) -> Report:
 
 
 def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: int, kl_from: str) -> RungEntry:
-    return {
+    entry: RungEntry = {
         "sparsity": sparsity,
         "masked": state.masked,
         "bytes": rung_bytes(dense_bytes, state.targets, state.mask),
@@ -43,6 +44,9 @@ def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: in
         "kl_from": kl_from,
         "matrices": {target.name: 1 - state.survivors(target) / target.size for target in state.targets},
     }
+    if state.settings.group and sparsity:
+        entry["pattern"] = str(Pattern.at(sparsity, state.settings.group))
+    return entry
 
 
 def run_entry(

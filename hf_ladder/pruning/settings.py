@@ -31,6 +31,8 @@ _DEFAULT_REPAIR_PASSES = 2
 @dataclass(frozen=True)
 class Settings:
     sparsities: Sequence[float]
+    #: The M of N:M patterns. They leave nothing to search for.
+    group: int | None
     allocation: str
     uses_fast_search: bool
     uses_exact_search: bool
@@ -62,10 +64,11 @@ def resolve(config: LadderPruningConfig, targets: Sequence[Target], count: int, 
     is_large = targets[0].device.type == "cpu" and sum(target.size for target in targets) > _LARGE_FOR_A_CPU
     batch_tokens = _SMALL_BATCH_TOKENS if is_large else _BATCH_TOKENS
     return Settings(
-        sparsities=config.sparsities,
+        sparsities=config.rungs,
+        group=config.group,
         allocation=config.allocation,
-        uses_fast_search=config.uses_fast_search,
-        uses_exact_search=config.uses_exact_search,
+        uses_fast_search=config.uses_fast_search and not config.group,
+        uses_exact_search=config.uses_exact_search and not config.group,
         backend=backend,
         criterion=config.criterion,
         greater_is_better=config.greater_is_better,

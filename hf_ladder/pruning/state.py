@@ -18,7 +18,7 @@ from hf_ladder.losses.objective import Objective
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.backends.experts import PerExpert
-from hf_ladder.pruning.backends.selection import Lowest
+from hf_ladder.pruning.backends.selection import Lowest, PerGroup, Selection
 from hf_ladder.pruning.passes.runner import Cursor, Runner
 from hf_ladder.pruning.passes.statistics import input_moments
 from hf_ladder.pruning.passes.taps import Precision
@@ -166,10 +166,15 @@ class SearchState:
 
     def propose(self, target: Target, count: int) -> tuple[Tensor, Tensor]:
         """The backend's weights and mask with `count` more removed. Nothing is committed."""
-        backend = self.backend_for(target)
-        weight, mask = backend.prune(target.read(), self.mask(target), Lowest(count), *self.factors(target))
+        backend, select = self.backend_for(target), self._selection(target, count)
+        weight, mask = backend.prune(target.read(), self.mask(target), select, *self.factors(target))
         require_finite(weight, f"The pruned weights of {target.name}")
         return weight, mask
+
+    def _selection(self, target: Target, count: int) -> Selection:
+        if (group := self.settings.group) is None:
+            return Lowest(count)
+        return PerGroup((self.survivors(target) - count) * group // target.size, group)
 
     def prune(self, counts: Mapping[Target, int]) -> None:
         """Commit the backend's proposals, with the solves shared among the processes."""

@@ -6,10 +6,13 @@ from hf_ladder.config import ALLOCATIONS
 from hf_ladder.pruning.allocation.base import Allocation
 from hf_ladder.pruning.allocation.exact import ExactSearch
 from hf_ladder.pruning.allocation.fast import FastSearch
+from hf_ladder.pruning.allocation.patterns import Patterned
 from hf_ladder.pruning.state import SearchState
 
 
 def make_allocation(state: SearchState) -> Allocation:
+    if state.settings.group:
+        return Patterned(state)
     return resolve_name(ALLOCATIONS[state.settings.allocation])(state)
 
 

@@ -19,6 +19,9 @@ RoughSelection = Callable[[Tensor, float], Tensor]
 class Selection(ABC):
     """A rule such as "the 1,000 lowest". One that holds for every part of a matrix alike needs only `__call__`."""
 
+    #: The rule looks at runs of this many columns, which must not be split. None if it takes any part as a whole.
+    group: int | None = None
+
     @abstractmethod
     def __call__(self, scores: Tensor, mask: Tensor) -> Tensor:
         """The new mask. It is False wherever `mask` is."""
@@ -68,6 +71,31 @@ class Lowest(Selection):
             rank = int(self.count * share) * len(sample) // survivors
             threshold = scores.take(sample).sort().values.take(rank.clamp(max=len(sample) - 1))
             return scores.ge_(threshold).mul_(alive)
+
+        return select
+
+
+class PerGroup(Selection):
+    """Keeps the `kept` highest of every `group` consecutive columns, in each row."""
+
+    group: int
+
+    def __init__(self, kept: int, group: int) -> None:
+        self.kept, self.group = kept, group
+
+    def __call__(self, scores: Tensor, mask: Tensor) -> Tensor:
+        runs = mask.reshape(-1, self.group)
+        return drop_lowest(scores.reshape(runs.shape), runs, runs.sum(1) - self.kept).view(mask.shape)
+
+    def rough(self, mask: Tensor) -> RoughSelection:
+        count = int(mask.count_nonzero()) - mask.numel() // self.group * self.kept
+        if count == 0:
+            return super().rough(mask)
+
+        def select(scores: Tensor, share: float) -> Tensor:
+            """Of those that the rule would remove, the lowest go first."""
+            kept = self(scores, mask)
+            return Lowest(count).rough(mask & ~kept)(scores, share).add_(kept)
 
         return select
 

@@ -49,13 +49,25 @@ class SparseGpt(Backend[SparseGptFactors, NoFactors]):
         spread, pivots, dead = inputs["spread"], inputs["pivots"], inputs["dead"]
         updated = weight * ~dead  # so that a weight whose input is dead goes first
         mask = mask.clone()
-        for index, select_here in enumerate(select.split(mask.split(self.group_width, dim=1))):
-            group = slice(index * self.group_width, (index + 1) * self.group_width)
-            mask[:, group] = select_here((updated[:, group] / pivots[group]).square(), mask[:, group])
-            errors = _removal_errors(updated[:, group], ~mask[:, group], spread[group, group])
+        width = self.group_width + -self.group_width % (select.group or 1)
+        for index, select_here in enumerate(select.split(mask.split(width, dim=1))):
+            group = slice(index * width, (index + 1) * width)
+            errors = _prune_group(updated[:, group], mask[:, group], select_here, spread[group, group], pivots[group])
             updated[:, group.start :] -= matmul(errors, spread[group, group.start :].contiguous())
         # One that survives keeps its value, or there would be extra zeros.
         return torch.where(dead, weight, updated) * mask, mask
+
+
+def _prune_group(weight: Tensor, mask: Tensor, select: Selection, spread: Tensor, pivots: Tensor) -> Tensor:
+    """Update `mask`, and return the removal errors. As published, an N:M pattern chooses each run in its turn."""
+    errors = torch.zeros_like(weight)
+    width = select.group or weight.shape[1]
+    for start in range(0, weight.shape[1], width):
+        run = slice(start, start + width)
+        current = weight[:, run] - errors[:, :start] @ spread[:start, run]
+        mask[:, run] = select((current / pivots[run]).square(), mask[:, run])
+        errors[:, run] = _removal_errors(current, ~mask[:, run], spread[run, run])
+    return errors
 
 
 def _removal_errors(weight: Tensor, removed: Tensor, spread: Tensor) -> Tensor:

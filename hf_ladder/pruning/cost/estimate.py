@@ -16,6 +16,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_model, check_targets
 from hf_ladder.models.placement import head_device, with_offloaded_weights
 from hf_ladder.models.targets import find_targets
+from hf_ladder.pruning.allocation.patterns import check_widths
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
 from hf_ladder.pruning.cost.memory import peak_memory
 from hf_ladder.pruning.cost.workload import HOST, Workload
@@ -102,6 +103,8 @@ def estimate_pruning(
         used_on = place or head_device(model)
     if used_on.type not in ("cpu", "cuda"):
         raise LadderError(f"The model is on {used_on}: say with device= whether it would run on 'cpu' or 'cuda'.")
+    if config.group:
+        check_widths(targets, config.group)
     targets = [replace(target, device=place or target.device) for target in targets]
     resolved = resolve(config, targets, *calibration_size(model, used_on, config, calibration_data))
     writes = kind_of(config.calibration if calibration_data is None else calibration_data) is SourceKind.SELF

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.base import Allocation
 from hf_ladder.pruning.allocation.baselines.budget import exact_counts
 from hf_ladder.pruning.allocation.baselines.scores import Block
@@ -34,11 +35,7 @@ class FixedAllocation(Allocation):
         """One float64 number for each matrix, in the model's order. Each block is measured only once it is read."""
 
     def advance(self, budget: int) -> Iterator[float | None]:
-        state = self._state
-        sizes = torch.tensor([target.size for target in state.targets])
-        masked = sizes - torch.tensor([state.survivors(target) for target in state.targets])
-        wanted = exact_counts(budget / state.total + self._stored_offsets(), sizes, masked, budget)
-        counts = dict(zip(state.targets, (wanted - masked).tolist(), strict=True))
+        state, counts = self._state, self._counts(budget)
         factor_outputs(state, measure=True)
         # Each block is calibrated on what the pruned blocks before it put out.
         cursor = self._cursor = Cursor(state.runner)
@@ -58,6 +55,14 @@ class FixedAllocation(Allocation):
 
     def after_repair(self) -> None:
         self._cursor = Cursor(self._state.runner)
+
+    def _counts(self, budget: int) -> dict[Target, int]:
+        """How many more weights each matrix loses."""
+        state = self._state
+        sizes = torch.tensor([target.size for target in state.targets])
+        masked = sizes - torch.tensor([state.survivors(target) for target in state.targets])
+        wanted = exact_counts(budget / state.total + self._stored_offsets(), sizes, masked, budget)
+        return dict(zip(state.targets, (wanted - masked).tolist(), strict=True))
 
     def _stored_offsets(self) -> Tensor:
         """They are measured once, before anything is pruned."""
