@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.losses.scores import label_log_probabilities
     from hf_ladder.pruning.cost.estimate import estimate_pruning
-    from hf_ladder.pruning.pruner import LadderPruner, apply_ladder
+    from hf_ladder.pruning.pruner import LadderPruner, apply_ladder, quantize_ladder
 
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "evaluate_ladder",
     "label_log_probabilities",
     "load_ladder",
+    "quantize_ladder",
 ]
 
 # Imported on first use, so that `hf-ladder --help` does not wait for torch.
@@ -59,6 +60,7 @@ _LAZY = {
     "evaluate_ladder": "evaluation.quality",
     "label_log_probabilities": "losses.scores",
     "load_ladder": "loading.rungs",
+    "quantize_ladder": "pruning.pruner",
 }
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hf_ladder.errors import LadderError
 from hf_ladder.sparsity import listed, parse_pattern, parse_sparsities
+from hf_ladder.utils.sizes import parse_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 CONFIG_FILE = "ladder_config.json"
 CALLABLE_PREFIX = "callable:"
 MAX_RUNGS = 100
+#: Of a quantized survivor, in bits.
+NARROWEST, WIDEST, DEFAULT_BITS = 2, 8, 3
+_DEFAULT_RUNGS = (0.3, 0.5, 0.7, 0.9)
+_MAX_SIZES = 16
 
 
 #: Each name, and where its class is. They are imported when a run starts, so that `--help` needs no torch.
@@ -65,7 +70,10 @@ class LadderPruningConfig:
     """What to prune to, and how. Each field's `help` describes it; None means "choose for me"."""
 
     sparsities: Sequence[float | str] = flag_field(
-        (0.3, 0.5, 0.7, 0.9), "the rungs, as fractions of the prunable weights or as patterns such as 2:4", nargs="+"
+        _DEFAULT_RUNGS, "the rungs, as fractions of the prunable weights or as patterns such as 2:4", nargs="+"
+    )
+    sizes: Sequence[str | int] | None = flag_field(
+        None, "in place of sparsities: make a quantized rung that fits each size, such as 2.6bpw or 40MB", nargs="+"
     )
     allocation: str = flag_field("ladder", "how sparsity is shared among matrices", choices=ALLOCATIONS)
     search: str = flag_field(
@@ -121,7 +129,10 @@ class LadderPruningConfig:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        self._check_sparsities()
+        if self.sizes is None:
+            self._check_sparsities()
+        else:
+            self._check_sizes()
         self._check_choices()
         self._check_group()
         self._check_numbers()
@@ -169,11 +180,13 @@ class LadderPruningConfig:
                 f"{path} has the setting {min(unknown)!r}, which this hf-ladder does not know. Check its spelling, or "
                 "upgrade if a newer version wrote the file."
             )
+        if overrides.keys() & {"sparsities", "sizes"}:  # either takes the place of both
+            settings |= {"sparsities": _DEFAULT_RUNGS, "sizes": None}
         return cls(**settings | without_download_options(overrides))
 
     @property
     def rungs(self) -> tuple[float, ...]:
-        """The `sparsities` as numbers."""
+        """The `sparsities` as numbers. With `sizes`, there are none until a run has chosen them."""
         return tuple(parse_sparsities(self.sparsities))
 
     @property
@@ -207,6 +220,16 @@ class LadderPruningConfig:
             self.sparsities = tuple(parse_sparsities(given))
         if not 1 <= len(self.sparsities) <= MAX_RUNGS:
             raise LadderError(f"sparsities needs 1 to {MAX_RUNGS} values, got {len(self.sparsities)}.")
+
+    def _check_sizes(self) -> None:
+        if tuple(parse_sparsities(self.sparsities)) not in ((), _DEFAULT_RUNGS):
+            raise LadderError(
+                "Give sizes or sparsities, not both. To choose the sparsities, prune to them and then quantize."
+            )
+        self.sparsities = ()
+        self.sizes = tuple(dict.fromkeys(parse_size(size).text for size in listed(self.sizes)))
+        if not 1 <= len(self.sizes) <= _MAX_SIZES:
+            raise LadderError(f"sizes needs 1 to {_MAX_SIZES} values, got {len(self.sizes)}.")
 
     def _check_group(self) -> None:
         if self.group and (self.allocation not in ("ladder", "uniform") or callable(self.criterion)):
@@ -263,3 +286,9 @@ class LadderPruningConfig:
                 setattr(self, name, tuple(sorted(patterns)))
             elif patterns is not None:
                 raise LadderError(f"{name} must be a regular expression or a list of names, got {patterns!r}.")
+
+
+def checked_bits(bits: object) -> float:
+    if isinstance(bits, bool) or not isinstance(bits, Real) or not NARROWEST <= float(bits) <= WIDEST:
+        raise LadderError(f"bits is the mean width of a survivor, a number from {NARROWEST} to {WIDEST}; got {bits!r}.")
+    return float(bits)

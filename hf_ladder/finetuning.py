@@ -28,7 +28,7 @@ from hf_ladder.family.report import pruned_in_training
 from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from hf_ladder.pruning.pruner import LadderPruner
-from hf_ladder.runtime.attachment import attached, require_dense_runtime
+from hf_ladder.runtime.attachment import attached, require_dense_runtime, require_unquantized
 from hf_ladder.sparsity import Pattern, find_rung, parse_sparsity
 from hf_ladder.utils.bits import pack, unpack
 
@@ -52,6 +52,8 @@ class LadderCallback(TrainerCallback):
         config: LadderPruningConfig | None = None,
         calibration_data: DataSource | None = None,
     ) -> None:
+        if config is not None and config.sizes:
+            raise LadderError("Training would take a quantized rung off its grid. Give sparsities, and quantize last.")
         if schedule is not None and not isinstance(schedule, Mapping):
             if config is None or not isinstance(schedule, Sequence) or len(set(schedule)) != len(config.sparsities):
                 raise LadderError("schedule must be {step: sparsity}, or a step for each of config.sparsities.")
@@ -81,6 +83,7 @@ class LadderCallback(TrainerCallback):
     ) -> None:
         check_strategy(AcceleratorState())
         require_dense_runtime(model)
+        require_unquantized(model, "fine-tuned")
         self._schedule = self._checked_schedule(args, state, model)
         self._masks = {}
         self._is_training = partial(_is_inside_train, threading.get_ident(), state)

@@ -87,6 +87,7 @@ class Ladder:
         """
         attachment, rung = self._attachment, self.sparsity
         attachment.require_dense()
+        attachment.require_unquantized("given trained weights")
         tensors = attachment.tensors_of(attachment.model)
         builder = FamilyBuilder(attachment.family.shapes, Workspace().host_store)
         for name in attachment.family.shapes:

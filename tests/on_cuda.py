@@ -109,3 +109,17 @@ def test_our_own_loaders_fetch_no_kernels_and_a_distilled_model_runs_where_it_wa
     for model in (load_ladder("family"), load_ladder("family", use_kernels=True)):
         distil(model, None, make_rows(16), workspace / "out", max_steps=2)
         assert model(make_rows()).logits.is_cpu
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sizes_patterns_and_quantizing(dtype, workspace, capsys):
+    for command in (
+        f"prune base --output sized --sizes 9bpw --num-samples 4 --dtype {dtype}",
+        f"prune base --output patterned --sparsities 2:4 --num-samples 4 --dtype {dtype}",
+        "quantize patterned --output quantized --num-samples 4",
+        "bench quantized --new-tokens 2 --repeats 1",
+    ):
+        assert main(command.split()) == 0, capsys.readouterr().err
+    assert load_ladder("sized").ladder.report["runs"][0]["device"] != "cpu"
+    held, plain = (load_ladder("quantized", runtime=each, device_map="cuda") for each in ("sparse", "dense"))
+    torch.testing.assert_close(held(make_rows().cuda()).logits, plain(make_rows().cuda()).logits)

@@ -27,6 +27,11 @@ def test_quickstart(example):
     assert load_ladder("family").ladder.sparsities == (0.3, 0.5, 0.7)
 
 
+def test_sizes(example):
+    shown = example("sizes.py base family 5KB")
+    assert f"{load_ladder('family').ladder.size():,} bytes: <s>" in shown
+
+
 def test_own_data(example):
     assert "roughly" in example("own_data.py base text.txt family")
     assert load_ladder("family").ladder.report["runs"][0]["calibration"]["source"] == "text.txt"

@@ -8,7 +8,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from hf_ladder.cli import bench, distill, eval, export, inspect, plot, prune, push
+from hf_ladder.cli import bench, distill, eval, export, inspect, plot, prune, push, quantize
 from hf_ladder.cli.flags import add_output_flags
 from hf_ladder.cli.screen import tidy_screen
 from hf_ladder.errors import LadderError
@@ -17,6 +17,7 @@ from hf_ladder.utils.version import __version__
 COMMANDS = {
     "prune": prune,
     "distill": distill,
+    "quantize": quantize,
     "eval": eval,
     "bench": bench,
     "inspect": inspect,

@@ -62,13 +62,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _describe(args: argparse.Namespace) -> str:
     """The repo is not looked at, so neither is the token checked."""
-    from hf_ladder.display.tables import size
     from hf_ladder.family.reader import StoredFamily
     from hf_ladder.publishing.hub import plain_branch
+    from hf_ladder.utils.sizes import show_bytes
 
     stored = StoredFamily(args.family)
     rungs = ", ".join(map(percent, stored.sparsities))
-    lines = [f"Would push the rungs {rungs} ({size(sum(stored.file_sizes().values()))}) to {args.repo_id}."]
+    lines = [f"Would push the rungs {rungs} ({show_bytes(sum(stored.file_sizes().values()))}) to {args.repo_id}."]
     for sparsity in args.plain_rungs:
         rung = find_rung(sparsity, stored.sparsities)
         lines.append(f"Would push an export of rung {rung} to the branch {plain_branch(rung, args.revision)}.")

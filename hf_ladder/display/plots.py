@@ -18,7 +18,8 @@ from hf_ladder.display.tables import (
     task_name,
     teacher_name,
 )
-from hf_ladder.family.entries import MEAN_TASK, Report
+from hf_ladder.family.entries import MEAN_TASK, Report, is_dense
+from hf_ladder.family.worth import mean_kl
 from hf_ladder.sparsity import percent
 
 if TYPE_CHECKING:
@@ -68,6 +69,34 @@ def loss_plot(reports: Reports) -> "Figure | None":
             first = round(start["masked"] / report["model"]["target_weights"], 3), start["calibration_loss"], 0
             series["calibration rows"][label] = [first, *known]
     return _lines(series, "loss in nats (lower is better)", list(reports))
+
+
+def size_plot(reports: Reports) -> "Figure | None":
+    """For quantized families, whose sizes do not follow from their sparsities. With no corpus, the held-out KL."""
+    if not any("codes" in rung for report in reports.values() for rung in report["rungs"]):
+        return None
+    are_scored = all(any(not is_dense(row) for row in each["evaluation"]["losses"]) for each in reports.values())
+    figure = _figure(6, 3.6)
+    axes = figure.subplots()
+    for number, (label, report) in enumerate(reports.items()):
+        rows = report["evaluation"]["losses"] if are_scored else []
+        corpus = next((corpus_name(row, rows) for row in rows if not is_dense(row)), "")
+        rows = [row for row in rows if corpus_name(row, rows) == corpus]
+        losses = {row["sparsity"]: row["loss"] for row in rows if not is_dense(row)}
+        points = []
+        for rung in report["rungs"]:
+            value = losses.get(rung["sparsity"]) if are_scored else mean_kl(rung)
+            if value is not None and "bytes" in rung:
+                points.append((rung["bytes"] / 1e6, value))
+                axes.annotate(percent(rung["sparsity"]), points[-1], xytext=(4, 4), textcoords="offset points")
+        name = printable(", ".join(filter(None, [label if len(reports) > 1 else "rungs", corpus])))
+        axes.plot(*numpy.array(sorted(points)).reshape(-1, 2).T, "o-", color=f"C{number}", label=name)
+        for row in filter(is_dense, rows):
+            axes.axhline(row["loss"], color="grey", linestyle=":", label=None if number else DENSE)
+    quantity = "loss" if are_scored else "held-out KL"
+    axes.set(xlabel="size (MB)", ylabel=f"{quantity} in nats (lower is better)", title="Loss against size")
+    axes.legend(frameon=False)
+    return figure
 
 
 def accuracy_plot(reports: Reports) -> "Figure | None":
@@ -132,6 +161,7 @@ def distillation_plot(reports: Reports) -> "Figure | None":
 
 PLOTS: dict[str, Callable[[Reports], "Figure | None"]] = {
     "loss": loss_plot,
+    "size": size_plot,
     "accuracy": accuracy_plot,
     "allocation": allocation_plot,
     "distillation": distillation_plot,

@@ -13,31 +13,26 @@ from hf_ladder.family.entries import (
     ModelEntry,
     Report,
     RungEntry,
+    ScoreRow,
     SpeedRow,
     TaskRow,
     TextRow,
+    is_dense,
 )
 from hf_ladder.sparsity import percent
+from hf_ladder.utils.sizes import show_bytes
 
 Table = list[list[str]]
 #: What the unpruned model is called in every table.
 DENSE = "dense"
 
 
-def rung_name(sparsity: float | None) -> str:
-    return percent(sparsity) if sparsity else DENSE
+def rung_name(row: ScoreRow) -> str:
+    return DENSE if is_dense(row) else percent(row["sparsity"])
 
 
 def teacher_name(run: DistillationEntry) -> str:
     return DENSE if run.get("from_dense", True) else "teacher"
-
-
-def size(count: int) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:,.2f} GB"
-    if count >= 1e5:
-        return f"{count / 1e6:,.1f} MB"
-    return f"{count:,} B"
 
 
 def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table:
@@ -58,18 +53,20 @@ def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table
 
 
 def _rung_cells(rung: RungEntry, name: str, model: ModelEntry, needed: dict[float, int]) -> dict[str, str]:
-    divergence, loss = worth.mean_kl(rung), rung["calibration_loss"]
+    divergence, loss, codes = worth.mean_kl(rung), rung["calibration_loss"], rung.get("codes")
     return {
         "rung": name,
         "pattern": rung.get("pattern", ""),
-        "size": size(rung["bytes"]) if rung.get("bytes") else "",
+        "size": show_bytes(rung["bytes"]) if rung.get("bytes") else "",
+        "bits a weight": f"{8 * codes['target_bytes'] / model['target_weights']:.2f}" if codes else "",
+        "a survivor": f"{codes['bits']:.2f}" if codes else "",
         "held-out KL": "" if divergence is None else f"{divergence:.3f}",
         "worst kind of text": "" if divergence is None else "{1:.3f} ({0})".format(*worth.worst_kind(rung)),
         "verdict": worth.verdict(rung) or "",
         "masked weights": f"{rung['masked']:,}",
         "of all": f"{rung['masked'] / model['parameters']:.1%}",
         "calibration loss": "" if loss is None else f"{loss:.3f}",
-        "to load": size(needed[rung["sparsity"]]) if rung["sparsity"] in needed else "",
+        "to load": show_bytes(needed[rung["sparsity"]]) if rung["sparsity"] in needed else "",
     }
 
 
@@ -94,29 +91,27 @@ def distillation(run: DistillationEntry) -> Table:
 
 
 def losses(rows: Sequence[LossRow]) -> Table:
-    return _by_rung(
-        {(row["sparsity"], corpus_name(row, rows)): f"{row['loss']:.3f} ({row['perplexity']:,.1f})" for row in rows}
-    )
+    return _by_rung([(row, corpus_name(row, rows), f"{row['loss']:.3f} ({row['perplexity']:,.1f})") for row in rows])
 
 
 def divergences(rows: Sequence[LossRow]) -> Table:
-    cells = {}
+    cells = []
     for row in compared(rows):
         cell = f"{row['kl']:.3f} ({row['worst_kl']:.1f}), {row['same_top_token']:.0%}"
-        cells[row["sparsity"], corpus_name(row, rows)] = cell
+        cells.append((row, corpus_name(row, rows), cell))
     return _by_rung(cells)
 
 
 def compared(rows: Sequence[LossRow]) -> list[LossRow]:
     """The rows of pruned models that were scored beside the dense one."""
-    return [row for row in rows if row["sparsity"] and {"kl", "worst_kl", "same_top_token"} <= row.keys()]
+    return [row for row in rows if not is_dense(row) and {"kl", "worst_kl", "same_top_token"} <= row.keys()]
 
 
 def generations(rows: Sequence[GenerationRow]) -> Table:
-    cells = {}
+    cells = []
     for row in rows:
         name = f"{_distinct_name(row, rows)}, {row['prompts']} prompts"
-        cells[row["sparsity"], name] = f"{row['ended']:.0%} end, {row['looped']:.0%} loop"
+        cells.append((row, name, f"{row['ended']:.0%} end, {row['looped']:.0%} loop"))
     return _by_rung(cells)
 
 
@@ -147,7 +142,7 @@ def tasks(rows: Sequence[TaskRow]) -> Table:
         error = "" if row["stderr"] is None else f" ± {scale * row['stderr']:.{digits}f}"
         return f"{scale * row['value']:.{digits}f}{error}"
 
-    cells = {(row["sparsity"], f"{task_name(row, rows)} ({row['metric']})"): cell(row) for row in rows}
+    cells = [(row, f"{task_name(row, rows)} ({row['metric']})", cell(row)) for row in rows]
     # There may be many tasks, so they go down the page and the rungs across it.
     header, *by_task = zip(*_by_rung(cells), strict=True)
     return [["task", *header[1:]], *map(list, by_task)]
@@ -164,7 +159,7 @@ def speed(rows: Sequence[SpeedRow]) -> Table:
         label = DENSE if row["sparsity"] is None else percent(row["sparsity"])
         ratio = row["tokens_per_second"] / (dense["tokens_per_second"] or math.nan)
         rate, prompt = f"{row['tokens_per_second']:.1f}", f"{row['prompt_seconds']:.3f}"
-        table.append([label, rate, f"{ratio:.2f}×", prompt, size(row["bytes"])])
+        table.append([label, rate, f"{ratio:.2f}×", prompt, show_bytes(row["bytes"])])
     return table
 
 
@@ -180,7 +175,13 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _by_rung(cells: dict[tuple[float, str], str]) -> Table:
-    columns = list(dict.fromkeys(column for _, column in cells))
-    sparsities = sorted({sparsity for sparsity, _ in cells})
-    return [["rung", *columns], *([rung_name(s), *(cells.get((s, name), "") for name in columns)] for s in sparsities)]
+def _by_rung(cells: Sequence[tuple[ScoreRow, str, str]]) -> Table:
+    """Each cell comes with the row that it shows, and with its column."""
+    columns = list(dict.fromkeys(column for _, column, _ in cells))
+    lines: dict[str, dict[str, str]] = {}
+    for row, column, cell in sorted(cells, key=lambda each: (each[0]["sparsity"], not is_dense(each[0]))):
+        lines.setdefault(rung_name(row), {})[column] = cell
+    return [
+        ["rung", *columns],
+        *([name, *(line.get(column, "") for column in columns)] for name, line in lines.items()),
+    ]

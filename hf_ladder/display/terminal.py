@@ -13,6 +13,7 @@ from hf_ladder.family.entries import (
     SpeedRow,
 )
 from hf_ladder.sparsity import percent
+from hf_ladder.utils.sizes import show_bytes
 
 #: How much of a sample's prompt and answer is shown.
 _SHOWN_CHARACTERS = 160
@@ -22,7 +23,9 @@ def rung_table(report: Report, needed_bytes: dict[float, int] | None = None) -> 
     lines = [align(tables.rungs(report, needed_bytes)), "", *verdict_sentences(report)]
     if len({run["calibration"]["sha256"] for run in report["runs"]}) > 1:
         lines.append("Rungs from different runs were calibrated on different rows.")
-    return "\n\n".join(["\n".join(lines), *map(distillation_table, report["distillations"][-1:])])
+    # A distillation's losses are of the rungs before they were quantized.
+    distillations = [] if "quantization" in report else report["distillations"][-1:]
+    return "\n\n".join(["\n".join(lines), *map(distillation_table, distillations)])
 
 
 def verdict_sentences(report: Report) -> list[str]:
@@ -76,9 +79,7 @@ def _samples(generations: list[GenerationRow]) -> list[str]:
         if rows := [row for row in generations if row["data"] == name and row.get("samples")]:
             lines = [f"After {rows[0]['samples'][0]['prompt'][-_SHOWN_CHARACTERS:]!r}:"]
             for row in rows:
-                lines.append(
-                    f"{tables.rung_name(row['sparsity']):>6}  {row['samples'][0]['answer'][:_SHOWN_CHARACTERS]!r}"
-                )
+                lines.append(f"{tables.rung_name(row):>6}  {row['samples'][0]['answer'][:_SHOWN_CHARACTERS]!r}")
             parts.append("\n".join(map(printable, lines)))
     return parts
 
@@ -102,12 +103,18 @@ def describe(report: Report, shared_values: bool, total_bytes: int, needed_bytes
         "nesting  no violations: a family stores each rung as the weights that it adds",
     ]
     if total_bytes:
-        lines.append(f"on disk  {tables.size(total_bytes)}")
+        lines.append(f"on disk  {show_bytes(total_bytes)}")
     for run in report["runs"]:
         calibration = run["calibration"]
         lines.append(
             f"run      {method(run)}, on {calibration['num_samples']} × {calibration['seq_len']} tokens from "
             f"{calibration['source']}, {run['seconds']:.0f} s on {run['device']}"
+        )
+    if quantization := report.get("quantization"):
+        calibration = quantization["calibration"]
+        lines.append(
+            f"run      quantized to {quantization['bits']:g} bits, on {calibration['num_samples']} × "
+            f"{calibration['seq_len']} tokens from {calibration['source']}, {quantization['seconds']:.0f} s"
         )
     parts = [
         "\n".join(map(printable, lines)),

@@ -66,6 +66,7 @@ def check_students(models: Sequence[PreTrainedModel]) -> None:
         raise LadderError("The model has no family to distil: prune it with apply_ladder, or use load_ladder.")
     for model in models:
         require_dense_runtime(model)
+        attached(model).require_unquantized("distilled")
         attached(model).require_unchanged()
         if is_spread(model):
             raise LadderError("Load the family on one device. To spread its training over several, use FSDP2.")

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import torch
 
-from hf_ladder.display.tables import align, size
+from hf_ladder.display.tables import align
 from hf_ladder.errors import LadderError
 from hf_ladder.family.reader import StoredFamily
 from hf_ladder.family.shards import open_family
@@ -15,6 +15,7 @@ from hf_ladder.loading.checkpoints import LoadOptions, is_family, load_model
 from hf_ladder.models.targets import find_targets
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.bits import count_bits, pack
+from hf_ladder.utils.sizes import show_bytes
 from hf_ladder.utils.tensor_store import Tensors
 
 
@@ -67,7 +68,7 @@ def comparison_table(rows: Sequence[ComparisonRow]) -> str:
     for row in rows:
         shares = f"{row['target_sparsity']:.1%}", f"{row['model_sparsity']:.1%}"
         count = "" if row["nesting_violations"] is None else f"{row['nesting_violations']:,}"
-        table.append([row["checkpoint"], f"{row['masked']:,}", *shares, size(row["bytes"]), count])
+        table.append([row["checkpoint"], f"{row['masked']:,}", *shares, show_bytes(row["bytes"]), count])
     if len(rows) == 1:
         return align(table)
     return align(table) + "\nA violation is a weight that a row keeps and the row above has pruned."

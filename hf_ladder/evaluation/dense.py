@@ -14,7 +14,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model, loaded_again
 from hf_ladder.models.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
-from hf_ladder.models.placement import is_spread, real_tensors, with_offloaded_weights
+from hf_ladder.models.placement import embedding_table, is_spread, with_offloaded_weights
 from hf_ladder.models.targets import find_targets
 
 logger = logging.getLogger(__name__)
@@ -84,11 +84,7 @@ def _require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
 
 
 def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) -> bool:
-    def embeddings(model: PreTrainedModel) -> torch.Tensor:
-        module = model.get_input_embeddings()
-        return real_tensors(module)["weight"]
-
-    ours, theirs = embeddings(first), embeddings(second)
+    ours, theirs = embedding_table(first), embedding_table(second)
     if ours.shape != theirs.shape:
         return False
     ours, theirs = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))

@@ -133,7 +133,9 @@ class Evaluator:
         with scoring_mode(dense):
             rows = [corpus_scores(dense, 0.0, each, batch_size, keep=hidden[each.name]) for each in self._scored]
             self._dense = DensePredictions(dense_head(dense, self._model), hidden)
-            if 0 not in self.rungs:  # which would take its place in the tables
+            if 0 not in self.rungs or _is_quantized(
+                self._model
+            ):  # an unquantized rung 0 would take its place in the tables
                 self._add(dense, 0.0, [{**row, "kl": 0.0, "worst_kl": 0.0, "same_top_token": 1.0} for row in rows])
             if unscored := self._rungs_without_worth():
                 with suppress(CannotWrite):
@@ -158,12 +160,19 @@ class Evaluator:
     def _add(self, model: PreTrainedModel, sparsity: float, losses: list[LossRow]) -> None:
         """The `losses`, and what else was asked for."""
         tokenizer, batch_size = self._tokenizer, self._request.batch_size
+        corpora = self.corpora if self._request.generate else []
+        generations = [generation_scores(model, sparsity, tokenizer, corpus, batch_size) for corpus in corpora]
+        tasks = self._tasks.run(model, sparsity, tokenizer, batch_size) if self._tasks else []
+        if _is_quantized(model):
+            for row in (*losses, *generations, *tasks):
+                row["quantized"] = True
         self._results["losses"] += losses
-        if self._request.generate:
-            for corpus in self.corpora:
-                self._results["generations"].append(generation_scores(model, sparsity, tokenizer, corpus, batch_size))
-        if self._tasks is not None:
-            self._results["tasks"] += self._tasks.run(model, sparsity, tokenizer, batch_size)
+        self._results["generations"] += generations
+        self._results["tasks"] += tasks
+
+
+def _is_quantized(model: PreTrainedModel) -> bool:
+    return hasattr(model, "ladder") and bool(attached(model).family.quantized)
 
 
 def _check_corpus(corpus: Corpus, model: PreTrainedModel, generates: bool) -> None:

@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor
 
-from hf_ladder.family.family import Family, Section
+from hf_ladder.family.family import Family
+from hf_ladder.family.quantized import Quantized
 from hf_ladder.utils.bits import pack, unpack
-from hf_ladder.utils.tensor_store import Store
+from hf_ladder.utils.tensor_store import Store, Tensors, as_tensors
 
-
-class RungTensors(TypedDict):
-    """What a rung holds of one tensor. A target has a `mask` at first, and `positions` once the rungs are nested."""
-
-    values: Tensor
-    mask: NotRequired[Tensor]
-    positions: NotRequired[Tensor]
+#: What a rung holds of one tensor: its "values" or the parts of its codes. A target also has a "mask" at first, and
+#: "positions" once the rungs are nested.
+RungTensors = Tensors
 
 
 class FamilyBuilder:
@@ -40,10 +36,15 @@ class FamilyBuilder:
         else:
             self.rung(sparsity)[name] = {"mask": pack(mask), "values": tensor.masked_select(mask)}
 
+    def add_quantized(self, sparsity: float, name: str, codes: Quantized) -> None:
+        mask = {"mask": pack(codes.mask)} if name in self._shapes else {}
+        self.rung(sparsity)[name] = as_tensors(codes.packed()) | mask
+
     def build(self, device: torch.device) -> Family:
         """The builder is used up: each matrix is converted on `device` and put back where it lay."""
         sparsest_first = [self._rungs[sparsity] for sparsity in sorted(self._rungs, reverse=True)]
-        shared = all(
+        quantized = frozenset(name for name, held in sparsest_first[0].items() if "codes" in held)
+        shared = not quantized and all(
             self._agree(sparser, denser, name, device)
             for sparser, denser in pairwise(sparsest_first)
             for name in self._shapes
@@ -51,17 +52,18 @@ class FamilyBuilder:
         for name, shape in self._shapes.items():
             taken = torch.zeros(shape, dtype=torch.bool, device=device)
             for rung in sparsest_first:
-                mask, values = self._read(rung, name, device)
+                held = rung[name]
+                mask = unpack(held.pop("mask").to(device), shape)
                 if (taken & ~mask).any():
                     raise AssertionError(f"The masks of {name} are not nested.")
                 if shared:
-                    values = values[~taken.masked_select(mask)]
-                rung[name] = {"positions": pack(mask.masked_select(~taken)), "values": values}
+                    held["values"] = held["values"].to(device)[~taken.masked_select(mask)]
+                rung[name] = held | {"positions": pack(mask.masked_select(~taken))}
                 taken = mask
         overrides = tuple(name for name in sparsest_first[0] if name not in self._shapes)
-        return Family(tuple(sorted(self._rungs)), self._shapes, self._section, shared, overrides)
+        return Family(tuple(sorted(self._rungs)), self._shapes, self._section, shared, overrides, quantized)
 
-    def _section(self, sparsity: float, name: str, section: Section) -> Tensor:
+    def _section(self, sparsity: float, name: str, section: str) -> Tensor:
         return self._rungs[sparsity][name][section]
 
     def _read(self, rung: Store[RungTensors], name: str, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,21 @@ ModelEntry = TypedDict(
 )
 
 
+class CodesEntry(TypedDict):
+    """How a quantized rung holds its weights."""
+
+    #: The mean width of a target's survivor.
+    bits: float
+    #: Of each quantized tensor, the embeddings and the head among them.
+    widths: dict[str, int]
+    exact_weights: int
+    #: What the sparse runtime holds for the targets, and for all the quantized tensors.
+    target_bytes: int
+    bytes: int
+    #: The size that was asked for, if one was.
+    fits: NotRequired[str]
+
+
 class RungEntry(TypedDict):
     sparsity: float
     masked: int
@@ -43,6 +58,7 @@ class RungEntry(TypedDict):
     matrices: dict[str, float]
     #: Such as "2:4".
     pattern: NotRequired[str]
+    codes: NotRequired[CodesEntry]
     #: The index of the run that made it.
     run: NotRequired[int]
     bytes: NotRequired[int]
@@ -122,6 +138,16 @@ class RunEntry(TypedDict):
     extra_damping: NotRequired[dict[str, float]]
 
 
+class QuantizationEntry(TypedDict):
+    """A call of `quantize_ladder`."""
+
+    bits: float
+    seed: int
+    calibration: DataEntry
+    seconds: float
+    repairs: list[RepairEntry]
+
+
 class DistilledRung(TypedDict):
     sparsity: float
     before: float
@@ -140,10 +166,16 @@ class DistillationEntry(TypedDict):
     rungs: list[DistilledRung]
 
 
-class TextRow(TypedDict):
-    """What is measured of one model on one corpus. The dense model has sparsity 0."""
-
+class ScoreRow(TypedDict):
+    #: 0 for the dense model.
     sparsity: float
+    #: There, and true, for a quantized rung. That tells one with no zeros from the dense model.
+    quantized: NotRequired[bool]
+
+
+class TextRow(ScoreRow):
+    """What is measured of one model on one corpus."""
+
     data: str
     #: Of the tokens. It tells files of one name apart.
     sha256: NotRequired[str]
@@ -173,8 +205,7 @@ class GenerationRow(TextRow):
     samples: NotRequired[list[ShownAnswer]]
 
 
-class TaskRow(TypedDict):
-    sparsity: float
+class TaskRow(ScoreRow):
     task: str
     metric: str
     value: float
@@ -210,3 +241,8 @@ class Report(TypedDict):
     evaluation: EvaluationEntry
     speed: list[SpeedRow]
     fine_tuned: bool
+    quantization: NotRequired[QuantizationEntry]
+
+
+def is_dense(row: ScoreRow) -> bool:
+    return not row["sparsity"] and not row.get("quantized")

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from hf_ladder.family.quantized import PARTS, PackedCodes, Quantized
 from hf_ladder.sparsity import find_rung
 from hf_ladder.utils.bits import spread, unpack
+from hf_ladder.utils.rounding import saturate
 
-Section = Literal["positions", "values"]
 _CPU = torch.device("cpu")
 
 
@@ -21,14 +22,16 @@ class Family:
     `section(sparsity, name, ...)` reads a target's positions or values. The positions are a bitmap over only
     the places that no sparser rung keeps, and mark those that this rung adds. The values belong to the
     added places if `shared_values`, and to all the rung's survivors otherwise. `overrides` are tensors that
-    are not pruned but differ between rungs; their values are the whole tensor.
+    are not pruned but differ between rungs; their values are the whole tensor. A target or an override that
+    is `quantized` has the sections of `PackedCodes` in the place of its values, in every rung.
     """
 
     sparsities: tuple[float, ...]
     shapes: Mapping[str, tuple[int, ...]]
-    section: Callable[[float, str, Section], Tensor]
+    section: Callable[[float, str, str], Tensor]
     shared_values: bool
     overrides: tuple[str, ...] = ()
+    quantized: frozenset[str] = frozenset()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -45,8 +48,29 @@ class Family:
             kept |= added
         return kept
 
+    def shape(self, sparsity: float, name: str) -> tuple[int, ...]:
+        """Of a target or an override."""
+        if name in self.shapes:
+            return self.shapes[name]
+        if name in self.quantized:
+            return tuple(self.section(sparsity, name, part).numel() for part in ("row_scales", "column_scales"))
+        return tuple(self.section(sparsity, name, "values").shape)
+
+    def packed(self, sparsity: float, name: str) -> PackedCodes:
+        return cast(PackedCodes, {part: self.section(sparsity, name, part) for part in PARTS})
+
+    def codes(self, sparsity: float, name: str, device: torch.device = _CPU) -> Quantized:
+        if name in self.shapes:
+            mask = self.mask(sparsity, name, device)
+        else:
+            mask = torch.ones(self.shape(sparsity, name), dtype=torch.bool, device=device)
+        return Quantized.unpacked(self.packed(sparsity, name), mask)
+
     def tensor(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """A target or an override, whole and dense, as the rung has it."""
+        if name in self.quantized:
+            codes = self.codes(sparsity, name, device)
+            return saturate(codes.weights(), codes.exact_values.dtype).view(self.shape(sparsity, name))
         own_values = self.section(sparsity, name, "values")
         if name in self.overrides:
             return own_values.to(device, copy=True)

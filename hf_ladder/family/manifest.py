@@ -12,8 +12,7 @@ from hf_ladder.utils.typed_json import check_json
 
 MANIFEST_FILE = "ladder.json"
 FORMAT_VERSION = 2
-#: How a rung's values files hold its values. Only one way is known yet: in a floating-point dtype.
-ENCODINGS = ("float",)
+
 _MAX_BYTES = 16 << 20
 
 
@@ -22,7 +21,6 @@ class RungFiles:
     sparsity: float
     positions: list[str]
     values: list[str]
-    encoding: str = ENCODINGS[0]
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,8 @@ class OriginalFiles:
 class Manifest:
     shapes: dict[str, tuple[int, ...]]
     overrides: list[str]
+    #: The targets and overrides that every rung holds as codes.
+    quantized: list[str]
     shared_values: bool
     #: The files of the tensors that are the same in every rung.
     base: list[str]
@@ -88,8 +88,7 @@ class Manifest:
             _require_known(content, cls)
             for rung in content["rungs"]:
                 _require_known(rung, RungFiles)
-                if rung["encoding"] not in ENCODINGS:
-                    raise _from_a_newer_version(f"holds its values as {rung['encoding']!r}")
+
             _require_known(content["original"], OriginalFiles)
             content["shapes"] = {name: tuple(shape) for name, shape in content["shapes"].items()}
             content["rungs"] = [RungFiles(**rung | {"sparsity": float(rung["sparsity"])}) for rung in content["rungs"]]
@@ -116,6 +115,9 @@ class Manifest:
             raise ValueError("it names a file twice")
         if not self.shapes or self.shapes.keys() & set(self.overrides):
             raise ValueError("it must have targets, and none may be an override too")
+        is_whole = self.shapes.keys() <= set(self.quantized) <= {*self.shapes, *self.overrides}
+        if self.quantized and (self.shared_values or not is_whole):
+            raise ValueError("if it is quantized, every rung must have its own codes for all the targets")
 
 
 def _in_current_format(content: dict[str, Any]) -> dict[str, Any]:
@@ -125,8 +127,7 @@ def _in_current_format(content: dict[str, Any]) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise _from_a_newer_version(f"has format version {version}")
     if version == 1:
-        content |= {"checksums": {}, "original": asdict(OriginalFiles())}
-        content["rungs"] = [rung | {"encoding": ENCODINGS[0]} for rung in content["rungs"]]
+        content |= {"checksums": {}, "original": asdict(OriginalFiles()), "quantized": []}
     return content
 
 

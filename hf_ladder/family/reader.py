@@ -62,7 +62,7 @@ class StoredFamily:
                 original.unloaded()
             family = open_family(self.manifest, self.fetch, eagerly=True)
             for sparsity in family.sparsities:
-                family.section(sparsity, family.names[0], "values")
+                family.section(sparsity, family.names[0], "codes" if family.quantized else "values")
 
     def file_sizes(self) -> dict[str, int]:
         return self.source.sizes(self.manifest.files)

@@ -13,11 +13,14 @@ from hf_ladder.family.entries import (
     LossRow,
     ModelEntry,
     Origin,
+    QuantizationEntry,
     Report,
     RunEntry,
     RungEntry,
+    ScoreRow,
     SpeedRow,
     TaskRow,
+    is_dense,
 )
 from hf_ladder.utils.typed_json import check_json
 
@@ -64,6 +67,13 @@ def with_run(report: Report, run: RunEntry, rungs: Sequence[RungEntry]) -> Repor
 def with_distillation(report: Report, distillation: DistillationEntry, changed: Collection[float]) -> Report:
     """`changed` are the rungs that got new values."""
     return {**_without_scores(report, changed), "distillations": [*report["distillations"], distillation]}
+
+
+def with_quantization(report: Report, quantization: QuantizationEntry, rungs: Sequence[RungEntry]) -> Report:
+    """`rungs` are the entries of all the rungs as they now are. Only the dense model's scores still hold."""
+    merged: list[RungEntry] = [{**old, **new} for old, new in zip(report["rungs"], rungs, strict=True)]
+    evaluation = _rows_of(report["evaluation"], is_dense)
+    return {**report, "rungs": merged, "evaluation": evaluation, "speed": [], "quantization": quantization}
 
 
 def with_evaluation(report: Report, new: EvaluationEntry) -> Report:
@@ -116,7 +126,7 @@ def restricted(report: Report, sparsities: Collection[float]) -> Report:
         **report,
         "rungs": [rung for rung in report["rungs"] if rung["sparsity"] in sparsities],
         "distillations": distillations,
-        "evaluation": _rows_of(report["evaluation"], lambda sparsity: sparsity in (0, *sparsities)),
+        "evaluation": _rows_of(report["evaluation"], lambda row: is_dense(row) or row["sparsity"] in sparsities),
         "speed": [row for row in report["speed"] if row["sparsity"] in (None, *sparsities)],
     }
 
@@ -127,15 +137,15 @@ def _without_scores(report: Report, changed: Collection[float]) -> Report:
         if rung["sparsity"] in changed:
             rung["calibration_loss"] = None
             rung["held_out_kl"] = {}
-    evaluation = _rows_of(report["evaluation"], lambda sparsity: sparsity not in changed)
+    evaluation = _rows_of(report["evaluation"], lambda row: row["sparsity"] not in changed)
     return {**report, "rungs": rungs, "evaluation": evaluation}
 
 
-def _rows_of(evaluation: EvaluationEntry, is_kept: Callable[[float], bool]) -> EvaluationEntry:
+def _rows_of(evaluation: EvaluationEntry, is_kept: Callable[[ScoreRow], bool]) -> EvaluationEntry:
     return EvaluationEntry(
-        losses=[row for row in evaluation["losses"] if is_kept(row["sparsity"])],
-        tasks=[row for row in evaluation["tasks"] if is_kept(row["sparsity"])],
-        generations=[row for row in evaluation["generations"] if is_kept(row["sparsity"])],
+        losses=[row for row in evaluation["losses"] if is_kept(row)],
+        tasks=[row for row in evaluation["tasks"] if is_kept(row)],
+        generations=[row for row in evaluation["generations"] if is_kept(row)],
     )
 
 
@@ -143,5 +153,5 @@ def _latest(rows: list[_Row], *keys: str) -> list[_Row]:
     """Of the rows of one rung that agree in `keys`, the last."""
     by_measurement = {}
     for row in rows:
-        by_measurement[tuple(map(row.get, ("sparsity", *keys)))] = row
+        by_measurement[tuple(map(row.get, ("sparsity", "quantized", *keys)))] = row
     return list(by_measurement.values())

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hf_ladder.errors import LadderError
-from hf_ladder.family.family import Family, Section
+from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import Manifest, RungFiles
 from hf_ladder.family.original import FOLDER, Original
 from hf_ladder.family.verify import VerifiedSections
-from hf_ladder.utils.tensor_store import Tensors
+from hf_ladder.utils.tensor_store import Tensors, as_tensors
 
 #: Gives the local path of a file of the family, downloading it if need be.
 Fetch = Callable[[str], Path]
@@ -85,13 +85,27 @@ def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
 
 def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) -> list[RungFiles]:
     """Write every rung, with values in the dtypes of the tensors in `like`."""
+
+    def values(sparsity: float) -> Iterator[tuple[str, Tensor]]:
+        for name in family.names:
+            if name in family.quantized:
+                for part, tensor in as_tensors(family.packed(sparsity, name)).items():
+                    yield _key(name, part), tensor
+            else:
+                yield name, family.section(sparsity, name, "values").to(like[name].dtype)
+
     rungs = []
     for sparsity in family.sparsities:
         stem = f"rung-{sparsity}"
         positions = ((name, family.section(sparsity, name, "positions")) for name in family.shapes)
-        values = ((name, family.section(sparsity, name, "values").to(like[name].dtype)) for name in family.names)
-        rungs.append(RungFiles(sparsity, write(f"{stem}-positions", positions), write(f"{stem}-values", values)))
+        files = write(f"{stem}-positions", positions), write(f"{stem}-values", values(sparsity))
+        rungs.append(RungFiles(sparsity, *files))
     return rungs
+
+
+def _key(name: str, section: str) -> str:
+    """The parts of a tensor's codes lie side by side in the values files."""
+    return name if section in ("positions", "values") else f"{name}.{section}"
 
 
 class StoredShards:
@@ -130,8 +144,9 @@ class StoredSections:
             for section in ("positions", "values")
         }
 
-    def __call__(self, sparsity: float, name: str, section: Section) -> Tensor:
-        if (tensor := self.shards[sparsity, section].get(name)) is None:
+    def __call__(self, sparsity: float, name: str, section: str) -> Tensor:
+        files = self.shards[sparsity, "positions" if section == "positions" else "values"]
+        if (tensor := files.get(_key(name, section))) is None:
             raise LadderError(f"The family is damaged: rung {sparsity} lacks the {section} of {name}.")
         return tensor
 
@@ -143,7 +158,8 @@ def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
         for files in sections.shards.values():
             files.map_now()
     sparsities = tuple(sorted(rung.sparsity for rung in manifest.rungs))
-    unchecked = Family(sparsities, manifest.shapes, sections, manifest.shared_values, tuple(manifest.overrides))
+    overrides, quantized = tuple(manifest.overrides), frozenset(manifest.quantized)
+    unchecked = Family(sparsities, manifest.shapes, sections, manifest.shared_values, overrides, quantized)
     return replace(unchecked, section=VerifiedSections(unchecked))
 
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from hf_ladder.config import NARROWEST, WIDEST
 from hf_ladder.errors import LadderError
-from hf_ladder.family.family import Family, Section
+from hf_ladder.family.family import Family
+from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
 from hf_ladder.sparsity import masked_count
-from hf_ladder.utils.bits import count_bits
+from hf_ladder.utils.bits import count_bits, packed_bytes
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -23,9 +25,9 @@ class VerifiedSections:
         self._masked = {1.0: {name: math.prod(shape) for name, shape in family.shapes.items()}}
         self._has_good_values: set[float] = set()
 
-    def __call__(self, sparsity: float, name: str, section: Section) -> Tensor:
+    def __call__(self, sparsity: float, name: str, section: str) -> Tensor:
         self._verify_positions(sparsity)
-        if section == "values" and sparsity not in self._has_good_values:
+        if section != "positions" and sparsity not in self._has_good_values:
             self._verify_values(sparsity)
             self._has_good_values.add(sparsity)
         return self._family.section(sparsity, name, section)
@@ -50,12 +52,41 @@ class VerifiedSections:
         self._masked[rung] = masked
 
     def _verify_values(self, rung: float) -> None:
+        for name in self._family.quantized:
+            shape = self._family.shape(rung, name)
+            survivors = math.prod(shape) - self._masked[rung].get(name, 0)
+            if not _codes_fit(self._family.packed(rung, name), shape, survivors):
+                raise LadderError(f"The family is damaged: the codes of {name} do not fit its mask at {rung}.")
+        if self._family.quantized:
+            return
         # Shared values are those of the places that a rung adds to the next sparser one.
         counted_from = self._sparser(rung) if self._family.shared_values else 1.0
         for name, free in self._masked[counted_from].items():
             values = self._family.section(rung, name, "values")
             if values.shape != (free - self._masked[rung][name],) or values.dtype not in _DTYPES:
                 raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
+
+
+def _codes_fit(packed: PackedCodes, shape: tuple[int, ...], survivors: int) -> bool:
+    """The kernels take every size and place on trust."""
+    levels, rows, columns = packed["levels"], packed["row_scales"], packed["column_scales"]
+    places, values, size = packed["exact_places"], packed["exact_values"], math.prod(shape)
+    if (
+        levels.shape not in [(2**width,) for width in range(NARROWEST, WIDEST + 1)]
+        or not rows.ndim == columns.ndim == 2
+    ):
+        return False
+    dtypes = [each.dtype for each in (packed["codes"], levels, rows, columns, places)]
+    return (
+        dtypes == [torch.uint8, torch.int8, SCALE_DTYPE, SCALE_DTYPE, place_dtype(size)]
+        and values.dtype in _DTYPES
+        and packed["codes"].shape == (packed_bytes(survivors, width_of(levels)),)
+        and len(rows) == len(columns)
+        and (columns.shape[1],) == shape[-1:]
+        and rows.numel() * columns.shape[1] == size > 0
+        and places.shape == values.shape == (places.numel(),)
+        and bool(((places >= 0) & (places < size)).all() and (places.diff() > 0).all())
+    )
 
 
 def verify_shapes(found: Mapping[str, tuple[int, ...]], expected: Mapping[str, Tensor]) -> None:

@@ -52,7 +52,7 @@ def load_model(name: Name, options: LoadOptions, sparsity: float | None = None) 
         "trust_remote_code": options.trust_remote_code,
     }
     if is_family(name, options.revision):
-        return load_ladder(name, sparsity, runtime="dense", **keywords)
+        return load_ladder(name, sparsity, runtime="dense", max_size=None, **keywords)
     if sparsity is not None:
         raise LadderError(f"{name} is not a family, so it has no rung {sparsity} to go on from.")
     load_config(name, options)

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.family import Family
+from hf_ladder.family.fitting import best_fit
 from hf_ladder.family.reader import StoredFamily
 from hf_ladder.family.shards import open_family, open_original
 from hf_ladder.family.verify import verify_shapes
@@ -19,6 +20,7 @@ from hf_ladder.models.tensor_names import NameMap
 from hf_ladder.runtime.attachment import Attachment
 from hf_ladder.runtime.sparse_attachment import SparseAttachment, sparse_device
 from hf_ladder.utils.hub_source import without_download_options
+from hf_ladder.utils.sizes import parse_size
 from hf_ladder.utils.tensor_store import Tensors
 
 #: transformers would otherwise download CUDA kernels from the Hub into a model. They fail offline and on a CPU, and
@@ -27,27 +29,38 @@ USE_KERNELS = False
 
 
 def load_ladder(
-    family: str | os.PathLike[str], sparsity: float | None = None, *, runtime: str = "dense", **kwargs: Any
+    family: str | os.PathLike[str],
+    sparsity: float | None = None,
+    *,
+    max_size: str | int | None = None,
+    runtime: str = "dense",
+    **kwargs: Any,
 ) -> PreTrainedModel:
     """Load a rung from a folder or a Hub repo; by default the sparsest, as `apply_ladder` leaves it.
 
-    With `runtime="sparse"` the pruned matrices are held compressed, for inference. Other keywords are
+    With `runtime="sparse"` the pruned matrices are held compressed, for inference. `max_size`, such as "2GB" or
+    "2.6bpw", picks the best rung that fits when it is held so. Other keywords are
     `from_pretrained`'s: `dtype`, `device_map`, `revision`, `token` and so on.
     """
     if runtime not in ("dense", "sparse"):
         raise LadderError(f"runtime must be 'dense' or 'sparse', got {runtime!r}.")
     if "quantization_config" in kwargs:
-        raise LadderError("A family cannot be quantized as it loads. Export a rung, and quantize that.")
+        raise LadderError(
+            "A family cannot be quantized as it loads. Use quantize_ladder, or export a rung and quantize that."
+        )
+    if sparsity is not None and max_size is not None:
+        raise LadderError("Give a sparsity or max_size, not both.")
+    size = None if max_size is None else parse_size(max_size)
+    dtype = _named_dtype(kwargs.pop("dtype", kwargs.pop("torch_dtype", "auto")))
     stored = StoredFamily(family, **kwargs)
+    if size is not None:
+        sparsity = best_fit(stored.report, size, dtype)
     kwargs = without_download_options(kwargs)
     rungs = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
     rung = rungs.sparsities[-1] if sparsity is None else rungs.find(sparsity)
     stored.fetch_metadata()
     trust = {"trust_remote_code": bool(kwargs.pop("trust_remote_code", False))}
 
-    dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", "auto"))
-    if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
-        raise LadderError(f"{dtype!r} is not a dtype: write 'float32', 'bfloat16' or 'float16'.")
     with _reading("config"):
         if (config := kwargs.pop("config", None)) is None:
             config, kwargs = AutoConfig.from_pretrained(stored.folder, return_unused_kwargs=True, **trust, **kwargs)
@@ -60,10 +73,12 @@ def load_ladder(
     tensors = stored.base_tensors()
     _verify(skeleton, rungs, rung, tensors)
 
-    def build(targets: Tensors) -> PreTrainedModel:
-        weights = tensors | {name: rungs.tensor(rung, name) for name in rungs.overrides} | targets
+    def build(stand_ins: Tensors) -> PreTrainedModel:
+        weights = (
+            tensors | {name: rungs.tensor(rung, name) for name in rungs.names if name not in stand_ins} | stand_ins
+        )
         model, loading = type(skeleton).from_pretrained(
-            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, **kwargs
+            None, config=config, state_dict=weights, dtype=dtype or "auto", output_loading_info=True, **kwargs
         )
         if loading["missing_keys"]:
             raise LadderError(f"The family is damaged: it lacks {min(loading['missing_keys'])}.")
@@ -72,13 +87,12 @@ def load_ladder(
 
     if runtime == "sparse":
         # Stand-ins that take no memory, already in the dtype that from_pretrained would convert them to.
-        wanted = (config.dtype or torch.float32) if dtype in ("auto", None) else dtype
-        zero = torch.zeros((), dtype=getattr(torch, wanted) if isinstance(wanted, str) else wanted)
+        zero = torch.zeros((), dtype=dtype or _named_dtype(config.dtype) or torch.float32)
         device = sparse_device(kwargs.pop("device_map", None))
-        model = build({name: zero.expand(shape) for name, shape in rungs.shapes.items()})
+        model = build({name: zero.expand(rungs.shape(rung, name)) for name in {*rungs.shapes, *rungs.quantized}})
         model.ladder = Ladder(SparseAttachment(model, rungs, rung, stored.report, tokenizer))
         return model.to(device)
-    model = build({name: rungs.tensor(rung, name) for name in rungs.shapes})
+    model = build({})
     original = open_original(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
     # What `save_pretrained` undoes. transformers has just noted that the family's names needed no conversion.
     names = original.tensor_names if original else ()
@@ -88,15 +102,24 @@ def load_ladder(
     return model
 
 
+def _named_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None for the checkpoint's own."""
+    if dtype is None or dtype == "auto":
+        return None
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype):
+        raise LadderError(f"{dtype!r} is not a dtype: write 'float32', 'bfloat16' or 'float16'.")
+    return found
+
+
 def _verify(skeleton: PreTrainedModel, rungs: Family, rung: float, base: Tensors) -> None:
     """Before from_pretrained, which would allocate whatever the config asks for and the files lack."""
     expected = skeleton.state_dict(keep_vars=True)
     verify_shapes(rungs.shapes, expected)
-    others = base | {name: rungs.section(rung, name, "values") for name in rungs.overrides}
+
     # Another version of transformers may have dropped a buffer, so only the tensors that it knows are compared.
-    known = {
-        name: tuple(tensor.shape) for name, tensor in others.items() if name in expected or name in rungs.overrides
-    }
+    known = {name: tuple(tensor.shape) for name, tensor in base.items() if name in expected}
+    known |= {name: rungs.shape(rung, name) for name in rungs.overrides}
     verify_shapes(known, expected)
     present = {id(expected[name]) for name in (*known, *rungs.shapes)}
     for name, parameter in skeleton.named_parameters():

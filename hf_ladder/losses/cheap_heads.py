@@ -1,5 +1,6 @@
 """Cheaper stand-ins for a head, for the passes of pruning and distillation that need only an estimate."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -68,6 +69,12 @@ class VocabularySampler:
         self._size = size
         self._seed = seed
         self._ranks = ranks
+
+    def with_head(self, head: Head) -> "VocabularySampler":
+        """The same for a model with another head. The chances stay, since they are by the dense predictions."""
+        other = copy.copy(self)
+        other._objective = replace(self._objective, head=head)
+        return other
 
     def sample(self, *key: int | str) -> Objective:
         objective, chances = self._objective, self._chances

@@ -1,12 +1,13 @@
 """From the head's input to logits, a few tokens at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_ladder.models.modes import holding
 from hf_ladder.models.placement import head_device, input_device, real_tensors
 from hf_ladder.utils.linalg import matmul
 
@@ -67,12 +68,14 @@ class ModelHead:
 
     model: PreTrainedModel
     width: int
+    #: To use in the place of whatever weight the model's head has by then.
+    weight: Tensor | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(
-            lambda module, args: (hidden[None].to(head_device(self.model), self.model.dtype),)
-        ):
+        inputs = hidden[None].to(head_device(self.model), self.model.dtype)
+        own = {} if self.weight is None else {head.weight: self.weight}
+        with holding(own), head.register_forward_pre_hook(lambda module, args: (inputs,)):
             return _one_token_logits(self.model)[0].float().to(hidden.device)
 
     def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
@@ -100,7 +103,7 @@ Head = LinearHead | ModelHead | NoHead
 
 def find_head(model: PreTrainedModel) -> Head:
     head, device = model.get_output_embeddings(), head_device(model)
-    if type(head) is nn.Linear:
+    if type(head) is nn.Linear and isinstance(head.weight, Tensor):  # the sparse runtime may hold it as codes
         # A cap leaves small logits almost as they are, so the test uses large ones.
         marker = torch.linspace(-100, 100, head.out_features, device=device).to(head.weight.dtype)
         with head.register_forward_hook(lambda module, args, output: marker.expand_as(output).clone()):
@@ -108,6 +111,13 @@ def find_head(model: PreTrainedModel) -> Head:
                 tensors = real_tensors(head)  # an offloaded weight is fetched once, and not for each batch
                 return LinearHead(tensors["weight"], tensors.get("bias")).to(device)
     return ModelHead(model, _one_token_logits(model).shape[-1])
+
+
+def pinned(head: Head) -> Head:
+    """One that stays as it is when the model's head is given another weight by `holding`."""
+    if isinstance(head, ModelHead):
+        return replace(head, weight=head.model.get_output_embeddings().weight.data)
+    return head
 
 
 def _one_token_logits(model: PreTrainedModel) -> Tensor:

@@ -93,6 +93,8 @@ def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> N
         raise LadderError("dense_model is the model to be pruned: leave it out.")
     if hasattr(dense_model, "ladder") and dense_model.ladder.sparsity > 0:
         raise LadderError(f"dense_model is not dense: it stands on rung {dense_model.ladder.sparsity} of a family.")
+    if hasattr(dense_model, "ladder") and "codes" in dense_model.ladder.report["rungs"][0]:
+        raise LadderError("dense_model is not the dense model: it is a quantized family.")
     if head_device(dense_model) != head_device(model):
         raise LadderError(f"dense_model runs on {head_device(dense_model)}, but the model on {head_device(model)}.")
     theirs, ours = (each.get_output_embeddings().weight.shape[0] for each in (dense_model, model))

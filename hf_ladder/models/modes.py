@@ -1,6 +1,6 @@
 """Borrowing the caller's model, and handing it back as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 
@@ -49,6 +49,17 @@ def borrowed(
             undo.callback(setattr, module, "training", module.training)
         model.eval()
         yield own
+
+
+@contextmanager
+def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Give some of a model's tensors other values for a while. Whatever shares their own memory is untouched."""
+    with ExitStack() as undo:
+        for tensor, value in values.items():
+            if value.data_ptr() != tensor.data_ptr() and not tensor.is_meta:
+                undo.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = value.to(tensor.device, tensor.dtype)
+        yield
 
 
 def _restore_data(tensor: Tensor, data: Tensor, device: torch.device) -> None:

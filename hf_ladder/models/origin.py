@@ -11,7 +11,7 @@ from yaml import YAMLError
 from hf_ladder.family.entries import Origin, Report
 from hf_ladder.family.manifest import MANIFEST_FILE
 from hf_ladder.models.checkpoint_files import is_as_published, loaded_commit
-from hf_ladder.models.placement import real_tensors
+from hf_ladder.models.placement import embedding_table, real_tensors
 from hf_ladder.utils.hub_source import HUB_ERRORS, is_local_path, public_name
 from hf_ladder.utils.rounding import dtype_name
 
@@ -50,7 +50,7 @@ def origin_names(model: PreTrainedModel, origin: Origin) -> list[str]:
 
 def is_origin(model: PreTrainedModel, origin: Origin, pruned: PreTrainedModel) -> bool:
     if origin["digest"] is None:  # pruning leaves the embeddings, so they are the next best sign
-        theirs, ours = (real_tensors(each.get_input_embeddings())["weight"].cpu() for each in (model, pruned))
+        theirs, ours = (embedding_table(each).cpu() for each in (model, pruned))
         return torch.equal(theirs.to(ours.dtype), ours)
     dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(origin["dtype"], torch.float32)
     return origin["digest"] == weights_digest(model, dtype)

@@ -40,6 +40,13 @@ def real_tensors(model: nn.Module) -> dict[str, Tensor]:
         return model.state_dict()
 
 
+def embedding_table(model: PreTrainedModel) -> Tensor:
+    """The input embeddings' values, even if they are offloaded or held as codes."""
+    module = model.get_input_embeddings()
+    with with_offloaded_weights(module):
+        return module.weight[:].detach()
+
+
 def execution_devices(module: nn.Module, inherited: torch.device | None = None) -> dict[int, torch.device]:
     """Where each parameter and buffer is used, by its id."""
     for hook in _hooks(module):

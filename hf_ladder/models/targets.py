@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,11 @@ class Target:
     @property
     def size(self) -> int:
         return self.parameter.numel()
+
+    @property
+    def stack_shape(self) -> tuple[int, int, int]:
+        """(experts, outputs, inputs), with a plain matrix as a stack of one."""
+        return self.experts or 1, self.matrix.shape[-2], self.matrix.shape[-1]
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -97,6 +103,17 @@ def find_targets(model: PreTrainedModel, include: Patterns = None, exclude: Patt
     if not targets:
         raise LadderError("No matrix is left to prune: check target_modules and exclude_modules.")
     return targets
+
+
+def find_ends(model: PreTrainedModel) -> list[Target]:
+    """The embeddings and the head, which are quantized but never pruned. If they are tied, there is one."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    devices, found = execution_devices(model), {}
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if isinstance(module, nn.Embedding | nn.Linear) and (name := names.get(id(module.weight))):
+            weight = cast(nn.Parameter, module.weight)
+            found[name] = Target(name, weight, False, -1, weight.dtype, devices[id(weight)])
+    return list(found.values())
 
 
 def _matching(patterns: str | Sequence[str], names: list[str], option: str) -> set[str]:

@@ -18,9 +18,10 @@ from transformers import PreTrainedModel
 
 from hf_ladder.data.rows import kinds_from_tensors, kinds_to_tensors
 from hf_ladder.errors import LadderError, require_same_run
-from hf_ladder.family.builder import FamilyBuilder, RungTensors
+from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import DataOrigin
-from hf_ladder.family.shards import read_shards, write_shards
+from hf_ladder.family.family import Family
+from hf_ladder.family.shards import checksum, read_shards, write_shards
 from hf_ladder.pruning.run_rows import RunRows
 from hf_ladder.pruning.state import SearchLog, SearchState
 from hf_ladder.utils.atomic import is_vacant, staged, taking_turns
@@ -105,7 +106,7 @@ class Checkpoint:
         for name, store in state.stores.by_name().items():
             store.update(self._read(self._index["store_files"][name]))
         for sparsity, files in self._index["rung_files"].items():
-            builder.rung(float(sparsity)).update(cast(Iterator[tuple[str, RungTensors]], self._read(files)))
+            builder.rung(float(sparsity)).update(self._read(files))
         weights = read_shards(self._folder.joinpath, self._index["weight_files"])
         for target in state.targets:
             target.write(weights[target.name])
@@ -176,6 +177,16 @@ def fingerprint(model: PreTrainedModel) -> str:
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def family_fingerprint(family: Family) -> str:
+    """Of every rung. A model's own fingerprint covers only the one that it stands on."""
+    digest = hashlib.sha256()
+    for sparsity in family.sparsities:
+        digest.update(checksum({name: family.section(sparsity, name, "positions") for name in family.shapes}).encode())
+        for name in family.names:
+            digest.update(checksum({name: family.section(sparsity, name, "values")}).encode())
     return digest.hexdigest()
 
 

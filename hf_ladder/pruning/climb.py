@@ -1,73 +1,129 @@
-"""Taking a prepared search up through its rungs: allocate, repair, score, and keep each."""
+"""Taking a prepared search through its rungs: allocate, repair, quantize if asked, score, and keep each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
 
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import RungEntry
+from hf_ladder.family.family import Family
+from hf_ladder.models.modes import holding
+from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation import make_allocation
 from hf_ladder.pruning.allocation.base import Allocation
+from hf_ladder.pruning.budgets import Budget
 from hf_ladder.pruning.checkpoint import Checkpoint
+from hf_ladder.pruning.passes.runner import Cursor
+from hf_ladder.pruning.quantization.rung import QuantizedRung, quantized
 from hf_ladder.pruning.repair import repair
 from hf_ladder.pruning.reporter import Reporter
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.sparsity import masked_count
 
 
-def climb(
-    state: SearchState,
-    sparsities: Sequence[float],
-    builder: FamilyBuilder,
-    checkpoint: Checkpoint | None,
-    reporter: Reporter,
-    describe_rung: Callable[[SearchState, float, float], RungEntry],
-) -> None:
-    """`describe_rung` makes the report's entry from a finished rung's state, sparsity and loss."""
-    if checkpoint:
-        checkpoint.restore(state, builder)
-    finished = state.log.rungs
-    for _ in range(1 + len(finished)):  # the preparation is a stage too
-        state.meter.end_stage()
-    reporter.loss = (finished[-1]["calibration_loss"] if finished else None) or state.initial_loss
-    reporter.sparsity = state.masked / state.total
-    allocation = make_allocation(state)
-    reporter.notify("step")
+@dataclass(frozen=True)
+class Climb:
+    state: SearchState
+    builder: FamilyBuilder
+    checkpoint: Checkpoint | None
+    reporter: Reporter
+    #: Makes the report's entry from a finished rung's state, sparsity, loss and codes.
+    describe_rung: Callable[[SearchState, float, float | None, QuantizedRung | None], RungEntry]
+    ends: Sequence[Target]
+    budgets: Mapping[float, Budget]
 
-    for sparsity in sparsities[len(finished) :]:
-        budget = masked_count(sparsity, state.total)
-        if budget > state.masked:
-            _prune_to(budget, state, allocation, builder, checkpoint, reporter)
-            if state.settings.repair_passes:
-                repair(state)
-                allocation.after_repair()
-            reporter.loss = state.calibration_loss(allocation.cursor())
-        for target in state.targets:
-            weight = target.parameter.data.to(target.dtype)
-            builder.add(sparsity, target.name, weight, target.stored(state.mask(target)).to(weight.device))
-        finished.append(describe_rung(state, sparsity, reporter.loss))
-        if checkpoint:
-            checkpoint.save(state, builder)
-        state.meter.end_stage()
-        reporter.notify("rung")
+    def prune(self, sparsities: Sequence[float]) -> None:
+        state, reporter = self.state, self.reporter
+        self._resume()
+        allocation = make_allocation(state)
+        for sparsity in self._unfinished(sparsities):
+            budget = masked_count(sparsity, state.total)
+            is_new = budget > state.masked
+            if is_new:
+                self._prune_to(budget, allocation)
+                if state.settings.repair_passes:
+                    repair(state)
+                    allocation.after_repair()
+            if self.budgets:
+                # The next rung is pruned from these weights, and not from the rounded ones.
+                with state.restoring_weights():
+                    self._keep_quantized(sparsity, is_scored=True)
+                continue
+            if is_new:
+                reporter.loss = state.calibration_loss(allocation.cursor())
+            for target in state.targets:
+                weight = target.parameter.data.to(target.dtype)
+                self.builder.add(sparsity, target.name, weight, target.stored(state.mask(target)).to(weight.device))
+            state.log.rungs.append(self.describe_rung(state, sparsity, reporter.loss, None))
 
+    def quantize(self, family: Family) -> None:
+        state = self.state
+        self._resume()
+        for sparsity in self._unfinished(family.sparsities):
+            for target in state.targets:
+                state.set_mask(target, target.orient(family.mask(sparsity, target.name, target.device)))
+            for name in family.overrides:
+                self.builder.add(sparsity, name, family.tensor(sparsity, name), None)
+            self.reporter.sparsity = sparsity
+            with standing_on(state.runner.model, state.targets, family, sparsity):
+                # A calibration loss on these rows would not compare with those in the report.
+                self._keep_quantized(sparsity, is_scored=False)
+            state.stores.forget_statistics()
 
-def _prune_to(
-    budget: int,
-    state: SearchState,
-    allocation: Allocation,
-    builder: FamilyBuilder,
-    checkpoint: Checkpoint | None,
-    reporter: Reporter,
-) -> None:
-    counts_removals = not state.settings.uses_fast_search  # which counts its own work
-    if counts_removals:
-        state.meter.count("remove")
-    masked = state.masked
-    for criterion in allocation.advance(budget):
-        # After the last step, the rung's own checkpoint is near, and its repair is still to come.
-        if checkpoint and checkpoint.is_due and allocation.resumes_between_steps and state.masked < budget:
-            checkpoint.save(state, builder)
+    def _resume(self) -> None:
+        state, reporter = self.state, self.reporter
+        if self.checkpoint:
+            self.checkpoint.restore(state, self.builder)
+        finished = state.log.rungs
+        for _ in range(1 + len(finished)):  # the preparation is a stage too
+            state.meter.end_stage()
+        reporter.loss = (finished[-1]["calibration_loss"] if finished else None) or state.initial_loss
+        reporter.sparsity = state.masked / state.total
+        reporter.notify("step")
+
+    def _unfinished(self, sparsities: Sequence[float]) -> Iterator[float]:
+        """Each rung that is still to be made. When the next is asked for, the last is taken as finished."""
+        for sparsity in sparsities[len(self.state.log.rungs) :]:
+            yield sparsity
+            if self.checkpoint:
+                self.checkpoint.save(self.state, self.builder)
+            self.state.meter.end_stage()
+            self.reporter.notify("rung")
+
+    def _prune_to(self, budget: int, allocation: Allocation) -> None:
+        state, checkpoint = self.state, self.checkpoint
+        counts_removals = not state.settings.uses_fast_search  # which counts its own work
         if counts_removals:
-            state.meter.count("remove", state.masked - masked)
+            state.meter.count("remove")
         masked = state.masked
-        reporter.sparsity = masked / state.total
-        reporter.notify("step", criterion)
+        for criterion in allocation.advance(budget):
+            # After the last step, the rung's own checkpoint is near, and its repair is still to come.
+            if checkpoint and checkpoint.is_due and allocation.resumes_between_steps and state.masked < budget:
+                checkpoint.save(state, self.builder)
+            if counts_removals:
+                state.meter.count("remove", state.masked - masked)
+            masked = state.masked
+            self.reporter.sparsity = masked / state.total
+            self.reporter.notify("step", criterion)
+
+    def _keep_quantized(self, sparsity: float, is_scored: bool) -> None:
+        with quantized(self.state, self.ends, self.budgets[sparsity]) as rung:
+            state, loss = rung.state, None
+            for target, codes in rung.tensors():
+                self.builder.add_quantized(sparsity, target.name, codes.transposed() if target.transposed else codes)
+            if is_scored:
+                loss = state.calibration_loss(Cursor(state.runner, state.precision, state.scored_rows))
+                self.reporter.loss = loss
+            state.log.rungs.append(self.describe_rung(state, sparsity, loss, rung))
+
+
+def standing_on(
+    model: PreTrainedModel, targets: Sequence[Target], family: Family, sparsity: float
+) -> AbstractContextManager[None]:
+    """Write a rung's targets into a model in its working mode, and hold the rung's overrides for a while."""
+    for target in targets:
+        target.write(target.orient(family.tensor(sparsity, target.name, target.device)))
+    tensors = model.state_dict(keep_vars=True)
+    return holding({tensors[name]: family.tensor(sparsity, name) for name in family.overrides})

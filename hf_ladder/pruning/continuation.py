@@ -74,6 +74,7 @@ class Start:
 def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Sequence[float]) -> Start:
     if hasattr(model, "ladder"):
         if not attached(model).changed_tensor():
+            attached(model).require_unquantized("pruned further")
             return _start_from_rung(attached(model), targets, sparsities)
         logger.warning("The weights have changed since their rung was selected, so they start a new family.")
     total = sum(target.size for target in targets)
@@ -89,12 +90,21 @@ def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Se
     return Start(None, tuple(sparsities), keeps_zeros=fits, sparsity=zeros / total if fits else 0.0)
 
 
+def whole_family(model: PreTrainedModel, targets: Sequence[Target]) -> Start:
+    """For a run that makes all of a family's rungs again, beginning with the densest."""
+    earlier = attached(model)
+    _require_own_targets(earlier, targets)
+    return Start(earlier, earlier.family.sparsities, keeps_zeros=False, sparsity=earlier.family.sparsities[0])
+
+
 def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = False) -> PreTrainedModel | None:
     """For pruning a family further: its base model, where the model is. None if it has none that it should imitate."""
     if not hasattr(model, "ladder"):
         return None
     earlier = attached(model)
-    if earlier.is_compressed or earlier.sparsity == 0 or earlier.report["fine_tuned"] or earlier.changed_tensor():
+    if earlier.is_compressed or earlier.family.quantized:  # either is about to be refused
+        return None
+    if earlier.sparsity == 0 or earlier.report["fine_tuned"] or earlier.changed_tensor():
         return None
     options = LoadOptions(trust_remote_code=trust_remote_code)
     try:
@@ -111,10 +121,19 @@ def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = 
     return dense.to(head_device(model))
 
 
-def _start_from_rung(earlier: Attachment, targets: Sequence[Target], asked: Sequence[float]) -> Start:
-    rungs, current = earlier.family.sparsities, earlier.sparsity
+def dense_model_to_quantize_with(model: PreTrainedModel, trust_remote_code: bool = False) -> PreTrainedModel | None:
+    """A family with a rung 0 holds its dense model itself."""
+    return None if 0 in model.ladder.sparsities else dense_model_to_go_on_with(model, trust_remote_code)
+
+
+def _require_own_targets(earlier: Attachment, targets: Sequence[Target]) -> None:
     if {target.name for target in targets} != set(earlier.family.shapes):
         raise LadderError("A family goes on with its own targets: leave target_modules and exclude_modules unset.")
+
+
+def _start_from_rung(earlier: Attachment, targets: Sequence[Target], asked: Sequence[float]) -> Start:
+    rungs, current = earlier.family.sparsities, earlier.sparsity
+    _require_own_targets(earlier, targets)
     sparsities = [matching_rung(sparsity, rungs) or sparsity for sparsity in asked]
     new = tuple(sparsity for sparsity in sparsities if sparsity > current)
     behind = [sparsity for sparsity in sparsities if sparsity <= current and sparsity not in rungs]

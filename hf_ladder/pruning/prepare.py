@@ -82,8 +82,9 @@ def prepare_search(
         scored_rows=scored_rows,
         validation_rows=validation_rows,
         held_out=held_out,
-        dense_head=goal.head,
+        dense=goal,
         precision=bfloat16.precision,
+        workspace=workspace,
         stores=Stores.create(workspace),
     )
 

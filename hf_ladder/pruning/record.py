@@ -7,12 +7,25 @@ import torch
 import transformers
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.family.entries import DataEntry, ModelEntry, Report, RunEntry, RungEntry, SettingsEntry, StartEntry
+from hf_ladder.family.entries import (
+    CodesEntry,
+    DataEntry,
+    ModelEntry,
+    QuantizationEntry,
+    Report,
+    RunEntry,
+    RungEntry,
+    SettingsEntry,
+    StartEntry,
+)
 from hf_ladder.family.report import new_report
 from hf_ladder.models.origin import describe_origin
+from hf_ladder.models.targets import Target
 from hf_ladder.pruning.inputs import RunInputs
+from hf_ladder.pruning.plan import Plan
+from hf_ladder.pruning.quantization.rung import QuantizedRung
 from hf_ladder.pruning.state import SearchState
-from hf_ladder.runtime.size import held_bytes, rung_bytes
+from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
 from hf_ladder.sparsity import Pattern
 from hf_ladder.utils.hub_source import public_name
 from hf_ladder.utils.rounding import dtype_name
@@ -34,11 +47,17 @@ def first_report(inputs: RunInputs) -> Report:
     return {**earlier, "model": entry} if earlier else new_report(entry)
 
 
-def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: int, kl_from: str) -> RungEntry:
+def rung_entry(
+    state: SearchState, sparsity: float, loss: float | None, rung: QuantizedRung | None, dense_bytes: int, kl_from: str
+) -> RungEntry:
+    if rung is None:
+        held, codes = {target: pruned_bytes(target, state.mask(target)) for target in state.targets}, None
+    else:
+        held, codes = _codes_entry(rung)
     entry: RungEntry = {
         "sparsity": sparsity,
         "masked": state.masked,
-        "bytes": rung_bytes(dense_bytes, state.targets, state.mask),
+        "bytes": rung_bytes(dense_bytes, held),
         "calibration_loss": loss,
         "held_out_kl": state.held_out_divergences(),
         "kl_from": kl_from,
@@ -46,7 +65,39 @@ def rung_entry(state: SearchState, sparsity: float, loss: float, dense_bytes: in
     }
     if state.settings.group and sparsity:
         entry["pattern"] = str(Pattern.at(sparsity, state.settings.group))
+    if codes:
+        entry["codes"] = codes
     return entry
+
+
+def _codes_entry(rung: QuantizedRung) -> tuple[dict[Target, int], CodesEntry]:
+    """With the bytes of each tensor."""
+    state, held, widths, exact_weights = rung.state, {}, {}, 0
+    for target, codes in rung.tensors():
+        held[target], widths[target.name] = quantized_bytes(codes), codes.width
+        exact_weights += len(codes.exact_places)
+    code_bits = sum(state.survivors(target) * widths[target.name] for target in state.targets)
+    entry = CodesEntry(
+        bits=code_bits / (state.total - state.masked),
+        widths=widths,
+        exact_weights=exact_weights,
+        target_bytes=sum(held[target] for target in state.targets),
+        bytes=sum(held.values()),
+    )
+    if rung.budget.size:
+        entry["fits"] = rung.budget.size
+    return held, entry
+
+
+def quantization_entry(plan: Plan, state: SearchState, calibration: DataEntry, seconds: float) -> QuantizationEntry:
+    bits = next(budget.mean_width for budget in plan.budgets.values() if budget.mean_width)
+    return QuantizationEntry(
+        bits=bits,
+        seed=state.settings.seed,
+        calibration=calibration,
+        seconds=round(seconds, 1),
+        repairs=state.log.repairs,
+    )
 
 
 def run_entry(

@@ -7,6 +7,7 @@ the backward pass leaves it, so no gradient is stored either.
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import torch
@@ -41,9 +42,12 @@ _JOINT_GAIN = 1.5
 
 #: For each target, 1 / G_ii and 1 / H_jj, with G and H as means over tokens.
 Scales = dict[Target, tuple[Tensor, Tensor]]
+#: Turns the step that a matrix would take if its survivors were free into one that it may take. It is given the
+#: step, the weights, 1 / G_ii and 1 / H_jj.
+Projection = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def repair(state: SearchState) -> None:
+def repair(state: SearchState, project: Projection | None = None) -> None:
     """Take the steps, and keep them only if they help on rows that they never see."""
     state.meter.count("repair")
     validation = state.divergence.sample("judge", state.masked)
@@ -56,7 +60,7 @@ def repair(state: SearchState) -> None:
     for target in state.targets:
         backup[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
     for attempt in range(_ATTEMPTS):
-        _descend(state, scales, passes, _first_step(state) * 3.0**-attempt)
+        _descend(state, scales, passes, _first_step(state) * 3.0**-attempt, project)
         after = _validate(state, validation)
         finite = after if math.isfinite(after) else None
         state.log.repairs.append(
@@ -74,7 +78,7 @@ def _first_step(state: SearchState) -> float:
     return min(_LONGEST_STEP, max(1.0, _MOST_TOKENS_PER_SURVIVOR * (state.total - state.masked) / tokens))
 
 
-def _descend(state: SearchState, scales: Scales, passes: float, step: float) -> None:
+def _descend(state: SearchState, scales: Scales, passes: float, step: float, project: Projection | None) -> None:
     runner, key = state.runner, (state.settings.seed, "repair", len(state.log.repairs))
     devices = {target.device for target in state.targets}
     rounding = {device: keyed_generator(*key, "rounding", device=device) for device in devices}
@@ -89,8 +93,13 @@ def _descend(state: SearchState, scales: Scales, passes: float, step: float) -> 
         energy = (left * gradient).mean(1, keepdim=True) * (right * inputs).mean(1, keepdim=True)
         left *= -rate / energy.clamp_(min=1)
         change = matmul(left.to(inputs.dtype).T, right.to(inputs.dtype))
-        survives = mask_of(target)[part].view(torch.uint8).float()  # bytes convert far more quickly than booleans
-        target.add(change.float().mul_(survives), rounding[target.device], part)
+        if project:
+            weight = target.matrix[part].to(change.device, torch.float32)
+            change = project(change.float(), weight, by_output[part], by_input[part])
+        else:
+            survives = mask_of(target)[part].view(torch.uint8).float()  # bytes convert far more quickly than booleans
+            change = change.float().mul_(survives)
+        target.add(change, rounding[target.device], part)
 
     steps = _own_steps(state, passes)
     for index, batch in enumerate(steps):

@@ -26,6 +26,8 @@ _LARGE_FOR_A_CPU, _SMALL_BATCH_TOKENS = 300_000_000, 256
 _DEFAULT_STEP = {"fast": 0.3, "exact": 0.2}
 #: A third pass would cost as much as each of these, and win back little.
 _DEFAULT_REPAIR_PASSES = 2
+#: A quantized rung has only its scales to fit, and those need few rows.
+_SCALE_REPAIR_PASSES = 0.4
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Settings:
     seeded_rows: int
     batch_size: int
     step_fraction: float
-    repair_passes: int
+    repair_passes: float
+    #: The same for the repair of a quantized rung.
+    scale_repair_passes: float
 
     def chosen(self) -> dict[str, float]:
         """The settings that may have been left open, for the report."""
@@ -81,6 +85,7 @@ def resolve(config: LadderPruningConfig, targets: Sequence[Target], count: int, 
         batch_size=config.batch_size or max(1, batch_tokens // length),
         step_fraction=config.step_fraction or _DEFAULT_STEP[config.search],
         repair_passes=_repair_passes(config, backend, count),
+        scale_repair_passes=_SCALE_REPAIR_PASSES if config.repair_passes != 0 and count > 1 else 0,
     )
 
 

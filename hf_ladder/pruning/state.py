@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from hf_ladder.family.entries import RepairEntry, RungEntry, StepEntry
 from hf_ladder.losses.cheap_heads import VocabularySampler
 from hf_ladder.losses.comparison import Predictions
-from hf_ladder.losses.heads import Head
+from hf_ladder.losses.heads import LinearHead, find_head
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.losses.objective import Objective
 from hf_ladder.models.targets import Target
@@ -29,7 +30,7 @@ from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.linalg import require_finite
 from hf_ladder.utils.progress import Meter
-from hf_ladder.utils.tensor_store import Tensors
+from hf_ladder.utils.tensor_store import Tensors, Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -77,10 +78,12 @@ class SearchState:
     #: Those that repairs are validated on, and never trained on.
     validation_rows: Tensor
     held_out: HeldOut
-    dense_head: Head
+    #: The dense model's predictions on all the rows.
+    dense: Predictions
     initial_loss: float
     #: For passes whose results are estimates anyway.
     precision: Precision
+    workspace: Workspace
     stores: Stores
     log: SearchLog = field(default_factory=SearchLog)
 
@@ -100,6 +103,19 @@ class SearchState:
     def masked(self) -> int:
         return self.total - sum(self.log.survivors.values())
 
+    def with_current_head(self) -> "SearchState":
+        """For a model whose head has been given other weights. The log and the stores are shared."""
+        head, earlier = find_head(self.runner.model), self.log_loss.head
+        if isinstance(earlier, LinearHead) and isinstance(head, LinearHead) and earlier.centre is not None:
+            head = head.in_bfloat16(earlier.centre)
+        return replace(
+            self,
+            objective=replace(self.objective, head=head),
+            log_loss=replace(self.log_loss, head=head),
+            sampler=self.sampler.with_head(head),
+            divergence=self.divergence.with_head(head),
+        )
+
     def calibration_loss(self, cursor: Cursor) -> float:
         self.meter.count("score")
         loss = self.log_loss.mean(cursor.hidden(), cursor.runner.ranks)
@@ -112,9 +128,18 @@ class SearchState:
             self.meter.count("score", 2 * ids.numel() * self.runner.ranks.count)
             return Predictions(self.log_loss.head, self.runner.hidden(ids))
 
-        found = self.held_out.measure(predict, self.dense_head)
+        found = self.held_out.measure(predict, self.dense.head)
         require_finite(torch.tensor([0.0, *found.values()]), "The pruned model's predictions")
         return found
+
+    @contextmanager
+    def restoring_weights(self) -> Iterator[None]:
+        backup = self.stores.before_rounding
+        for target in self.targets:
+            backup[target.name] = {"weight": target.matrix.to(target.dtype, copy=True)}
+        yield
+        for target in self.targets:
+            target.write(backup.pop(target.name)["weight"])
 
     def survivors(self, target: Target) -> int:
         return self.log.survivors[target.name]

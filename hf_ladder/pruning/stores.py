@@ -6,6 +6,7 @@ from typing import Self, TypedDict
 
 from torch import Tensor
 
+from hf_ladder.family.quantized import PackedCodes
 from hf_ladder.pruning.passes.working_mode import SavedWeight
 from hf_ladder.utils.tensor_store import Store, Tensors, Workspace
 
@@ -53,11 +54,18 @@ class Stores:
     #: The weights when the processes last averaged their repairs.
     last_averaged: Store[SavedWeight]
     before_repair: Store[SavedWeight]
+    #: While a rung is quantized: its codes, and the weights that pruning will go on from.
+    codes: Store[PackedCodes]
+    before_rounding: Store[SavedWeight]
 
     @classmethod
     def create(cls, workspace: Workspace) -> Self:
         working = {field.name: workspace.working_store() for field in dataclasses.fields(cls)}
-        return cls(**working | {"before_repair": workspace.host_store()})
+        return cls(**working | {"before_repair": workspace.host_store(), "before_rounding": workspace.host_store()})
+
+    def forget_statistics(self) -> None:
+        for store in (self.input_factors, self.output_factors, self.fisher_sums):
+            store.clear()
 
     def by_name(self) -> dict[str, Store[Tensors]]:
         return dict(vars(self))

@@ -16,10 +16,11 @@ from hf_ladder.display import tables
 from hf_ladder.display.plots import PLOTS, write_plots
 from hf_ladder.display.terminal import method, verdict_sentences
 from hf_ladder.family import worth
-from hf_ladder.family.entries import EvaluationEntry, Report
+from hf_ladder.family.entries import EvaluationEntry, Report, ScoreRow, is_dense
 from hf_ladder.models.origin import LICENCE_KEYS, read_licence
 from hf_ladder.publishing.card_file import MARK, place_card, with_digest
 from hf_ladder.sparsity import percent
+from hf_ladder.utils.sizes import show_bytes
 
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")
 PLOT_FOLDER = "ladder-plots"
@@ -61,6 +62,8 @@ def write_card(
     tags = ["hf-ladder", "pruning", "sparse", "unstructured-sparsity"]
     if report["distillations"]:
         tags.append("distillation")
+    if is_quantized := any("codes" in rung for rung in report["rungs"]):
+        tags.append("quantization")
     data = ModelCardData(
         base_model=base_model,
         library_name="hf-ladder" if storage else "transformers",
@@ -84,6 +87,7 @@ def write_card(
         licence=licence,
         address=address,
         storage=storage,
+        is_quantized=is_quantized,
         has_tokenizer=tokenizer is not None,
         is_chat_model=tokenizer is not None and find_chat_format(model, tokenizer) is not None,
         recommended=worth.recommended(report),
@@ -98,13 +102,13 @@ def write_card(
         generation_table=evaluation["generations"] and _markdown(tables.generations(evaluation["generations"])),
         task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
         task_limits=sorted({row["limit"] for row in evaluation["tasks"] if row["limit"]}),
-        distillation_table=runs and _markdown(tables.distillation(runs[-1])),
+        distillation_table=runs and not is_quantized and _markdown(tables.distillation(runs[-1])),
         speed_table=report["speed"] and storage and _markdown(tables.speed(report["speed"])),
         text=_text,
         literal=_literal,
         method=method,
         percent=percent,
-        size=tables.size,
+        size=show_bytes,
     )
     for name, content in place_card(with_digest(str(card)), old_card).items():
         (folder / name).write_bytes(content)
@@ -122,22 +126,22 @@ def _licence(stated: Mapping[str, object], base_model: str | None) -> dict[str, 
 
 def _results(evaluation: EvaluationEntry) -> list[EvalResult]:
     losses, tasks = evaluation["losses"], evaluation["tasks"]
-    scores = []
+    scores: list[tuple[ScoreRow, str, str, float]] = []
     for row in losses:
-        scores.append((row["sparsity"], tables.corpus_name(row, losses), "loss", row["loss"]))
-        scores.append((row["sparsity"], tables.corpus_name(row, losses), "perplexity", row["perplexity"]))
-    scores += [(row["sparsity"], tables.task_name(row, tasks), row["metric"], row["value"]) for row in tasks]
+        scores.append((row, tables.corpus_name(row, losses), "loss", row["loss"]))
+        scores.append((row, tables.corpus_name(row, losses), "perplexity", row["perplexity"]))
+    scores += [(row, tables.task_name(row, tasks), row["metric"], row["value"]) for row in tasks]
     return [
         EvalResult(
             task_type="text-generation",
             dataset_type=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
             dataset_name=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
             metric_type=metric,
-            metric_name=f"{metric} at {percent(sparsity)} sparsity",
+            metric_name=f"{metric} at {percent(row['sparsity'])} sparsity",
             metric_value=round(value, 4),
         )
-        for sparsity, name, metric, value in scores
-        if sparsity
+        for row, name, metric, value in scores
+        if not is_dense(row)
     ]
 
 

@@ -90,6 +90,7 @@ def _write_contents(folder: Path, write: ShardWriter, contents: Contents, own_fi
     manifest = Manifest(
         shapes=dict(family.shapes),
         overrides=list(family.overrides),
+        quantized=sorted(family.quantized),
         shared_values=family.shared_values,
         base=write("base", _base_tensors(tensors, family)),
         rungs=write_rungs(family, write, tensors),

@@ -17,8 +17,8 @@ from hf_ladder.family.original import Original
 from hf_ladder.family.report import after_fine_tuning, restricted, with_sizes
 from hf_ladder.family.verify import verify_shapes
 from hf_ladder.models.placement import real_tensors, with_offloaded_weights
-from hf_ladder.models.targets import Target, find_targets
-from hf_ladder.runtime.size import held_bytes, rung_bytes
+from hf_ladder.models.targets import Target, find_ends, find_targets
+from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -33,6 +33,11 @@ def attached(model: PreTrainedModel) -> "Attachment":
 def require_dense_runtime(model: PreTrainedModel) -> None:
     if hasattr(model, "ladder"):
         attached(model).require_dense()
+
+
+def require_unquantized(model: PreTrainedModel, verb: str) -> None:
+    if hasattr(model, "ladder"):
+        attached(model).require_unquantized(verb)
 
 
 class Attachment:
@@ -131,6 +136,13 @@ class Attachment:
         if self.is_compressed:
             raise LadderError(INFERENCE_ONLY)
 
+    def require_unquantized(self, verb: str) -> None:
+        if self.family.quantized:
+            raise LadderError(
+                f"The family is quantized, so it cannot be {verb}: its weights would leave their grid. Quantize last: "
+                "prune to sparsities, then distil or fine-tune, and then quantize that family."
+            )
+
     def require_zeros(self) -> None:
         tensors = self.tensors_of(self.model)
         for name in self.family.shapes:
@@ -177,17 +189,22 @@ class Attachment:
         return self.family.names
 
     def _targets(self) -> list[Target]:
+        """The tensors that the sparse runtime compresses."""
         with with_offloaded_weights(self.model):
-            return [target for target in find_targets(self.model) if target.name in self.family.shapes]
+            targets = [target for target in find_targets(self.model) if target.name in self.family.shapes]
+            return targets + [end for end in find_ends(self.model) if end.name in self.family.quantized]
 
     def _dense_bytes(self) -> int:
         return held_bytes(self.model)
 
     def _measure_size(self, rung: float, dense_bytes: int) -> int:
-        def mask(target: Target) -> Tensor:
-            return target.orient(self.family.mask(rung, target.name))
+        def held(target: Target) -> int:
+            if target.name in self.family.quantized:
+                codes = self.family.codes(rung, target.name)
+                return quantized_bytes(codes.transposed() if target.transposed else codes)
+            return pruned_bytes(target, target.orient(self.family.mask(rung, target.name)))
 
-        return rung_bytes(dense_bytes, self._targets(), mask)
+        return rung_bytes(dense_bytes, {target: held(target) for target in self._targets()})
 
     def _sample_shared(self) -> Tensors:
         """Every row is sampled, since training may change the embeddings of only a few tokens."""

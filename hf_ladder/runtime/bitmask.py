@@ -14,7 +14,7 @@ from hf_ladder.utils.tensor_store import Tensors
 #: Each row of a mask is padded to whole 64-bit words.
 WORD = 64
 #: The kernels read whole vectors, so they may look this far past the last value.
-_SLACK_BYTES = 64
+SLACK_BYTES = 64
 #: The mask of the mask costs time, so it is used only where it saves this share of a matrix's bytes.
 _WORTHWHILE_SAVING = 0.08
 
@@ -33,9 +33,9 @@ def compressed_bytes(kept: Tensor, item_size: int) -> int:
     """What `compress` would give for a matrix with this mask, without building it."""
     rows, columns = kept.shape
     starts, mask = 8 * (rows + 1), pack(torch.nn.functional.pad(kept, (0, -columns % WORD)))
-    values = int(kept.count_nonzero()) * item_size + _SLACK_BYTES + starts
+    values = int(kept.count_nonzero()) * item_size + SLACK_BYTES + starts
     plain = values + mask.numel()
-    nested = values + int(mask.count_nonzero()) + _SLACK_BYTES + starts + rows * padded(padded(columns) // 8) // 8
+    nested = values + int(mask.count_nonzero()) + SLACK_BYTES + starts + rows * padded(padded(columns) // 8) // 8
     return min(nested if nested < (1 - _WORTHWHILE_SAVING) * plain else plain, kept.numel() * item_size)
 
 
@@ -58,7 +58,7 @@ def padded(columns: int) -> int:
 def _squeeze(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The non-zero entries, where each row's begin, and a packed mask."""
     kept = matrix != 0
-    values = torch.cat([matrix.masked_select(kept), matrix.new_zeros(_SLACK_BYTES // matrix.element_size())])
+    values = torch.cat([matrix.masked_select(kept), matrix.new_zeros(SLACK_BYTES // matrix.element_size())])
     starts = torch.nn.functional.pad(kept.count_nonzero(1).cumsum(0), (1, 0))
     mask = pack(torch.nn.functional.pad(kept, (0, -matrix.shape[1] % WORD)))
     return values, starts, mask.view(len(matrix), -1)

@@ -42,11 +42,11 @@ class SparseAttachment(Attachment):
         self._layouts = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
         for target in targets:
             compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
-            compressed.fill(family.tensor(sparsity, target.name).to(target.dtype))
+            self._fill(compressed, sparsity, target.name, target.parameter)
             _swap_in(model, target.parameter, compressed)
             self._compressed[target.name] = compressed
-        if missing := family.shapes.keys() - self._compressed.keys():
-            raise LadderError(f"The family prunes {min(missing)}, which is not a matrix of the model's blocks.")
+        if missing := {*family.shapes, *family.quantized} - self._compressed.keys():
+            raise LadderError(f"The family compresses {min(missing)}, which is not a matrix of the model's blocks.")
         if any(compressed.experts for compressed in self._compressed.values()):
             model.set_experts_implementation("eager")  # the others take all the experts as one dense tensor
         for module in model.modules():
@@ -56,11 +56,16 @@ class SparseAttachment(Attachment):
     def _write(self, rung: float) -> None:
         super()._write(rung)
         for name, compressed in self._compressed.items():
-            like = compressed.parts["values"]
+            self._fill(compressed, rung, name, compressed.parts["like"])
+
+    def _fill(self, compressed: Compressed, rung: float, name: str, like: Tensor) -> None:
+        if name in self.family.quantized:
+            compressed.fill_codes(self.family.codes(rung, name, like.device), like.dtype)
+        else:
             compressed.fill(self.family.tensor(rung, name, like.device).to(like.dtype))
 
     def _targets(self) -> list[Target]:
-        dtypes = {name: compressed.parts["values"].dtype for name, compressed in self._compressed.items()}
+        dtypes = {name: compressed.parts["like"].dtype for name, compressed in self._compressed.items()}
         return [replace(target, dtype=dtypes[target.name]) for target in self._layouts]
 
     def _dense_bytes(self) -> int:
@@ -68,7 +73,9 @@ class SparseAttachment(Attachment):
         return others + sum(target.size * target.dtype.itemsize for target in self._targets())
 
     def _names_in(self, model: nn.Module) -> tuple[str, ...]:
-        return self.family.overrides if model is self.model else self.family.names
+        if model is not self.model:
+            return self.family.names
+        return tuple(name for name in self.family.overrides if name not in self._compressed)
 
 
 def sparse_device(device_map: DeviceMap) -> torch.device:

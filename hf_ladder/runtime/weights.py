@@ -9,13 +9,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_ladder.errors import INFERENCE_ONLY, LadderError
+from hf_ladder.family.quantized import Quantized, width_of
 from hf_ladder.runtime.bitmask import compress, decompress
+from hf_ladder.runtime.codes import compress_codes, decompress_codes, look_up
 from hf_ladder.utils.linalg import MATMULS
+from hf_ladder.utils.rounding import saturate
 from hf_ladder.utils.tensor_store import Tensors
 
 
 class Compressed(nn.Module):
-    """The buffers of one target. A stack of experts is one tall matrix."""
+    """The buffers of one target. A stack of experts is one tall matrix.
+
+    The buffer `like` is empty. It has the dtype and the device that the model has been given.
+    """
 
     _buffers: Any
 
@@ -27,28 +33,45 @@ class Compressed(nn.Module):
         """`weight` is in the parameter's own layout."""
         stack = weight.view(self.experts or 1, -1, weight.shape[-1])
         matrix = (stack.mT if self.transposed else stack).flatten(0, 1)
-        parts = compress(matrix)
-        self.rows, self.columns = matrix.shape
+        self._hold(compress(matrix), matrix.shape, weight.dtype)
+
+    def fill_codes(self, codes: Quantized, dtype: torch.dtype) -> None:
+        """Likewise. `dtype` is that of the products."""
+        if len(codes.mask) != (self.experts or 1):
+            raise LadderError("The family is damaged: its scales do not fit the model's experts.")
+        stack = codes.transposed() if self.transposed else codes
+        self._hold(compress_codes(stack), stack.mask.flatten(0, 1).shape, dtype)
+
+    def _hold(self, parts: Tensors, shape: torch.Size, dtype: torch.dtype) -> None:
+        self.rows, self.columns = shape
         self._buffers.clear()
         for name, part in parts.items():
             self.register_buffer(name, part)
+        self.register_buffer("like", torch.empty(0, dtype=dtype, device=part.device), persistent=False)
+
+    def decompress(self, rows: range) -> Tensor:
+        if "codes" in self.parts:
+            return saturate(decompress_codes(self.parts, rows), self.parts["like"].dtype)
+        return decompress(self.parts, rows, self.columns)
 
     @property
     def parts(self) -> Tensors:
         return self._buffers
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`Module.type` would cast the masks and offsets too, and the kernels take those on trust."""
-        return super()._apply(
-            lambda part: convert(part) if part.is_floating_point() else part.to(convert(part[:0]).device)
-        )
+        """Only values follow the model's dtype. The kernels take that of every other part on trust."""
+        for name, part in self.parts.items():
+            follows = name in ("values", "like")
+            self.parts[name] = convert(part) if follows else part.to(convert(part[:0]).device)
+        return self
 
     def whole(self) -> "Weight":
         return Weight(self, None if self.experts else range(self.rows), self.transposed)
 
     def extra_repr(self) -> str:
         layout = "nested bitmask" if "outer" in self.parts else "bitmask" if "mask" in self.parts else "dense"
-        return f"{tuple(self.shape)}, {layout}"
+        width = f", {width_of(self.parts['levels'])} bits" if "codes" in self.parts else ""
+        return f"{tuple(self.shape)}, {layout}{width}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +86,11 @@ class Weight:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.source.parts["values"].dtype
+        return self.source.parts["like"].dtype
 
     @property
     def device(self) -> torch.device:
-        return self.source.parts["values"].device
+        return self.source.parts["like"].device
 
     @property
     def shape(self) -> torch.Size:
@@ -82,7 +105,7 @@ class Weight:
 
     def dense(self) -> Tensor:
         source = self.source
-        matrix = decompress(source.parts, self.rows or range(source.rows), source.columns)
+        matrix = source.decompress(self.rows or range(source.rows))
         if self.rows is None:
             matrix = matrix.view(source.experts or 1, -1, source.columns)
         return (matrix.mT if self.flipped else matrix).reshape(self.shape)
@@ -107,6 +130,9 @@ class Weight:
     def __torch_function__(
         cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
+        if func is nn.functional.embedding and isinstance(args[1], Weight) and args[1]._is_a_table(kwargs):
+            rows = look_up(args[1].source.parts, args[0].flatten())
+            return saturate(rows, args[1].dtype).view(*args[0].shape, rows.shape[1])
         inputs: Any = None
         weight = bias = None
         if func is nn.functional.linear and len(args) > 1:
@@ -122,6 +148,13 @@ class Weight:
         args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def _is_a_table(self, options: dict[str, object] | None) -> bool:
+        """Whether `embedding` can decode only the rows that it needs."""
+        parts = self.source.parts
+        is_plain = "codes" in parts and "mask" not in parts and not len(parts["exact_places"])
+        is_whole = self.rows == range(self.source.rows) and not self.flipped
+        return is_plain and is_whole and (options or {}).get("max_norm") is None
+
     def _fits(self, inputs: object, flipped: bool) -> bool:
         """The kernels take addresses, so nothing else may reach them."""
         if self.rows is None or self.flipped != flipped or not isinstance(inputs, Tensor) or not inputs.ndim:
@@ -131,11 +164,11 @@ class Weight:
     def _product(self, inputs: Tensor) -> Tensor:
         assert self.rows is not None
         parts, columns = self.source.parts, self.source.columns
-        if inputs.is_cpu and "mask" in parts and inputs.dtype != torch.float64:
+        if inputs.is_cpu and "mask" in parts and "values" in parts and inputs.dtype != torch.float64:
             from hf_ladder.runtime.kernels.cpu import multiply
 
             return multiply(inputs.reshape(-1, columns), parts, self.rows).view(*inputs.shape[:-1], len(self.rows))
-        return nn.functional.linear(inputs, decompress(parts, self.rows, columns))
+        return nn.functional.linear(inputs, self.source.decompress(self.rows))
 
 
 class _NoGradient(torch.autograd.Function):

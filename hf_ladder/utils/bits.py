@@ -1,4 +1,4 @@
-"""Masks at one bit per weight, lowest bit first."""
+"""Masks at one bit for each weight, and codes at a few, lowest bit first."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,34 @@ def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
     # Looking up eight booleans as one 64-bit word is far quicker than shifting every bit out.
     words = table.view(torch.int64).flatten().index_select(0, packed.int())
     return words.view(torch.bool)[: math.prod(shape)].view(*shape)
+
+
+def pack_codes(codes: Tensor, width: int) -> Tensor:
+    """`width` bits for each of some bytes, with no gaps. Every eight of them fill `width` bytes."""
+    groups = torch.nn.functional.pad(codes.flatten(), (0, -codes.numel() % 8)).view(-1, 8)
+    packed = groups.new_zeros(len(groups), width)
+    for place in range(8):
+        byte, shift = divmod(place * width, 8)
+        packed[:, byte] |= groups[:, place] << shift
+        if shift + width > 8:
+            packed[:, byte + 1] |= groups[:, place] >> (8 - shift)
+    return packed.flatten()
+
+
+def unpack_codes(packed: Tensor, width: int, start: int, count: int) -> Tensor:
+    """`count` codes, from the one numbered `start` on."""
+    groups = packed[start // 8 * width : packed_bytes(start + count, width)].view(-1, width)
+    codes = groups.new_empty(len(groups), 8)
+    for place in range(8):
+        byte, shift = divmod(place * width, 8)
+        codes[:, place] = groups[:, byte] >> shift
+        if shift + width > 8:
+            codes[:, place] |= groups[:, byte + 1] << (8 - shift)
+    return codes.flatten()[start % 8 : start % 8 + count] & (2**width - 1)
+
+
+def packed_bytes(count: int, width: int) -> int:
+    return (count + 7) // 8 * width
 
 
 def count_bits(packed: Tensor) -> int:

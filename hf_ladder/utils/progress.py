@@ -16,6 +16,7 @@ PHASES = {
     "solve": "Pruning",
     "sweep": "Pruning",
     "remove": "Pruning",
+    "round": "Quantizing",
     "repair": "Repairing",
     "score": "Scoring",
 }

@@ -12,28 +12,11 @@ import torch
 
 from hf_ladder import LadderPruner, LadderPruningConfig, apply_ladder, load_ladder
 from hf_ladder.cli import main
-from hf_ladder.data.generated.author import held_out_rows
 from hf_ladder.family import worth
-from hf_ladder.utils.distributed import ALONE
 from tests.support.distilling import distil, own_text, sharp_model
 from tests.support.rows import chat_tokenizer
-from tests.support.tiny import log_probabilities, make_model, make_rows, prune, run_snippet
-
-
-def kl_by_kind(dense, model, tokenizer=None):
-    with torch.no_grad():
-        kinds = held_out_rows(dense, tokenizer, ALONE, None)
-    found = {}
-    for kind, rows in kinds.items():
-        wanted, got = log_probabilities(dense, rows.ids), log_probabilities(model, rows.ids)
-        found[kind] = (wanted.exp() * (wanted - got)).sum(-1).cpu()[~rows.is_prompt[:, 1:]].mean().item()
-    return found
-
-
-def assert_reported_kl_is_true(dense, model, tokenizer=None):
-    for rung in model.ladder.report["rungs"]:
-        with model.ladder.visiting(rung["sparsity"]):
-            assert rung["held_out_kl"] == pytest.approx(kl_by_kind(dense, model, tokenizer), rel=0.03, abs=2e-3)
+from tests.support.tiny import make_model, make_rows, prune, run_snippet
+from tests.support.worth import assert_reported_kl_is_true
 
 
 @pytest.mark.slow

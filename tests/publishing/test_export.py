@@ -162,10 +162,8 @@ def test_a_family_of_format_1_exports_with_its_bases_files_if_they_are_there(bas
     pruned(base).ladder.save_pretrained(tmp_path / "family")
 
     def to_format_1(manifest):
-        del manifest["checksums"], manifest["original"]
-        manifest.update(
-            format_version=1, rungs=[{k: v for k, v in r.items() if k != "encoding"} for r in manifest["rungs"]]
-        )
+        del manifest["checksums"], manifest["original"], manifest["quantized"]
+        manifest.update(format_version=1)
 
     edit(tmp_path / "family/ladder.json", to_format_1)
     load_ladder(tmp_path / "family").ladder.export(tmp_path / "with")

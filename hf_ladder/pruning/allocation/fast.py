@@ -9,8 +9,13 @@ from torch import Tensor
 
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.base import Allocation, priority
-from hf_ladder.pruning.allocation.sensitivity import estimate_damage, factor_outputs, sweep_order
-from hf_ladder.pruning.passes.runner import Cursor
+from hf_ladder.pruning.allocation.sensitivity import (
+    SLICE_SHARE,
+    SLICE_TOKENS,
+    estimate_damage,
+    refresh_statistics,
+    sweep_order,
+)
 from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.pruning.stores import FastCandidate
 from hf_ladder.sparsity import masked_count
@@ -22,13 +27,9 @@ ACCEPTED_SHARE = 0.43
 #: The statistics are measured again once this share of the survivors is left. They change slowly, so the time is
 #: better spent on more rows than on more refreshes.
 REFRESH_AT_SHARE = 0.55
-#: A sweep sees this share of the rows, and at least this many tokens. More would rank the candidates with less noise.
-SLICE_SHARE = 1 / 10
-SLICE_TOKENS = 2048
+
 #: Older estimates of a candidate were made on a model that has changed too much since.
 _AVERAGED_SWEEPS = 3
-#: Most of a block's factorising is for one wide input, so processes need several blocks to share.
-_MAX_PENDING_BLOCKS = 4
 
 
 class FastSearch(Allocation):
@@ -43,7 +44,7 @@ class FastSearch(Allocation):
         state = self._state
         while state.masked < budget:
             if self._statistics_are_stale():
-                self._refresh()
+                refresh_statistics(state)
             yield self._sweep(budget)
         if budget == masked_count(state.settings.sparsities[-1], state.total):
             self._candidates.clear()  # no sweep follows, and the repair can use the room
@@ -115,18 +116,3 @@ class FastSearch(Allocation):
             return True
         share_left = (state.total - state.masked) / (state.total - state.log.refreshed_at)
         return share_left <= REFRESH_AT_SHARE
-
-    def _refresh(self) -> None:
-        state = self._state
-        state.meter.count("inputs")
-        factor_outputs(state, measure=state.log.refreshed_at is None)
-        if state.backend.input_statistic != "none":
-            cursor = Cursor(state.runner, state.precision)
-            ranks, last = state.runner.ranks, state.targets[-1].block
-            moments: dict[Target, Tensor] = {}
-            for block in range(last + 1):
-                moments |= state.measure_inputs(cursor, state.runner.targets_in(block), advance=True)
-                state.meter.count("inputs", state.runner.rows.numel() / (last + 1))
-                if (block + 1) % min(ranks.count, _MAX_PENDING_BLOCKS) == 0 or block == last:
-                    state.factor_inputs(moments, ranks)
-        state.log.refreshed_at = state.masked

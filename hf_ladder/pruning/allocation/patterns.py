@@ -23,15 +23,6 @@ class Patterned(Uniform):
         return {target: state.survivors(target) - target.size * left // state.total for target in state.targets}
 
 
-def check_widths(targets: Sequence[Target], group: int) -> None:
-    for target in targets:
-        if (width := target.matrix.shape[-1]) % group:
-            raise LadderError(
-                f"{target.name} has {width} inputs, which do not divide into groups of {group}. Choose a pattern with "
-                "another M, or leave that matrix out with exclude_modules."
-            )
-
-
 def check_masks(targets: Sequence[Target], mask: Callable[[Target], Tensor], pattern: Pattern) -> None:
     """`mask` gives what a target keeps at the start, in its parameter's layout."""
     for target in targets:

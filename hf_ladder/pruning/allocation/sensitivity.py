@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_ladder.models.targets import Part, Target
+from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.pruning.passes.statistics import output_blocks, output_moments
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.pruning.stores import FisherSums
@@ -22,18 +23,24 @@ _FADE = 0.9
 #: A position with more KL than this counts for less in the estimates. A few that are off by hundreds of nats would
 #: decide the whole ranking, while a much lower cap would ignore the text that is worst off.
 _KL_CAP = 10.0
+#: A sweep sees this share of the rows, and at least this many tokens. More would rank the candidates with less noise.
+SLICE_SHARE = 1 / 10
+SLICE_TOKENS = 2048
 #: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
 FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
+#: Most of a block's factorising is for one wide input, so processes need several blocks to share.
+_MAX_PENDING_BLOCKS = 4
 
 
 def estimate_damage(
-    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None
+    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None, is_noise: bool = False
 ) -> tuple[float, dict[Target, float]]:
     """Return the criterion on the numbered rows, and the estimated damage of each target's `change`.
 
     With δ = ΔW·x at each token, the damage is mean(g·δ) + ½·mean((f·δ)²): g is the criterion's gradient
     at the matrix's outputs, and f that of the log-loss of labels drawn from the model. If the backend
-    wants G = Σ f·fᵀ, these rows are added to it.
+    wants G = Σ f·fᵀ, these rows are added to it. If the change `is_noise`, the first term is left out: it
+    is then as likely to be negative as positive.
     """
     runner, seed = state.runner, state.settings.seed
     objective = state.sampler.sample("probe", state.log.round)
@@ -45,15 +52,19 @@ def estimate_damage(
     damages = dict(zip(state.targets, sums[1:], strict=True))
     fisher = _FisherUpdate(state, len(numbers) * runner.rows.shape[1]) if state.backend.needs_output_statistic else None
 
+    def new_shift(target: Target, part: Part, inputs: Tensor) -> Tensor | None:
+        delta = change_of(target)
+        return None if delta is None else matmul(inputs, delta[part].to(inputs.dtype).T)
+
     def first_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
-        if (delta := change_of(target)) is not None:
-            shift = matmul(inputs, delta[part].to(inputs.dtype).T)
+        if (shift := new_shift(target, part, inputs)) is not None:
             damages[target] += _row_dots(gradient, shift).sum().to(sums.device)
             shifts[target, part].append(shift.cpu() if runner.offload else shift)
 
     def second_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
-        if shifts[target, part]:
-            shift = shifts[target, part].popleft().to(gradient.device)
+        waiting = shifts[target, part]
+        shift = waiting.popleft().to(gradient.device) if waiting else new_shift(target, part, inputs)
+        if shift is not None:
             damages[target] += _row_dots(gradient, shift).square().sum().to(sums.device) / 2
         if fisher:
             fisher.add(target, part, gradient)
@@ -64,7 +75,7 @@ def estimate_damage(
         uniforms = keyed_uniforms(seed, "labels", state.log.round, rows=batch, length=predicted_tokens)
         gradients = objective.gradients(batch, hidden, uniforms, _KL_CAP)
         sums[0] += gradients.value
-        if change is not None:
+        if change is not None and not is_noise:
             taps.backward(hidden, gradients.gradient, first_order, again=True)
         taps.backward(hidden, gradients.sampled_gradient, second_order)
         runner.count("outputs" if change is None else "sweep", batch)
@@ -132,6 +143,22 @@ def factor_outputs(state: SearchState, measure: bool) -> None:
     costs = {target: target.size / target.matrix.shape[-1] for target in state.targets}
     for target, factors in state.runner.ranks.compute(costs, factor):
         state.stores.output_factors[target.name] = factors
+
+
+def refresh_statistics(state: SearchState) -> None:
+    """Bring the backend's view of G and of every block's H up to date with the model."""
+    state.meter.count("inputs")
+    factor_outputs(state, measure=not state.stores.fisher_sums)
+    if state.backend.input_statistic != "none":
+        cursor = Cursor(state.runner, state.precision)
+        ranks, last = state.runner.ranks, state.targets[-1].block
+        moments: dict[Target, Tensor] = {}
+        for block in range(last + 1):
+            moments |= state.measure_inputs(cursor, state.runner.targets_in(block), advance=True)
+            state.meter.count("inputs", state.runner.rows.numel() / (last + 1))
+            if (block + 1) % min(ranks.count, _MAX_PENDING_BLOCKS) == 0 or block == last:
+                state.factor_inputs(moments, ranks)
+    state.log.refreshed_at = state.masked
 
 
 def _first_rows(state: SearchState) -> Tensor:

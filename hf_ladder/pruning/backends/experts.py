@@ -36,7 +36,7 @@ class PerExpert(Backend[Tensors, Tensors]):
         weight, mask = weight.clone(), mask.clone()
         for expert, select_here in enumerate(select.split(mask.unbind())):
             if not select_here.is_empty:
-                factors = _of_expert(inputs, expert), _of_expert(outputs, expert)
+                factors = of_expert(inputs, expert), of_expert(outputs, expert)
                 weight[expert], mask[expert] = self._backend.prune(weight[expert], mask[expert], select_here, *factors)
         return weight, mask
 
@@ -49,5 +49,5 @@ def _stack(factors: list[Tensors]) -> Tensors:
     return {key: torch.stack([own[key] for own in factors]) for key in factors[0]}
 
 
-def _of_expert(factors: Tensors, expert: int) -> Tensors:
+def of_expert(factors: Tensors, expert: int) -> Tensors:
     return {key: stack[expert] for key, stack in factors.items()}

@@ -5,6 +5,7 @@ that of the loss's gradients at its outputs (van der Ouderaa et al., 2023). Unli
 which outputs the loss depends on, and lets rows make up for each other.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self, TypedDict
 
@@ -61,24 +62,29 @@ class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     def prune(
         self, weight: Tensor, mask: Tensor, select: Selection, inputs: Eigenbasis, outputs: Eigenbasis
     ) -> tuple[Tensor, Tensor]:
-        right, left = inputs["basis"], outputs["basis"]
-        rows, columns = weight.shape
-        padding = (0, 0, 0, len(outputs["scale"]) - rows)
-        scale = torch.outer(outputs["scale"][:rows], inputs["scale"])
-        # In the two eigenbases, (G ⊗ H / ρ + I)⁻¹ is one number for each weight.
-        gain = torch.outer(outputs["spectrum"] / self.penalty, inputs["spectrum"]).add_(1).reciprocal_()
-        gain = gain.to(right.dtype).view(len(left), -1, columns)
-
-        def respond(pull: Tensor) -> Tensor:
-            rotated = torch.nn.functional.pad(matmul(pull.to(right.dtype), right), padding)
-            rotated = left @ (left.mT @ rotated.view_as(gain)).mul_(gain)
-            return matmul(rotated.view(-1, columns)[:rows], right.T)
-
+        scale = torch.outer(outputs["scale"][: len(weight)], inputs["scale"])
+        respond = responder(inputs, outputs, self.penalty)
         scaled, mask = solve(weight * scale, mask, select, respond, self.schedule)
         return scaled.div_(scale), mask
 
     def inverse_curvatures(self, inputs: Eigenbasis, outputs: Eigenbasis) -> tuple[Tensor, Tensor]:
         return outputs["scale"] ** -2, inputs["scale"] ** -2
+
+
+def responder(inputs: Eigenbasis, outputs: Eigenbasis, penalty: float) -> Callable[[Tensor], Tensor]:
+    """Applies (G ⊗ H / `penalty` + I)⁻¹, with G and H as correlations. In their eigenbases, it scales each weight."""
+    right, left = inputs["basis"], outputs["basis"]
+    gain = torch.outer(outputs["spectrum"] / penalty, inputs["spectrum"]).add_(1).reciprocal_()
+    gain = gain.to(right.dtype).view(len(left), -1, len(right))
+
+    def respond(pull: Tensor) -> Tensor:
+        rows, columns = pull.shape
+        padding = (0, 0, 0, len(outputs["scale"]) - rows)
+        rotated = torch.nn.functional.pad(matmul(pull.to(right.dtype), right), padding)
+        rotated = left @ (left.mT @ rotated.view_as(gain)).mul_(gain)
+        return matmul(rotated.view(-1, columns)[:rows], right.T)
+
+    return respond
 
 
 def _decompose(moments: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

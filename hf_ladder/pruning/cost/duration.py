@@ -13,11 +13,15 @@ import torch
 from hf_ladder.data.generated.author import HELD_OUT_TOKENS
 from hf_ladder.data.generated.mixture import SCAN_SHARE
 from hf_ladder.data.generated.writer import ROWS_AT_ONCE
-from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, REFRESH_AT_SHARE, SLICE_SHARE, SLICE_TOKENS
-from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS
+from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, REFRESH_AT_SHARE
+from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS, SLICE_SHARE, SLICE_TOKENS
+from hf_ladder.pruning.backends.base import AnyBackend
+from hf_ladder.pruning.backends.fisher import Fisher
 from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.prepare import SCORED_TOKENS
+from hf_ladder.pruning.quantization.ends import HEAD_ITERATIONS
+from hf_ladder.pruning.quantization.rung import ITERATIONS, TRIAL_ITERATIONS, TRIAL_TOKENS
 from hf_ladder.pruning.state import solve_cost
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.progress import Meter
@@ -71,7 +75,7 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
     per_weight = speeds.exact + speeds.approximate
     forward = active * per_weight
     grams = sum(target.matrix.shape[-1] ** 2 for target in run.distinct_inputs())
-    solves = _solve_seconds(run, speeds)
+    solves = _solve_seconds(run, speeds, run.backend)
     costs = {
         "write": (active + head) * (2 * speeds.exact + speeds.element / ROWS_AT_ONCE),
         "scan": 2 * active * speeds.exact,
@@ -80,6 +84,7 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
         "outputs": 3 * forward,
         "factor": 2 * run.backend.costs.factorising * speeds.exact,
         "solve": solves / sum(map(solve_cost, run.targets)),
+        "round": _solve_seconds(run, speeds, Fisher) / weights / Fisher.schedule.iterations,
         "sweep": 4 * forward,
         "repair": 2.5 * forward + 8 * weights * speeds.element / max(256, settings.seq_len),
         "score": forward + head * per_weight,
@@ -92,13 +97,13 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
     return costs | {"remove": a_rung * len(settings.sparsities) / max(1.0, settings.sparsities[-1] * weights)}
 
 
-def _solve_seconds(run: Workload, speeds: Speeds) -> float:
+def _solve_seconds(run: Workload, speeds: Speeds, backend: type[AnyBackend]) -> float:
     """For solving every matrix once."""
-    costs, seconds = run.backend.costs, 0.0
+    costs, seconds = backend.costs, 0.0
     operation = speeds.approximate if costs.follows_dtype else speeds.exact
     for target in run.targets:
         outputs, width = target.matrix.shape[-2:]
-        if run.backend.needs_output_statistic:
+        if backend.needs_output_statistic:
             width += output_blocks(outputs)[1]
         seconds += target.size * (2 * costs.matmuls * width * operation + costs.passes * speeds.element)
     return seconds
@@ -118,7 +123,23 @@ def _stages(run: Workload, start: float, rungs: Sequence[float]) -> list[Work]:
     scoring = Counter(score=(min(given, SCORED_TOKENS) if settings.uses_fast_search else given) + 2 * HELD_OUT_TOKENS)
     plan = _fast_search(run, start, rungs) if settings.uses_fast_search else _other_search(run, start, rungs)
     repairs = [Counter(repair=round(_repair_passes(run, rung) * run.tokens)) for rung in rungs]
-    return [before, *(search + repair + scoring for search, repair in zip(plan, repairs, strict=True))]
+    pruning = [search + repair if run.prunes else Counter() for search, repair in zip(plan, repairs, strict=True)]
+    return [before, *(work + _quantizing(run) + scoring for work in pruning)]
+
+
+def _quantizing(run: Workload) -> Work:
+    """For one rung."""
+    if not run.quantizes:
+        return Counter()
+    weights, head = sum(target.size for target in run.targets), run.model.get_output_embeddings().weight.numel()
+    return Counter(
+        outputs=0 if run.prunes else round(min(run.tokens, max(FIRST_SHARE * run.tokens, FIRST_TOKENS))),
+        inputs=run.tokens,
+        factor=_factor_units(run),
+        round=weights * (ITERATIONS + TRIAL_ITERATIONS) + head * HEAD_ITERATIONS // 4,
+        sweep=min(run.tokens, TRIAL_TOKENS),
+        repair=round(run.settings.scale_repair_passes * run.tokens),
+    )
 
 
 def _repair_passes(run: Workload, sparsity: float) -> float:

@@ -13,15 +13,17 @@ from transformers import PreTrainedModel
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
-from hf_ladder.models.checks import check_model, check_targets
+from hf_ladder.models.checks import check_model
 from hf_ladder.models.placement import head_device, with_offloaded_weights
-from hf_ladder.models.targets import find_targets
-from hf_ladder.pruning.allocation.patterns import check_widths
+from hf_ladder.pruning.budgets import Budget
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
 from hf_ladder.pruning.cost.memory import peak_memory
 from hf_ladder.pruning.cost.workload import HOST, Workload
+from hf_ladder.pruning.plan import Plan, pruning_plan
 from hf_ladder.pruning.settings import calibration_size, resolve
+from hf_ladder.sparsity import percent
 from hf_ladder.utils.progress import Meter
+from hf_ladder.utils.sizes import show_bytes
 from hf_ladder.utils.tensor_store import Workspace
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -32,8 +34,7 @@ class Estimate:
     """The expected cost of pruning. `print` shows it."""
 
     _run: Workload
-    #: The caller's settings, with the open ones still open.
-    _requested: LadderPruningConfig
+    _plan: Plan
 
     @property
     def memory(self) -> dict[str, int]:
@@ -63,12 +64,23 @@ class Estimate:
             f"targets      {sum(target.size for target in targets):,} weights in {len(targets)} tensors",
             f"calibration  {config.num_samples} × {config.seq_len} tokens, and {config.seeded_rows} seeded rows",
         ]
+        for rung, budget in self._plan.budgets.items():
+            lines.append(f"{'rung ' + percent(rung):13}{self._size(rung, budget)}")
         for device, parts in peak_memory(self._run).items():
             room = f" of {_gigabytes(capacity)}" if (capacity := _capacity(device)) else ""
             lines.append(f"{device!s:13}about {_gigabytes(parts.total())}{room}: {_largest(parts)}")
         seconds = self.seconds
         lines.append("time         " + (f"roughly {_duration(seconds)}" if seconds else "unknown without the device"))
         return "\n".join(lines)
+
+    def _size(self, sparsity: float, budget: Budget) -> str:
+        least, most = map(show_bytes, self._plan.layout.bytes_range(sparsity, budget))
+        asked = f"for {budget.size}: " if budget.size else ""
+        if budget.code_bytes is not None:
+            return f"{asked}at most {most}"
+        return f"{asked}about {least}" + (
+            "" if least == most else f", and up to {most} if the embeddings need more bits"
+        )
 
     def _alternatives(self) -> Iterator[tuple[str, Workload]]:
         """The least costly first."""
@@ -79,7 +91,7 @@ class Estimate:
         yield "LadderPruner(offload=DIR) (--offload DIR)", on_disk
         count, length = run.settings.num_samples, run.settings.seq_len
         while (length := length // 2) >= 64:
-            settings = resolve(replace(self._requested, batch_size=1), run.targets, count, length)
+            settings = resolve(replace(self._plan.config, batch_size=1), run.targets, count, length)
             advice = f"LadderPruner(offload=DIR), batch_size=1 and rows of {length} tokens"
             yield f"{advice} (--offload DIR --batch-size 1 --seq-len {length})", replace(on_disk, settings=settings)
 
@@ -94,21 +106,37 @@ def estimate_pruning(
     dense_model: PreTrainedModel | None = None,
 ) -> Estimate:
     """The memory and time that pruning would take. With `device`, the model may be a skeleton on "meta"."""
-    config = config or LadderPruningConfig()
-    place = None if device is None else torch.device(device)
     check_model(model)
     with with_offloaded_weights(model):
-        targets = find_targets(model, config.target_modules, config.exclude_modules)
-        check_targets(model, targets)
-        used_on = place or head_device(model)
+        plan = pruning_plan(model, config or LadderPruningConfig())
+        return estimate_plan(model, plan, calibration_data, offload, device, dense_model)
+
+
+def estimate_plan(
+    model: PreTrainedModel,
+    plan: Plan,
+    data: DataSource | None,
+    offload: str | os.PathLike[str] | None,
+    device: str | torch.device | None,
+    dense_model: PreTrainedModel | None,
+) -> Estimate:
+    config, place = plan.config, None if device is None else torch.device(device)
+    used_on = place or head_device(model)
     if used_on.type not in ("cpu", "cuda"):
         raise LadderError(f"The model is on {used_on}: say with device= whether it would run on 'cpu' or 'cuda'.")
-    if config.group:
-        check_widths(targets, config.group)
-    targets = [replace(target, device=place or target.device) for target in targets]
-    resolved = resolve(config, targets, *calibration_size(model, used_on, config, calibration_data))
-    writes = kind_of(config.calibration if calibration_data is None else calibration_data) is SourceKind.SELF
-    return Estimate(Workload(model, targets, resolved, Workspace(offload), place, dense_model, writes), config)
+    targets = [replace(target, device=place or target.device) for target in plan.layout.targets]
+    run = Workload(
+        model=model,
+        targets=targets,
+        settings=resolve(config, targets, *calibration_size(model, used_on, config, data)),
+        workspace=Workspace(offload),
+        device=place,
+        dense_model=dense_model,
+        is_self_calibrated=kind_of(config.calibration if data is None else data) is SourceKind.SELF,
+        prunes=plan.prunes,
+        quantizes=bool(plan.budgets),
+    )
+    return Estimate(run, plan)
 
 
 def meter_for(estimate: Estimate, start: float, rungs: Sequence[float]) -> Meter:
@@ -119,7 +147,7 @@ def _shortage(run: Workload) -> str | None:
     for device, parts in peak_memory(run).items():
         if (capacity := _capacity(device)) and parts.total() > capacity:
             return (
-                f"Pruning needs about {_gigabytes(parts.total())} on {device} ({_largest(parts)}), and only "
+                f"The run needs about {_gigabytes(parts.total())} on {device} ({_largest(parts)}), and only "
                 f"{_gigabytes(capacity)} can be had."
             )
     return None

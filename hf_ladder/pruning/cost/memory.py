@@ -7,7 +7,7 @@ import torch
 
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.placement import execution_devices
-from hf_ladder.models.targets import Target
+from hf_ladder.models.targets import Target, find_ends
 from hf_ladder.pruning.cost.workload import HOST, Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy
@@ -56,7 +56,7 @@ def _add_stores(run: Workload, parts: dict[torch.device, Counter[str]]) -> None:
         return parts[HOST if workspace.offloads else target.device]
 
     # Fast search drops its candidates at the last rung. That rung and its repair's backup then take their place.
-    makes_room = settings.uses_fast_search and (workspace.offloads or run.targets[0].device == HOST)
+    makes_room = settings.uses_fast_search and run.prunes and (workspace.offloads or run.targets[0].device == HOST)
     rungs = settings.sparsities[:-1] if makes_room else settings.sparsities
     for target in run.targets:
         own_bytes, mask_bytes = target.size * target.dtype.itemsize, target.size // 8
@@ -64,9 +64,14 @@ def _add_stores(run: Workload, parts: dict[torch.device, Counter[str]]) -> None:
             parts[HOST]["backups"] += own_bytes
         if not is_worked_on_a_copy(target):
             parts[HOST]["backups"] += own_bytes
-        parts[HOST]["rungs"] += int(sum((1 - share) * own_bytes + mask_bytes for share in rungs))
+        survivor_bytes = target.size // 2 if run.quantizes else own_bytes
+        parts[HOST]["rungs"] += int(sum((1 - share) * survivor_bytes + mask_bytes for share in rungs))
         home(target)["masks"] += mask_bytes
-        if settings.uses_fast_search:
+        if run.quantizes and run.prunes:  # the weights that the next rung is pruned from
+            parts[HOST]["backups"] += own_bytes
+        if not run.prunes:  # codes take the candidates' place
+            home(target)["codes"] += survivor_bytes
+        elif settings.uses_fast_search:
             home(target)["candidates"] += mask_bytes + target.size * run.matmul_dtype(target.device).itemsize
         elif settings.uses_exact_search:
             home(target)["candidates"] += mask_bytes + own_bytes
@@ -88,6 +93,8 @@ def _working_space(run: Workload, device: torch.device) -> int:
     lasting = 2 * run.tokens * head.shape[1] * item_bytes
     if run.matmul_dtype(device).itemsize < item_bytes:  # a bfloat16 copy of the head
         lasting += 2 * head.numel()
+    if run.quantizes:  # the rounded embeddings and head, and their codes
+        lasting += sum(end.size for end in find_ends(run.model)) * (item_bytes + 1)
     solve = max(map(_solve_bytes, here))
     factor = 0
     if run.backend.input_statistic == "full":

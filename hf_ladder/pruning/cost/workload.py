@@ -27,6 +27,8 @@ class Workload:
     dense_model: PreTrainedModel | None = None
     #: Whether the model writes the calibration set too, and not only the rows that go with it.
     is_self_calibrated: bool = False
+    prunes: bool = True
+    quantizes: bool = False
 
     @property
     def backend(self) -> type[AnyBackend]:

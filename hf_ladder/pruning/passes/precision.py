@@ -7,7 +7,7 @@ import torch
 
 from hf_ladder.losses.cheap_heads import BFLOAT16_TOLERANCE, first_rows, head_survives_bfloat16, in_bfloat16
 from hf_ladder.losses.comparison import Predictions
-from hf_ladder.losses.heads import find_head
+from hf_ladder.losses.heads import find_head, pinned
 from hf_ladder.losses.objective import Objective
 from hf_ladder.pruning.passes.runner import Runner
 from hf_ladder.pruning.passes.taps import Precision
@@ -26,7 +26,7 @@ def predictions(runner: Runner) -> Predictions:
         if not is_finite(hidden[batch]):
             raise not_finite(runner.model, runner.rows[batch])
         runner.count("predict", batch)
-    return Predictions(find_head(runner.model), runner.ranks.sum(hidden))
+    return Predictions(pinned(find_head(runner.model)), runner.ranks.sum(hidden))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,53 @@
+"""`hf-ladder quantize`."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from hf_ladder.cli import runs
+from hf_ladder.cli.flags import FAMILY_HELP
+from hf_ladder.config import DEFAULT_BITS, NARROWEST, WIDEST, LadderPruningConfig, checked_bits
+from hf_ladder.errors import LadderError
+
+if TYPE_CHECKING:
+    from hf_ladder.pruning.cost.estimate import Estimate
+
+HELP = "round the survivors of a family's rungs to a few bits each, and save the family"
+_SETTINGS = ("calibration", "text_column", "num_samples", "seq_len", "seeded_rows", "batch_size", "seed", "precision")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
+    widths = f"the mean width of a survivor, from {NARROWEST} to {WIDEST} (default: {DEFAULT_BITS})"
+    parser.add_argument("--bits", type=float, default=DEFAULT_BITS, help=widths)
+    runs.add_run_flags(parser)
+    runs.add_setting_flags(parser, _SETTINGS)
+
+
+def run(args: argparse.Namespace) -> None:
+    config, bits = LadderPruningConfig(**runs.given_settings(args)), checked_bits(args.bits)
+
+    from hf_ladder.loading.checkpoints import is_family
+    from hf_ladder.models.tokenizers import tokenizer_of
+    from hf_ladder.pruning.continuation import dense_model_to_quantize_with
+
+    if not is_family(args.family, args.revision):
+        raise LadderError(f"{args.family} is not a family. To quantize a dense model, use prune with --sizes.")
+    runs.check_run(args, config, lambda: _estimate(args, config))
+    if args.dry_run:
+        return
+    model, dense_model = runs.load_models(args.family, None, args, dense_model_to_quantize_with)
+    pruner = runs.make_pruner(args, config)
+    pruner.quantize(model, bits, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
+    runs.finish_run(model, pruner, args)
+
+
+def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
+    from hf_ladder.family.reader import StoredFamily
+    from hf_ladder.pruning.cost.estimate import estimate_plan
+    from hf_ladder.pruning.plan import quantizing_plan
+
+    report = StoredFamily(args.family, revision=args.revision).report
+    skeleton, device = runs.skeleton_and_device(args.family, args)
+    plan = quantizing_plan(skeleton, config, report, args.bits)
+    has_dense_model = args.dense_model or not (args.no_dense or 0 in plan.budgets)
+    return estimate_plan(skeleton, plan, None, args.offload, device, skeleton if has_dense_model else None)

@@ -1,0 +1,75 @@
+"""The rungs that a run is to make, and whether it prunes, quantizes, or does both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from transformers import PreTrainedModel
+
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import Report
+from hf_ladder.models.checks import check_targets
+from hf_ladder.models.targets import Target, find_ends, find_targets
+from hf_ladder.pruning.budgets import Budget, Layout, plan_sizes, width_budget
+from hf_ladder.runtime.size import held_bytes
+
+_METHOD = ("allocation", "search", "backend", "criterion", "greater_is_better")
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: As the caller gave them.
+    requested: LadderPruningConfig
+    #: The same, with every rung named in `sparsities`.
+    config: LadderPruningConfig
+    layout: Layout
+    #: For each rung, or empty if the run does not quantize.
+    budgets: Mapping[float, Budget] = field(default_factory=dict)
+    #: False if the rungs are a family's, and are only quantized.
+    prunes: bool = True
+
+
+def pruning_plan(model: PreTrainedModel, requested: LadderPruningConfig, targets: Sequence[Target] = ()) -> Plan:
+    """`model` may be a skeleton. By default, the targets are those that the settings select."""
+    requested = with_family_targets(requested, model.ladder.report if hasattr(model, "ladder") else None)
+    layout = _layout(model, requested)
+    layout = replace(layout, targets=targets or layout.targets)
+    if requested.group:
+        _check_group(layout.targets, requested.group)
+    if requested.sizes is None:
+        return Plan(requested, requested, layout)
+    budgets = plan_sizes(requested.sizes, layout)
+    return Plan(requested, replace(requested, sizes=None, sparsities=tuple(budgets)), layout, budgets)
+
+
+def quantizing_plan(model: PreTrainedModel, requested: LadderPruningConfig, report: Report, bits: float) -> Plan:
+    """For the family that `report` describes. Rounding needs the default method's statistics, whichever pruned it."""
+    if any("codes" in rung for rung in report["rungs"]):
+        raise LadderError("The family is quantized already. For another width, quantize the one that it was made from.")
+    default, rungs = LadderPruningConfig(), [rung["sparsity"] for rung in report["rungs"]]
+    method = {name: getattr(default, name) for name in _METHOD}
+    config = replace(with_family_targets(requested, report), sizes=None, sparsities=rungs, **method)
+    return Plan(requested, config, _layout(model, config), dict.fromkeys(rungs, width_budget(bits)), prunes=False)
+
+
+def with_family_targets(config: LadderPruningConfig, report: Report | None) -> LadderPruningConfig:
+    """A family goes on with its own targets, unless the settings name some."""
+    if report is None or config.target_modules is not None or config.exclude_modules is not None:
+        return replace(config)  # which validates again, in case a field was set after construction
+    earlier = report["runs"][-1]["settings"]
+    return replace(config, target_modules=earlier.get("target_modules"), exclude_modules=earlier.get("exclude_modules"))
+
+
+def _layout(model: PreTrainedModel, config: LadderPruningConfig) -> Layout:
+    targets = find_targets(model, config.target_modules, config.exclude_modules)
+    check_targets(model, targets)
+    return Layout(targets, find_ends(model), held_bytes(model))
+
+
+def _check_group(targets: Sequence[Target], group: int) -> None:
+    for target in targets:
+        if (width := target.matrix.shape[-1]) % group:
+            raise LadderError(
+                f"{target.name} has {width} inputs, which do not divide into groups of {group}. Choose a pattern with "
+                "another M, or leave that matrix out with exclude_modules."
+            )

@@ -1,0 +1,99 @@
+"""A quantized matrix as the sparse runtime holds it: the codes back to back, row after row, with or without a mask.
+
+A row's product is its scale times the sum of levels × inputs, once the inputs have been multiplied by the column
+scales. So a kernel need only unpack codes, look up int8 levels, and add a correction for each exact weight.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hf_ladder.family.quantized import SCALE_DTYPE, Quantized, place_dtype, width_of
+from hf_ladder.runtime.bitmask import SLACK_BYTES, WORD, padded
+from hf_ladder.utils.bits import pack, pack_codes, packed_bytes, spread, unpack, unpack_codes
+from hf_ladder.utils.tensor_store import Tensors
+
+#: With a mask, the start of the codes is kept for one row in so many. One for each would add a tenth of a bit to
+#: every weight of a narrow matrix.
+ROWS_PER_START = 16
+
+
+def compress_codes(matrix: Quantized) -> Tensors:
+    """`matrix` is (experts, outputs, inputs). It is held as one tall matrix."""
+    mask, codes = matrix.mask.flatten(0, 1), matrix.codes.flatten(0, 1).clone()
+    # A kernel then knows the level that it has added at an exact place, without looking for that place's code.
+    codes.view(-1)[matrix.exact_places.long()] = exact_code(matrix.width)
+    parts = {
+        "levels": matrix.levels,
+        "row_scales": matrix.row_scales,
+        "column_scales": matrix.column_scales,
+        "exact_places": matrix.exact_places,
+        "exact_values": matrix.exact_values,
+    }
+    if not matrix.needs_mask:
+        codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % 8))
+    else:
+        codes = codes.masked_select(mask)
+        parts["mask"] = pack(torch.nn.functional.pad(mask, (0, -mask.shape[1] % WORD))).view(len(mask), -1)
+        counts = mask.count_nonzero(1)
+        parts["starts"] = (counts.cumsum(0) - counts)[::ROWS_PER_START]
+    parts["codes"] = torch.cat([pack_codes(codes, matrix.width), codes.new_zeros(SLACK_BYTES)])
+    # Copies, since a kernel reads them by address, and a view would keep a whole file in memory.
+    return {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
+
+
+def exact_code(width: int) -> int:
+    return 2 ** (width - 1)
+
+
+def code_bytes(shape: tuple[int, int, int], survivors: int, width: int, has_mask: bool) -> int:
+    """What `compress_codes` gives, but for the exact weights."""
+    experts, outputs, inputs = shape
+    rows = experts * outputs
+    fixed = 2**width + SCALE_DTYPE.itemsize * experts * (outputs + inputs) + SLACK_BYTES
+    if not has_mask:
+        return fixed + rows * packed_bytes(inputs, width)
+    return fixed + packed_bytes(survivors, width) + rows * padded(inputs) // 8 + 8 * math.ceil(rows / ROWS_PER_START)
+
+
+def exact_bytes(size: int, dtype: torch.dtype) -> int:
+    """For each exact weight of a matrix with `size` places."""
+    return place_dtype(size).itemsize + dtype.itemsize
+
+
+def decompress_codes(parts: Tensors, rows: range) -> Tensor:
+    """Some rows of the tall matrix in float32, by torch's own operations, on any device."""
+    width, columns = width_of(parts["levels"]), parts["column_scales"].shape[1]
+    numbers = torch.arange(rows.start, rows.stop, device=parts["codes"].device)
+    if "mask" in parts:
+        first = rows.start // ROWS_PER_START
+        mask = parts["mask"][first * ROWS_PER_START : rows.stop]
+        mask = unpack(mask.flatten(), (len(mask), padded(columns)))[:, :columns]
+        codes = unpack_codes(parts["codes"], width, int(parts["starts"][first]), int(mask.count_nonzero()))
+        weights = _scaled(parts, spread(_levels(parts, codes), mask)[-len(rows) :], numbers)
+    else:
+        weights = look_up(parts, numbers)
+    places = parts["exact_places"].long() - rows.start * columns
+    is_here = (places >= 0) & (places < weights.numel())
+    weights.view(-1)[places[is_here]] = parts["exact_values"][is_here].float()
+    return weights
+
+
+def look_up(parts: Tensors, numbers: Tensor) -> Tensor:
+    """The numbered rows of a matrix that has no mask, without its exact weights."""
+    width, columns = width_of(parts["levels"]), parts["column_scales"].shape[1]
+    table = parts["codes"][:-SLACK_BYTES].view(-1, packed_bytes(columns, width))
+    packed = table.index_select(0, numbers).flatten()
+    codes = unpack_codes(packed, width, 0, len(packed) // width * 8).view(len(numbers), table.shape[1] // width * 8)
+    return _scaled(parts, _levels(parts, codes[:, :columns]), numbers)
+
+
+def _levels(parts: Tensors, codes: Tensor) -> Tensor:
+    return parts["levels"].index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def _scaled(parts: Tensors, levels: Tensor, numbers: Tensor) -> Tensor:
+    experts, height = parts["row_scales"].shape
+    columns = parts["column_scales"] if experts == 1 else parts["column_scales"][numbers // height]
+    return levels.float().contiguous().mul_(parts["row_scales"].flatten()[numbers, None]).mul_(columns)
