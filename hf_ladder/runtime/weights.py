@@ -164,7 +164,8 @@ class Weight:
     def _product(self, inputs: Tensor) -> Tensor:
         assert self.rows is not None
         parts, columns = self.source.parts, self.source.columns
-        if inputs.is_cpu and "mask" in parts and "values" in parts and inputs.dtype != torch.float64:
+        is_double = torch.float64 in (inputs.dtype, parts.get("exact_values", inputs).dtype)
+        if inputs.is_cpu and ("mask" in parts or "codes" in parts) and not is_double:
             from hf_ladder.runtime.kernels.cpu import multiply
 
             return multiply(inputs.reshape(-1, columns), parts, self.rows).view(*inputs.shape[:-1], len(self.rows))

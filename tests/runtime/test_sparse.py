@@ -61,7 +61,10 @@ def test_products(threads, monkeypatch):
 @pytest.mark.parametrize("features", ["+avx2,+fma,+ssse3,+f16c", "+ssse3,+f16c,-avx2"])
 def test_products_on_older_processors(features, request, tmp_path):
     settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", "from tests.runtime.test_sparse import check_products; check_products(120)"]
+    script = (
+        "from tests.runtime import test_codes, test_sparse as t; t.check_products(120); test_codes.check_products(120)"
+    )
+    command = [sys.executable, "-c", script]
     subprocess.run(
         command, env=os.environ | settings | {"OMP_NUM_THREADS": "1"}, cwd=request.config.rootpath, check=True
     )

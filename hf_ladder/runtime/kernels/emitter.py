@@ -1,0 +1,102 @@
+"""What the kernels' inner loops share. They are written as LLVM vector code, as no compiler finds them by itself."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic
+
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
+#: A dtype as a number that a kernel can take.
+KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+#: A signature, and the function that emits the code for it. None has Numba try again with literal types.
+Intrinsic = tuple[Signature, Callable[..., ir.Value]] | None
+Arguments = Sequence[ir.Value]
+
+
+class Emitter:
+    """Memory is given by its address, as a 64-bit integer."""
+
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
+        triple, _, features = context.codegen().magic_tuple()
+        self.builder = builder
+        self.features = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+        #: The instruction that shuffles 16 bytes, and gives 0 for a negative index.
+        self.byte_shuffle = None
+        if triple.startswith(("aarch64", "arm64")):
+            self.byte_shuffle = "llvm.aarch64.neon.tbl1.v16i8"
+        elif "ssse3" in self.features:
+            self.byte_shuffle = "llvm.x86.ssse3.pshuf.b.128"
+
+    def offset(self, address: ir.Value, index: ir.Value, size: int) -> ir.Value:
+        return self.builder.add(address, self.builder.mul(index, I64(size)))
+
+    def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
+        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), typ=kind, align=1)
+
+    def store(self, value: ir.Value, address: ir.Value) -> None:
+        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def prefetch(self, address: ir.Value) -> None:
+        pointer = self.builder.inttoptr(address, I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    def table_row(self, name: str, kind: ir.Type, rows: Callable[[], list[list[int]]], index: ir.Value) -> ir.Value:
+        """One vector of a constant table, which is made the first time that its `name` is used."""
+        builder, name = self.builder, f"hf_ladder.{name}"
+        if name not in builder.module.globals:
+            vectors = [kind(row) for row in rows()]
+            cgutils.global_constant(builder.module, name, ir.ArrayType(kind, len(vectors))(vectors))
+        return builder.load(builder.gep(builder.module.globals[name], [I64(0), builder.zext(index, I64)]))
+
+    def expand_load(self, address: ir.Value, bits: ir.Value, vector: ir.Type) -> ir.Value:
+        """The next few values, each in the lane of its bit. AVX-512 has an instruction for it."""
+        builder, lanes, width = self.builder, vector.count, vector.element.width
+        flags = builder.bitcast(builder.trunc(bits, ir.IntType(lanes)), ir.VectorType(ir.IntType(1), lanes))
+        pointer, zeros = builder.inttoptr(address, vector.element.as_pointer()), vector(None)
+        if lanes * width == 512:
+            # In a register cleared afresh. Asked to zero lanes itself, an AMD core waits for the register's last value.
+            binding.initialize_native_asmparser()
+            zeros = builder.asm(ir.FunctionType(vector, []), "vpxord $0, $0, $0", "=v", [], side_effect=True)
+        return self.call(f"llvm.masked.expandload.v{lanes}i{width}", vector, pointer, flags, zeros)
+
+
+def lane_sources(bits: int, lanes: int) -> list[int]:
+    """For each lane, which of the next values it gets under the mask `bits`, or -1 for none."""
+    return [(bits & (1 << lane) - 1).bit_count() if bits >> lane & 1 else -1 for lane in range(lanes)]
+
+
+@intrinsic
+def pointer(typing: Context, address: types.Type) -> Intrinsic:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+@intrinsic
+def from_half(typing: Context, bits: types.Type) -> Intrinsic:
+    """Numba has no float16 on a CPU."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), F32)
+
+    return types.float32(types.uint16), emit
+
+
+@intrinsic
+def to_half(typing: Context, value: types.Type) -> Intrinsic:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), I16)
+
+    return types.uint16(types.float32), emit

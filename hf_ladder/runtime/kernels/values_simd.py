@@ -1,0 +1,146 @@
+"""The inner loops for matrices of floating-point values.
+
+All rest on one step: load the next few values, and move each to the lane of its bit in the mask. AVX-512 has an
+instruction for that. Elsewhere it is a byte shuffle, whose pattern is looked up by the mask's bits.
+"""
+
+from collections.abc import Iterator
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic
+
+from hf_ladder.runtime.bitmask import WORD
+from hf_ladder.runtime.kernels.emitter import (
+    BFLOAT16,
+    F32,
+    FLOAT16,
+    FLOAT32,
+    I8,
+    I32,
+    I64,
+    Arguments,
+    Emitter,
+    Intrinsic,
+    lane_sources,
+)
+
+#: The hardware's own prefetching does not keep up with loads of uneven length.
+_PREFETCH_BYTES = 2048
+
+
+class _Expander(Emitter):
+    """Emits the loop over one row, for values of `size` bytes."""
+
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder, size: int) -> None:
+        super().__init__(context, builder)
+        self.size, self._shuffle = size, None
+        if "avx512f" in self.features and (size == 4 or "avx512vbmi2" in self.features):
+            self.lanes = 64 // size
+        elif "avx2" in self.features and size == 4:
+            self.lanes, self._shuffle = 8, "llvm.x86.avx2.permd"
+        else:
+            self.lanes, self._shuffle = min(8, 16 // size), self.byte_shuffle
+        self.vector = ir.VectorType(ir.IntType(8 * size), self.lanes)
+
+    def row(self, values: ir.Value, mask: ir.Value, words: ir.Value) -> Iterator[tuple[int, ir.Value, ir.Value]]:
+        """For each vector of a word, as it is emitted: its number, its first column and its expanded values."""
+        builder, bits_type = self.builder, ir.IntType(max(8, self.lanes))
+        cursor = cgutils.alloca_once_value(builder, values)
+        with cgutils.for_range(builder, words) as loop:
+            address = builder.load(cursor)
+            self.prefetch(builder.add(address, I64(_PREFETCH_BYTES)))
+            for number in range(WORD // self.lanes):
+                column = builder.add(builder.mul(loop.index, I64(WORD)), I64(number * self.lanes))
+                bits = self.load(builder.add(mask, builder.lshr(column, I64(3))), bits_type)
+                if self.lanes == 4:
+                    bits = builder.and_(builder.lshr(bits, I8(4 * (number % 2))), I8(15))
+                yield number, column, self._expand(address, bits)
+                count = builder.ctpop(bits if self.lanes == 64 else builder.zext(bits, I64))
+                address = builder.add(address, builder.mul(count, I64(self.size)))
+            builder.store(address, cursor)
+
+    def _expand(self, address: ir.Value, bits: ir.Value) -> ir.Value:
+        builder, vector = self.builder, self.vector
+        if self._shuffle is None:
+            return self.expand_load(address, bits, vector)
+        if "permd" in self._shuffle:
+            pattern = self._pattern(bits, vector, 1)
+            moved = self.call(self._shuffle, vector, self.load(address, vector), pattern)
+            return builder.select(builder.icmp_signed("<", pattern, vector(None)), vector(None), moved)
+        sixteen = ir.VectorType(I8, 16)
+        moved = self.call(self._shuffle, sixteen, self.load(address, sixteen), self._pattern(bits, sixteen, self.size))
+        if self.size == 1:
+            return builder.shuffle_vector(moved, moved, ir.VectorType(I32, 8)(list(range(8))))
+        return builder.bitcast(moved, vector)
+
+    def _pattern(self, bits: ir.Value, kind: ir.Type, width: int) -> ir.Value:
+        """Which element of the load goes to each place; -1 for none. A value is `width` elements."""
+
+        def patterns() -> list[list[int]]:
+            lanes = [lane_sources(choice, kind.count // width) for choice in range(1 << self.lanes)]
+            return [
+                [-1 if lane < 0 else lane * width + part for lane in each for part in range(width)] for each in lanes
+            ]
+
+        return self.table_row(f"patterns.{self.size}", kind, patterns, bits)
+
+
+@intrinsic(prefer_literal=True)
+def row_dot(
+    typing: Context, kind: types.Type, values: types.Type, mask: types.Type, words: types.Type, inputs: types.Type
+) -> Intrinsic:
+    """A row times float32 `inputs`, all given as addresses. For bfloat16, the even inputs come before the odd."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        _, values, mask, words, inputs = arguments
+        code = kind.literal_value
+        expander = _Expander(context, builder, 4 if code == FLOAT32 else 2)
+        lanes = expander.lanes // 2 if code == BFLOAT16 else expander.lanes
+        floats, pairs = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+        # Several sums, so that no addition waits for the one before.
+        sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(4)]
+        odd_inputs = builder.add(inputs, builder.mul(words, I64(2 * WORD)))
+
+        def add(slot: int, weights: ir.Value, base: ir.Value, offset: ir.Value) -> None:
+            operands = weights, expander.load(builder.add(base, offset), floats), builder.load(sums[slot % 4])
+            builder.store(expander.call(f"llvm.fmuladd.v{lanes}f32", floats, *operands), sums[slot % 4])
+
+        for number, column, vector in expander.row(values, mask, words):
+            if code == BFLOAT16:  # it is the upper half of a float32, so a shift or a mask widens it
+                both, offset = builder.bitcast(vector, pairs), builder.mul(column, I64(2))
+                even, odd = builder.shl(both, pairs([16] * lanes)), builder.and_(both, pairs([-65536] * lanes))
+                add(2 * number, builder.bitcast(even, floats), inputs, offset)
+                add(2 * number + 1, builder.bitcast(odd, floats), odd_inputs, offset)
+            elif code == FLOAT16:
+                halves = builder.bitcast(vector, ir.VectorType(ir.HalfType(), lanes))
+                add(number, builder.fpext(halves, floats), inputs, builder.mul(column, I64(4)))
+            else:
+                add(number, builder.bitcast(vector, floats), inputs, builder.mul(column, I64(4)))
+        first, second, third, fourth = map(builder.load, sums)
+        total = builder.fadd(builder.fadd(first, second), builder.fadd(third, fourth))
+        result = expander.call(f"llvm.vector.reduce.fadd.v{lanes}f32", F32, F32(0), total)
+        result.fastmath.add("reassoc")
+        return result
+
+    return (types.float32(kind, *[types.int64] * 4), emit) if isinstance(kind, types.IntegerLiteral) else None
+
+
+@intrinsic(prefer_literal=True)
+def row_expand(
+    typing: Context, size: types.Type, values: types.Type, mask: types.Type, words: types.Type, output: types.Type
+) -> Intrinsic:
+    """Write a row of values of `size` bytes with its zeros, 64 for each word of the mask."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        _, values, mask, words, output = arguments
+        expander = _Expander(context, builder, size.literal_value)
+        for _, column, vector in expander.row(values, mask, words):
+            address = builder.add(output, builder.mul(column, I64(expander.size)))
+            expander.store(vector, address)
+        return context.get_dummy_value()
+
+    return (types.void(size, *[types.int64] * 4), emit) if isinstance(size, types.IntegerLiteral) else None
