@@ -23,6 +23,7 @@ from tests.support.distilling import (
     own_text,
     sharp_model,
 )
+from tests.support.quantizing import wide_model
 from tests.support.tiny import divergence, make_model, make_rows, prune, rung_snapshots, same_bits, same_rungs
 
 FOLDER, RANKS = Path(sys.argv[1]), Ranks.launched(on_cpu=True)
@@ -61,6 +62,13 @@ def pruning_gives_one_family_that_is_as_good():
 def without_repair_the_masks_are_those_of_one_process():
     for settings in ({"repair_passes": 0, "precision": "full"}, {"allocation": "uniform", "backend": "sparsegpt"}):
         assert same_bits(prune(**settings).ladder.masks(), alone(make_model(), make_rows(), **settings).ladder.masks())
+
+
+def quantizing_gives_one_family_that_is_as_good():
+    settings = {"sparsities": (), "sizes": "2.6bpw", "seeded_rows": 0}
+    shared, single = prune(wide_model(), **settings), alone(wide_model(), make_rows(), **settings)
+    assert_agreed(shared)
+    assert divergence(wide_model(), shared, make_rows()) < 1.4 * divergence(wide_model(), single, make_rows())
 
 
 def exact_search_shares_its_solves():
@@ -173,6 +181,7 @@ def the_callback_climbs_under_fsdp():
 CHECKS = [
     pruning_gives_one_family_that_is_as_good,
     without_repair_the_masks_are_those_of_one_process,
+    quantizing_gives_one_family_that_is_as_good,
     exact_search_shares_its_solves,
     pruning_resumes_and_one_process_writes,
     different_inputs_are_refused,
