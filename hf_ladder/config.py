@@ -144,12 +144,12 @@ class LadderPruningConfig:
     @classmethod
     def paper(cls, **overrides: Any) -> Self:
         """The paper's settings: exact search with SparseGPT and perplexity, on 128 × 2,048 tokens of C4."""
-        return cls(**PRESETS["paper"] | overrides)
+        return cls(**overridden(PRESETS["paper"], overrides))
 
     @classmethod
     def quick(cls, **overrides: Any) -> Self:
         """The default method with longer strides: less time, a little more loss."""
-        return cls(**PRESETS["quick"] | overrides)
+        return cls(**overridden(PRESETS["quick"], overrides))
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON values. A callable criterion is reduced to its name."""
@@ -180,9 +180,7 @@ class LadderPruningConfig:
                 f"{path} has the setting {min(unknown)!r}, which this hf-ladder does not know. Check its spelling, or "
                 "upgrade if a newer version wrote the file."
             )
-        if overrides.keys() & {"sparsities", "sizes"}:  # either takes the place of both
-            settings |= {"sparsities": _DEFAULT_RUNGS, "sizes": None}
-        return cls(**settings | without_download_options(overrides))
+        return cls(**overridden(settings, without_download_options(overrides)))
 
     @property
     def rungs(self) -> tuple[float, ...]:
@@ -222,7 +220,7 @@ class LadderPruningConfig:
             raise LadderError(f"sparsities needs 1 to {MAX_RUNGS} values, got {len(self.sparsities)}.")
 
     def _check_sizes(self) -> None:
-        if tuple(parse_sparsities(self.sparsities)) not in ((), _DEFAULT_RUNGS):
+        if self.sparsities is not _DEFAULT_RUNGS and listed(self.sparsities):
             raise LadderError(
                 "Give sizes or sparsities, not both. To choose the sparsities, prune to them and then quantize."
             )
@@ -286,6 +284,12 @@ class LadderPruningConfig:
                 setattr(self, name, tuple(sorted(patterns)))
             elif patterns is not None:
                 raise LadderError(f"{name} must be a regular expression or a list of names, got {patterns!r}.")
+
+
+def overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Either of `sparsities` and `sizes` takes the place of both."""
+    replaced = {"sparsities", "sizes"} if overrides.get("sizes") or "sparsities" in overrides else set()
+    return {name: value for name, value in settings.items() if name not in replaced} | overrides
 
 
 def checked_bits(bits: object) -> float:

@@ -11,6 +11,13 @@ class LadderError(ValueError):
     """A setting, model, data set or folder cannot be used. The message names the cause."""
 
 
+def quantize_last(verb: str) -> LadderError:
+    return LadderError(
+        f"The family is quantized, so it cannot be {verb}: its weights would leave their grid. Quantize last: "
+        "prune to sparsities, then distil or fine-tune, and then quantize that family."
+    )
+
+
 def require_extra(module: str) -> None:
     """Refuse to go on without an optional dependency."""
     if find_spec(module) is None:

@@ -4,7 +4,8 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
-from hf_ladder.config import PRESETS, LadderPruningConfig
+from hf_ladder.config import PRESETS, LadderPruningConfig, overridden
+from hf_ladder.sparsity import find_rung
 
 if TYPE_CHECKING:
     from hf_ladder.pruning.cost.estimate import Estimate
@@ -38,14 +39,24 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _config(args: argparse.Namespace) -> LadderPruningConfig:
+    given = runs.given_settings(args)
     if args.config:
-        return LadderPruningConfig.from_pretrained(args.config, **runs.given_settings(args))
-    return LadderPruningConfig(**PRESETS.get(args.preset, {}) | runs.given_settings(args))
+        return LadderPruningConfig.from_pretrained(args.config, **given)
+    return LadderPruningConfig(**overridden(PRESETS.get(args.preset, {}), given))
 
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
+    from hf_ladder.family.reader import StoredFamily
+    from hf_ladder.loading.checkpoints import is_family
+    from hf_ladder.pruning.continuation import rungs_to_add
     from hf_ladder.pruning.cost.estimate import estimate_pruning
+    from hf_ladder.pruning.plan import with_family_targets
 
+    if is_family(args.model, args.revision):
+        family = StoredFamily(args.model, revision=args.revision)
+        start = family.sparsities[-1] if args.from_sparsity is None else args.from_sparsity
+        rungs_to_add(family.report, find_rung(start, family.sparsities), config)
+        config = with_family_targets(config, family.report)
     skeleton, device = runs.skeleton_and_device(args.model, args)
     dense_model = skeleton if args.dense_model else None
     return estimate_pruning(skeleton, config, offload=args.offload, device=device, dense_model=dense_model)

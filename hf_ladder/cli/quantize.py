@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
-from hf_ladder.cli.flags import FAMILY_HELP
+from hf_ladder.cli.flags import FAMILY_HELP, load_options
 from hf_ladder.config import DEFAULT_BITS, NARROWEST, WIDEST, LadderPruningConfig, checked_bits
 from hf_ladder.errors import LadderError
 
@@ -26,11 +26,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config, bits = LadderPruningConfig(**runs.given_settings(args)), checked_bits(args.bits)
 
-    from hf_ladder.loading.checkpoints import is_family
+    from hf_ladder.loading.checkpoints import is_family, load_config
     from hf_ladder.models.tokenizers import tokenizer_of
     from hf_ladder.pruning.continuation import dense_model_to_quantize_with
 
     if not is_family(args.family, args.revision):
+        load_config(args.family, load_options(args))  # which says so if there is no model at all
         raise LadderError(f"{args.family} is not a family. To quantize a dense model, use prune with --sizes.")
     runs.check_run(args, config, lambda: _estimate(args, config))
     if args.dry_run:

@@ -68,8 +68,11 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
 def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: Callable[[], "Estimate"]) -> None:
     """All that can be checked before any weights are downloaded. With --dry-run, print the estimate."""
     from hf_ladder.data.names import require_present
+    from hf_ladder.loading.checkpoints import load_config
 
     require_present(config.calibration)
+    if args.dense_model:
+        load_config(args.dense_model, dataclasses.replace(load_options(args), revision=None))
     if args.output is not None:
         _check_folders(args)
     if args.dry_run:

@@ -57,9 +57,10 @@ def _rung_cells(rung: RungEntry, name: str, model: ModelEntry, needed: dict[floa
     return {
         "rung": name,
         "pattern": rung.get("pattern", ""),
+        "made for": codes.get("fits", "") if codes else "",
         "size": show_bytes(rung["bytes"]) if rung.get("bytes") else "",
         "bits a weight": f"{8 * codes['target_bytes'] / model['target_weights']:.2f}" if codes else "",
-        "a survivor": f"{codes['bits']:.2f}" if codes else "",
+        "mean width": f"{codes['bits']:.2f}" if codes else "",
         "held-out KL": "" if divergence is None else f"{divergence:.3f}",
         "worst kind of text": "" if divergence is None else "{1:.3f} ({0})".format(*worth.worst_kind(rung)),
         "verdict": worth.verdict(rung) or "",

@@ -41,8 +41,8 @@ def is_from_dense(rung: RungEntry) -> bool:
 
 
 def recommended(report: Report) -> RungEntry | None:
-    """The sparsest rung that is close to the dense model, or else the least damaged. Never one that is ruined."""
+    """The smallest rung that is close to the dense model, or else the least damaged. Never one that is ruined."""
     pruned = [rung for rung in report["rungs"] if rung["sparsity"] or "codes" in rung] or report["rungs"]
     if close := [rung for rung in pruned if verdict(rung) == CLOSE]:
-        return close[-1]
+        return min(reversed(close), key=lambda rung: rung.get("bytes", 0))  # a mask can outweigh what its zeros save
     return min((rung for rung in pruned if verdict(rung) == DAMAGED), key=lambda rung: mean_kl(rung) or 0, default=None)

@@ -1,6 +1,7 @@
 """`load_ladder`: an ordinary transformers model, standing on one rung of a saved family."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from hf_ladder.runtime.sparse_attachment import SparseAttachment, sparse_device
 from hf_ladder.utils.hub_source import without_download_options
 from hf_ladder.utils.sizes import parse_size
 from hf_ladder.utils.tensor_store import Tensors
+
+logger = logging.getLogger(__name__)
 
 #: transformers would otherwise download CUDA kernels from the Hub into a model. They fail offline and on a CPU, and
 #: two models that are compared must run the same code.
@@ -55,6 +58,10 @@ def load_ladder(
     stored = StoredFamily(family, **kwargs)
     if size is not None:
         sparsity = best_fit(stored.report, size, dtype)
+        if runtime == "dense":
+            logger.warning(
+                'Rung %s fits in %s only with runtime="sparse". It loads at the dense size.', sparsity, size.text
+            )
     kwargs = without_download_options(kwargs)
     rungs = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
     rung = rungs.sparsities[-1] if sparsity is None else rungs.find(sparsity)

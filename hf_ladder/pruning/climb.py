@@ -13,9 +13,9 @@ from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation import make_allocation
 from hf_ladder.pruning.allocation.base import Allocation
-from hf_ladder.pruning.budgets import Budget
 from hf_ladder.pruning.checkpoint import Checkpoint
 from hf_ladder.pruning.passes.runner import Cursor
+from hf_ladder.pruning.quantization.budgets import Budget
 from hf_ladder.pruning.quantization.rung import QuantizedRung, quantized
 from hf_ladder.pruning.repair import repair
 from hf_ladder.pruning.reporter import Reporter

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_ladder.errors import LadderError
+from hf_ladder.config import LadderPruningConfig
+from hf_ladder.errors import LadderError, quantize_last
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import Report
 from hf_ladder.family.report import restricted
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model, loaded_again
-from hf_ladder.models.origin import CHANCE_ZEROS
+from hf_ladder.models.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import head_device, is_spread
 from hf_ladder.models.targets import Target
 from hf_ladder.runtime.attachment import Attachment, attached
@@ -71,19 +72,22 @@ class Start:
         return restricted(self.earlier.report, self.kept_sparsities) if self.earlier else None
 
 
-def find_start(model: PreTrainedModel, targets: Sequence[Target], sparsities: Sequence[float]) -> Start:
+def find_start(
+    model: PreTrainedModel, targets: Sequence[Target], sparsities: Sequence[float], requested: LadderPruningConfig
+) -> Start:
+    """The `sparsities` are those of `requested`, or those that were chosen for its sizes."""
     if hasattr(model, "ladder"):
         if not attached(model).changed_tensor():
-            attached(model).require_unquantized("pruned further")
-            return _start_from_rung(attached(model), targets, sparsities)
+            return _start_from_rung(attached(model), targets, requested)
         logger.warning("The weights have changed since their rung was selected, so they start a new family.")
     total = sum(target.size for target in targets)
     zeros = total - sum(int(target.parameter.count_nonzero()) for target in targets)
     fits = zeros <= masked_count(sparsities[0], total)
     if not fits and zeros > CHANCE_ZEROS * total:
+        advice = "Start from the dense model." if requested.sizes else "Ask for higher sparsities."
         raise LadderError(
             f"{zeros / total:.4%} of the target weights are zero already, and zeros are kept, so there can be no "
-            f"rung at {percent(sparsities[0])}. Ask for higher sparsities."
+            f"rung at {percent(sparsities[0])}. {advice}"
         )
     if zeros > CHANCE_ZEROS * total:
         logger.info("Going on from a checkpoint that is %.1f%% sparse. Its zeros are kept.", 100 * zeros / total)
@@ -126,22 +130,47 @@ def dense_model_to_quantize_with(model: PreTrainedModel, trust_remote_code: bool
     return None if 0 in model.ladder.sparsities else dense_model_to_go_on_with(model, trust_remote_code)
 
 
+def require_own_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> None:
+    """The KL from any other would pass for what a rung is worth. A model that was trained since may have any."""
+    if not hasattr(model, "ladder"):
+        return
+    report = attached(model).report
+    if report["fine_tuned"] or not was_pruned_from_dense(report) or is_dense_origin(dense_model, report, model):
+        return
+    if not attached(model).changed_tensor():
+        raise LadderError(
+            f"{dense_model.name_or_path or 'dense_model'} is not the model that the family was pruned from: it has "
+            "other weights. Name the right one, or go on without one, with dense_model=False (--no-dense)."
+        )
+
+
+def rungs_to_add(report: Report, current: float, config: LadderPruningConfig) -> tuple[float, ...]:
+    """To the family that `report` describes, from its rung `current`. It needs no weights, so a dry run can ask."""
+    rungs = [rung["sparsity"] for rung in report["rungs"]]
+    if any("codes" in rung for rung in report["rungs"]):
+        raise quantize_last("pruned further")
+    if config.sizes:
+        raise LadderError("sizes start from the dense model. For the rungs that a family has, use quantize instead.")
+    sparsities = [matching_rung(sparsity, rungs) or sparsity for sparsity in config.rungs]
+    new = tuple(sparsity for sparsity in sparsities if sparsity > current)
+    behind = [sparsity for sparsity in sparsities if sparsity <= current and sparsity not in rungs]
+    if behind or not new:
+        raise LadderError(
+            f"The model stands on rung {current} of {rungs}, and pruning only goes on from there, so it cannot "
+            f"make {(behind or sparsities)[0]}. Ask for higher sparsities, or start from a denser model."
+        )
+    return new
+
+
 def _require_own_targets(earlier: Attachment, targets: Sequence[Target]) -> None:
     if {target.name for target in targets} != set(earlier.family.shapes):
         raise LadderError("A family goes on with its own targets: leave target_modules and exclude_modules unset.")
 
 
-def _start_from_rung(earlier: Attachment, targets: Sequence[Target], asked: Sequence[float]) -> Start:
+def _start_from_rung(earlier: Attachment, targets: Sequence[Target], config: LadderPruningConfig) -> Start:
     rungs, current = earlier.family.sparsities, earlier.sparsity
     _require_own_targets(earlier, targets)
-    sparsities = [matching_rung(sparsity, rungs) or sparsity for sparsity in asked]
-    new = tuple(sparsity for sparsity in sparsities if sparsity > current)
-    behind = [sparsity for sparsity in sparsities if sparsity <= current and sparsity not in rungs]
-    if behind or not new:
-        raise LadderError(
-            f"The model stands on rung {current} of {list(rungs)}, and pruning only goes on from there, so it cannot "
-            f"make {(behind or sparsities)[0]}. Ask for higher sparsities, or start from a denser model."
-        )
+    new = rungs_to_add(earlier.report, current, config)
     if dropped := [rung for rung in rungs if rung > current and rung not in new]:
         logger.warning(
             "Rungs %s need not nest with those made from rung %s, so the new family leaves them out.", dropped, current

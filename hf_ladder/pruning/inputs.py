@@ -17,7 +17,7 @@ from hf_ladder.models.targets import Target, find_targets
 from hf_ladder.models.tokenizers import tokenizer_of
 from hf_ladder.pruning.allocation.patterns import check_masks
 from hf_ladder.pruning.checkpoint import family_fingerprint, fingerprint
-from hf_ladder.pruning.continuation import Start, find_start, whole_family
+from hf_ladder.pruning.continuation import Start, find_start, require_own_dense_model, whole_family
 from hf_ladder.pruning.passes.tracing import require_causal, working_targets
 from hf_ladder.pruning.passes.working_mode import working_mode
 from hf_ladder.pruning.plan import Plan, pruning_plan
@@ -82,6 +82,7 @@ def check_models(model: PreTrainedModel, dense_model: PreTrainedModel | None) ->
     if dense_model is not None:
         require_dense_runtime(dense_model)
         check_dense_model(dense_model, model)
+        require_own_dense_model(dense_model, model)
 
 
 def gather_inputs(
@@ -108,9 +109,7 @@ def gather_inputs(
 
 
 def _checked_start(model: PreTrainedModel, targets: Sequence[Target], plan: Plan) -> Start:
-    if plan.budgets and hasattr(model, "ladder") and not attached(model).changed_tensor():
-        raise LadderError("sizes start from the dense model. For the rungs that a family has, use quantize instead.")
-    start = find_start(model, targets, plan.config.rungs)
+    start = find_start(model, targets, plan.config.rungs, plan.requested)
     if group := plan.config.group:
         start = start.without_chance_zeros()
         check_masks(targets, start.mask, Pattern.at(start.sparsities[0], group))

@@ -10,7 +10,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import Report
 from hf_ladder.models.checks import check_targets
 from hf_ladder.models.targets import Target, find_ends, find_targets
-from hf_ladder.pruning.budgets import Budget, Layout, plan_sizes, width_budget
+from hf_ladder.pruning.quantization.budgets import Budget, Layout, plan_sizes, width_budget
 from hf_ladder.runtime.size import held_bytes
 
 _METHOD = ("allocation", "search", "backend", "criterion", "greater_is_better")

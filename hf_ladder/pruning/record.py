@@ -90,9 +90,8 @@ def _codes_entry(rung: QuantizedRung) -> tuple[dict[Target, int], CodesEntry]:
 
 
 def quantization_entry(plan: Plan, state: SearchState, calibration: DataEntry, seconds: float) -> QuantizationEntry:
-    bits = next(budget.mean_width for budget in plan.budgets.values() if budget.mean_width)
     return QuantizationEntry(
-        bits=bits,
+        bits=next(iter(plan.budgets.values())).limit,  # every rung has the same
         seed=state.settings.seed,
         calibration=calibration,
         seconds=round(seconds, 1),

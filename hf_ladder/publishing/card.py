@@ -59,7 +59,9 @@ def write_card(
     base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
     licence = _licence(origin["licence"] or read_licence(base_model or "", on_hub=True), base_model)
     title = address.name.rpartition("/")[2]
-    tags = ["hf-ladder", "pruning", "sparse", "unstructured-sparsity"]
+    is_patterned = all("pattern" in rung for rung in report["rungs"] if rung["sparsity"])
+    structure = "semi-structured" if is_patterned and report["rungs"][-1]["sparsity"] else "unstructured"
+    tags = ["hf-ladder", "pruning", "sparse", f"{structure}-sparsity"]
     if report["distillations"]:
         tags.append("distillation")
     if is_quantized := any("codes" in rung for rung in report["rungs"]):
@@ -88,6 +90,7 @@ def write_card(
         address=address,
         storage=storage,
         is_quantized=is_quantized,
+        structure=structure,
         has_tokenizer=tokenizer is not None,
         is_chat_model=tokenizer is not None and find_chat_format(model, tokenizer) is not None,
         recommended=worth.recommended(report),

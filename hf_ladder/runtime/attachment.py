@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.errors import INFERENCE_ONLY, LadderError
+from hf_ladder.errors import INFERENCE_ONLY, LadderError, quantize_last
 from hf_ladder.family.entries import Report
 from hf_ladder.family.family import Family
 from hf_ladder.family.original import Original
@@ -138,10 +138,7 @@ class Attachment:
 
     def require_unquantized(self, verb: str) -> None:
         if self.family.quantized:
-            raise LadderError(
-                f"The family is quantized, so it cannot be {verb}: its weights would leave their grid. Quantize last: "
-                "prune to sparsities, then distil or fine-tune, and then quantize that family."
-            )
+            raise quantize_last(verb)
 
     def require_zeros(self) -> None:
         tensors = self.tensors_of(self.model)

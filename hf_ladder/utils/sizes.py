@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Integral
 
 from hf_ladder.errors import LadderError
 
@@ -25,7 +24,8 @@ class Size:
 
 def parse_size(value: object) -> Size:
     """Read `"2.6bpw"`, `"40MB"`, `"1.5GiB"`, or a whole number of bytes."""
-    text = f"{value}B" if isinstance(value, Integral) else str(value)
+    # A small bare number is more likely meant as bits, or as gigabytes.
+    text = re.sub(r"^(\d{4,})(\.0)?$", r"\1B", str(value))
     if (found := _SIZE.fullmatch(text)) is None or not Fraction(found[1]):
         raise LadderError(
             f"{value!r} is not a size: write bits a weight, as in '2.6bpw', or bytes, as in '40MB' or '2GiB'."
@@ -37,10 +37,11 @@ def parse_size(value: object) -> Size:
 
 
 def show_bytes(count: int) -> str:
+    """Rounded up, so that a rung fits in the size that is shown for it."""
     if count >= 1e9:
-        return f"{count / 1e9:,.2f} GB"
+        return f"{math.ceil(count / 10**7) / 100:,.2f} GB"
     if count >= 1e5:
-        return f"{count / 1e6:,.1f} MB"
+        return f"{math.ceil(count / 10**5) / 10:,.1f} MB"
     return f"{count:,} B"
 
 

@@ -6,7 +6,7 @@ import torch
 from hf_ladder import LadderError, LadderPruningConfig, load_ladder
 from hf_ladder.pruning.backends.selection import PerGroup
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
-from tests.support.tiny import BACKENDS, block_matrices, divergence, make_model, make_rows, prune, run
+from tests.support.tiny import BACKENDS, QUICK, block_matrices, divergence, make_model, make_rows, prune, run
 
 
 def kept_in_each_group(model, group, inputs_first=()):
@@ -98,3 +98,10 @@ def test_what_cannot_be_a_pattern_is_refused(settings, message):
 def test_an_unstructured_rung_cannot_go_on_to_a_pattern():
     with pytest.raises(LadderError, match="keeps fewer than 2 of some 4"):
         prune(prune(sparsities=0.4, backend="magnitude", allocation="uniform"), sparsities="2:4")
+
+
+def test_a_card_does_not_call_a_pattern_unstructured(tmp_path):
+    prune(sparsities="2:4", **QUICK).ladder.export(tmp_path)
+    card = (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert "a semi-structured sparsity of 50%" in card
+    assert "unstructured" not in card

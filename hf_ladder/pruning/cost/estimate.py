@@ -15,11 +15,11 @@ from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.placement import head_device, with_offloaded_weights
-from hf_ladder.pruning.budgets import Budget
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
 from hf_ladder.pruning.cost.memory import peak_memory
 from hf_ladder.pruning.cost.workload import HOST, Workload
 from hf_ladder.pruning.plan import Plan, pruning_plan
+from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.settings import calibration_size, resolve
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.progress import Meter
@@ -76,7 +76,7 @@ class Estimate:
     def _size(self, sparsity: float, budget: Budget) -> str:
         least, most = map(show_bytes, self._plan.layout.bytes_range(sparsity, budget))
         asked = f"for {budget.size}: " if budget.size else ""
-        if budget.code_bytes is not None:
+        if budget.counts is Counts.CODE_BYTES:
             return f"{asked}at most {most}"
         return f"{asked}about {least}" + (
             "" if least == most else f", and up to {most} if the embeddings need more bits"

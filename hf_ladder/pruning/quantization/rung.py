@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.sensitivity import estimate_damage, refresh_statistics, sweep_order
 from hf_ladder.pruning.backends.fisher import Fisher
-from hf_ladder.pruning.budgets import Budget
+from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.quantization.ends import TOLERANCE, quantize_end, values_of
 from hf_ladder.pruning.quantization.grid import Profile, rounding_error
 from hf_ladder.pruning.quantization.matrices import bytes_at, level_count, profile_of, quantize_matrix
@@ -80,16 +79,16 @@ def _with_fisher(state: SearchState) -> SearchState:
         settings=replace(settings, backend=Fisher, uses_fast_search=True, uses_exact_search=False),
         backend=Fisher.for_dtype(state.precision.backward or torch.float32),
         stores=replace(Stores.create(state.workspace), masks=state.stores.masks),
-        log=replace(state.log),
+        log=replace(state.log),  # its own note of the last refresh, but the same lists of rungs and repairs
     )
 
 
 def _quantize_targets(state: SearchState, budget: Budget, end_bytes: int) -> None:
     survivors = state.total - state.masked
-    if budget.mean_width is not None:
-        byte_limit, usual = None, budget.mean_width
+    if budget.counts is Counts.MEAN_WIDTH:
+        byte_limit, usual = None, budget.limit
     else:
-        byte_limit = budget.target_bytes or cast(int, budget.code_bytes) - end_bytes
+        byte_limit = int(budget.limit) - (end_bytes if budget.counts is Counts.CODE_BYTES else 0)
         mask_bits = state.total if state.masked > state.total / 5 else 0
         usual = (8 * byte_limit - mask_bits) / max(1, survivors)
     trial_width = min(WIDEST, max(NARROWEST, round(usual)))

@@ -14,10 +14,12 @@ from hf_ladder import (
     LadderError,
     LadderPruner,
     LadderPruningConfig,
+    apply_ladder,
     evaluate_ladder,
     load_ladder,
     quantize_ladder,
 )
+from hf_ladder.family.worth import recommended
 from hf_ladder.pruning.quantization import rung as rung_module
 from tests.support.distilling import distil, own_text, sharp_model
 from tests.support.quantizing import NO_SEEDED_ROWS, held_bytes, quantize, quantized_family, wide_model
@@ -197,6 +199,33 @@ def test_what_would_leave_the_grid_is_refused_with_the_order_that_works(tmp_path
             attempt()
     with pytest.raises(LadderError, match="quantized already"):
         quantize(model)
+
+
+def test_a_model_that_the_family_was_not_pruned_from_is_refused():
+    family, other = prune(**QUICK), make_model(seed=1)
+    with pytest.raises(LadderError, match="not the model that the family was pruned from"):
+        quantize(family, dense=other)
+    with pytest.raises(LadderError, match="not the model that the family was pruned from"):
+        apply_ladder(family, LadderPruningConfig(sparsities=0.8), make_rows(), dense_model=other)
+
+
+def test_a_dry_run_refuses_what_the_run_would(saved_family, capsys):
+    quantized_family().ladder.save_pretrained("small")
+    for command, message in {
+        "prune family --sizes 9bpw": "use quantize instead",
+        "prune family --sparsities 0.5": "only goes on from there",
+        "prune small --sparsities 0.9": "Quantize last",
+        "quantize family --dense-model ./missing": "missing",
+        "quantize ./missing": "folder",
+    }.items():
+        assert run(f"{command} --dry-run") == 1
+        assert message in capsys.readouterr().err
+    assert run("prune family --from-sparsity 0.3 --sparsities 0.5 --dry-run") == 0
+
+
+def test_the_card_recommends_the_smallest_close_rung():
+    rungs = [{"sparsity": s, "bytes": size, "held_out_kl": {"text": 0.1}} for s, size in ((0.1, 900), (0.3, 950))]
+    assert recommended({"rungs": rungs})["sparsity"] == 0.1
 
 
 @pytest.mark.parametrize("bits", [1.9, 9, "3", True, float("nan")])

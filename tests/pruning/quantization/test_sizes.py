@@ -3,9 +3,11 @@
 import re
 
 import pytest
+import torch
+import transformers
 
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
-from hf_ladder.utils.sizes import parse_size
+from hf_ladder.utils.sizes import parse_size, show_bytes
 from tests.support.quantizing import held_bytes, wide_model
 from tests.support.tiny import QUICK, block_matrices, make_model, make_rows, prune, run, same_rungs
 
@@ -89,7 +91,10 @@ def test_the_command_shows_the_sizes_and_saves_them(workspace, capsys):
     assert run("prune family --sizes 8bpw --output more") == 1
 
 
-@pytest.mark.parametrize(("text", "amount"), [("40MB", 40e6), ("1.5 GiB", 1.5 * 2**30), (1234, 1234), ("2.5BPW", 2.5)])
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [("40MB", 40e6), ("1.5 GiB", 1.5 * 2**30), (1234, 1234), ("1234", 1234), (3e4, 3e4), ("2.5BPW", 2.5)],
+)
 def test_sizes_are_read(text, amount):
     assert parse_size(text).amount == amount
 
@@ -102,4 +107,20 @@ def test_what_is_not_a_size_is_refused(sizes):
 
 def test_sizes_and_sparsities_exclude_each_other():
     with pytest.raises(LadderError, match="not both"):
-        LadderPruningConfig(sizes="3bpw", sparsities=0.5)
+        LadderPruningConfig(sizes="3bpw", sparsities=[0.3, 0.5, 0.7, 0.9])
+    assert LadderPruningConfig.paper(sizes="3bpw").sparsities == ()
+
+
+@pytest.mark.parametrize("count", [100_001, 124_549_999, 1_204_000_000])
+def test_a_size_as_it_is_shown_holds_its_bytes(count):
+    assert count <= parse_size(show_bytes(count)).amount < count + max(1e5, count / 100)
+
+
+def test_wider_embeddings_do_not_starve_the_targets():
+    """With pythia-70m's shapes, one more bit in the ends takes 2.7 from every target weight."""
+    shapes = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "intermediate_size": 2048}
+    with torch.device("meta"):
+        model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=50304, **shapes)).half()
+    for size in range(29, 45):
+        estimate = estimate_pruning(model, LadderPruningConfig(sizes=f"{size}MB"), device="cpu")
+        assert int(re.search(r"rung (\d+)%", str(estimate))[1]) < 50

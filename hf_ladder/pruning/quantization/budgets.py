@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import SupportsFloat
 
 import numpy
@@ -19,22 +20,25 @@ from hf_ladder.utils.sizes import Size, bpw_that_holds, parse_size, size_that_ho
 _BEST_SPARSITY = {1.1: 0.95, 1.4: 0.83, 1.7: 0.71, 2.0: 0.6, 2.55: 0.45, 2.9: 0.36, 2.91: 0.01}
 #: Rungs are at whole percents. There is none at 0, which stands for the dense model.
 _PERCENTS = range(1, 96)
-#: The embeddings and the head start at this width, and get more if they need it. They get less only under a size
-#: that would otherwise leave the targets fewer bits a weight than is given here.
+#: The embeddings and the head start at this width, and get more if they need it. A size in bytes may force less.
 _USUAL_END_WIDTH = 4
-_TARGET_BITS_BY_END_WIDTH = {8: 4.0, 7: 4.0, 6: 4.0, 5: 3.0, 4: 1.6, 3: 1.3, 2: 0.0}
+
+
+class Counts(Enum):
+    """What a budget's limit is of."""
+
+    MEAN_WIDTH = auto()
+    TARGET_BYTES = auto()
+    #: Those of the targets, the embeddings and the head together.
+    CODE_BYTES = auto()
 
 
 @dataclass(frozen=True)
 class Budget:
-    """One of the three limits is set."""
-
+    counts: Counts
+    limit: float
     #: The widths that the embeddings and the head may have.
     end_widths: range
-    mean_width: float | None = None
-    target_bytes: int | None = None
-    #: For the targets, the embeddings and the head together.
-    code_bytes: int | None = None
     #: As the user wrote it.
     size: str | None = None
 
@@ -73,18 +77,17 @@ class Layout:
 
     def bytes_range(self, sparsity: float, budget: Budget) -> tuple[int, int]:
         """About those of a whole rung, with the narrowest and with the widest embeddings."""
-        if budget.code_bytes is not None:
-            return self.other_bytes + budget.code_bytes, self.other_bytes + budget.code_bytes
-        target_bytes = budget.target_bytes
-        if budget.mean_width is not None:
-            bits = min(budget.mean_width, 1 + (1 - sparsity) * budget.mean_width)
-            target_bytes = self.scale_bytes + round(bits * self.target_weights / 8)
-        rest = self.other_bytes + (target_bytes or 0)
+        rest = self.other_bytes + int(budget.limit)
+        if budget.counts is Counts.CODE_BYTES:
+            return rest, rest
+        if budget.counts is Counts.MEAN_WIDTH:
+            bits = min(budget.limit, 1 + (1 - sparsity) * budget.limit)
+            rest = self.other_bytes + self.scale_bytes + round(bits * self.target_weights / 8)
         return rest + self.end_bytes(budget.end_widths[0]), rest + self.end_bytes(budget.end_widths[-1])
 
 
 def width_budget(bits: float) -> Budget:
-    return Budget(_end_widths(bits, WIDEST), mean_width=bits)
+    return Budget(Counts.MEAN_WIDTH, bits, _end_widths(bits, WIDEST))
 
 
 def plan_sizes(sizes: Sequence[str | int], layout: Layout) -> dict[float, Budget]:
@@ -109,13 +112,19 @@ def _size_budget(size: Size, layout: Layout) -> tuple[int, Budget]:
         target_bytes = size.target_bytes(weights)
         if target_bytes < least:
             raise _too_small(size, bpw_that_holds(least, weights))
-        return target_bytes, Budget(_end_widths(size.amount, WIDEST), target_bytes=target_bytes, size=size.text)
+        return target_bytes, Budget(Counts.TARGET_BYTES, target_bytes, _end_widths(size.amount, WIDEST), size.text)
     room = math.floor(size.amount) - layout.other_bytes
-    for width, bits in _TARGET_BITS_BY_END_WIDTH.items():
-        if (target_bytes := room - layout.end_bytes(width)) >= max(least, bits * weights / 8):
-            return target_bytes, Budget(_end_widths(8 * target_bytes / weights, width), code_bytes=room, size=size.text)
-    smallest = layout.other_bytes + layout.end_bytes(NARROWEST) + least
-    raise _too_small(size, size_that_holds(smallest))
+    left = {width: room - layout.end_bytes(width) for width in range(NARROWEST, WIDEST + 1)}
+    target_bits = {width: 8 * count / weights for width, count in left.items() if count >= least}
+    if not target_bits:
+        raise _too_small(size, size_that_holds(layout.other_bytes + layout.end_bytes(NARROWEST) + least))
+    width = min(target_bits, key=lambda width: _expected_rise(target_bits[width], width))
+    return left[width], Budget(Counts.CODE_BYTES, room, _end_widths(target_bits[width], width), size.text)
+
+
+def _expected_rise(target_bits: float, end_width: int) -> float:
+    """In loss, roughly as on SmolLM2-135M. It only decides how the targets and the ends share a size."""
+    return 5.5 * 0.37 ** min(target_bits, WIDEST) + 0.1 * 0.22 ** (end_width - _USUAL_END_WIDTH)
 
 
 def _end_widths(target_bits: SupportsFloat, widest: int) -> range:
