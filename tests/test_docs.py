@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from hf_ladder.cli import main
+from tests.support.quantizing import wide_model
 from tests.support.rows import chat_tokenizer, exchanges
 from tests.support.tasks import write_paper_tasks, write_rows
-from tests.support.tiny import make_model, make_texts, run
+from tests.support.tiny import make_texts, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,7 +29,7 @@ def commands(page):
 @pytest.fixture
 def files(hub, workspace):
     """What the pages take for granted."""
-    make_model(max_position_embeddings=256).save_pretrained("tiny")
+    wide_model(max_position_embeddings=256).save_pretrained("tiny")
     chat_tokenizer().save_pretrained("tiny")
     hub.create(MODEL, files={path.name: path.read_bytes() for path in Path("tiny").iterdir()})
     for seed, name in enumerate(["train.txt", "test.txt"]):

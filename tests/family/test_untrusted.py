@@ -56,7 +56,7 @@ def test_any_nested_masks_and_values_survive_the_files(seed, tmp_path):
             builder.add(percent / 100, name, weight, mask)
     built = builder.build(torch.device("cpu"))
     rungs = write_rungs(built, write := ShardWriter(tmp_path, "w"), values)
-    manifest = Manifest(shapes, [], built.shared_values, [], rungs, [], False, write.checksums, OriginalFiles())
+    manifest = Manifest(shapes, [], [], built.shared_values, [], rungs, [], False, write.checksums, OriginalFiles())
     family = open_family(manifest, tmp_path.joinpath, eagerly=False)
     for (rung, name), wanted in expected.items():
         assert same_bits({"mask": family.mask(rung, name), "weight": family.tensor(rung, name)}, wanted)

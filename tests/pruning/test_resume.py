@@ -82,7 +82,8 @@ def test_a_full_disk_does_not_end_the_run(tmp_path, monkeypatch, caplog):
 
 
 @pytest.mark.slow
-def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog):
+def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog, monkeypatch):
+    monkeypatch.undo()  # the other process does not have conftest's shortcuts
     make_model().save_pretrained(tmp_path / "base")
     command = ["prune", str(tmp_path / "base"), "--sparsities", "0.3", "0.6", "--num-samples", "4", "--device", "cpu"]
     command.append("--output")

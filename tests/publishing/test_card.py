@@ -34,7 +34,7 @@ def test_a_whole_card(workspace):
     assert results["text.txt", "loss at 60% sparsity"] == round(report["evaluation"]["losses"][-1]["loss"], 4)
     assert ("choice", "acc at 30% sparsity") in results
     assert "--limit 20" in card.text
-    for name in plots.PLOTS:
+    for name in plots.PLOTS.keys() - {"size"}:  # which only a quantized family has
         assert f"(ladder-plots/{name}.png)" in card.text
         assert Path(f"family/ladder-plots/{name}.png").stat().st_size > 5000
     assert str(workspace) not in card.content + json.dumps(report)
