@@ -9,6 +9,8 @@ from hf_ladder import load_ladder
 from hf_ladder.cli import main
 from tests.support.tasks import write_task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(request, workspace, monkeypatch, capsys):
@@ -21,7 +23,6 @@ def example(request, workspace, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.slow
 def test_quickstart(example):
     assert "70%: <s>" in example("quickstart.py base family")
     assert load_ladder("family").ladder.sparsities == (0.3, 0.5, 0.7)
@@ -37,7 +38,6 @@ def test_own_data(example):
     assert load_ladder("family").ladder.report["runs"][0]["calibration"]["source"] == "text.txt"
 
 
-@pytest.mark.slow
 def test_distill(example):
     assert "Distilled for 3 updates" in example("distill.py pruned text.txt family 3")
     assert load_ladder("family").ladder.report["distillations"]
@@ -60,7 +60,6 @@ def test_publish(example, hub):
     assert hub.repos["me/family"]["private"]
 
 
-@pytest.mark.slow
 def test_paper(example):
     small = "--sparsities 0.1 0.2 --calibration text.txt --num-samples 2 --seq-len 16 --corpora text.txt --tasks"
     example(f"paper.py out --models base --methods ladder owl {small}")

@@ -40,6 +40,7 @@ def test_prune_inspect_export(capsys):
     assert torch.equal(load_file("logits.safetensors")["logits"], expected)
 
 
+@pytest.mark.slow
 def test_flags_override_a_preset_and_a_family_goes_on(capsys):
     assert run("prune base --output a --preset quick --sparsities 0.2 0.4 --num-samples 3 --dtype float32") == 0
     again = "--config a/ladder_config.json --from-sparsity 0.2 --dense-model base --sparsities 0.5 --seed 2"

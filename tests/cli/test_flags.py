@@ -89,6 +89,7 @@ def test_overwrite_never_lets_results_replace_the_data_or_the_family():
     assert "losses" in json.loads(Path("other/text.txt").read_text())
 
 
+@pytest.mark.slow
 def test_the_older_names_of_flags_and_one_name_for_the_dense_model(capsys):
     assert run("prune base --output a --calibration text.txt --sparsities 0.5 --allocation uniform") == 0
     assert run("distill a --output-dir b --teacher base --data text.txt --seq-len 12 --max-steps 2") == 0

@@ -99,6 +99,7 @@ def test_eval_scores_the_answers_of_whole_conversations(batch_size, model, dense
     assert "kl" not in evaluate_ladder(model, chats, dense_model=False).losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [32, 512])
 def test_generate_counts_the_answers_that_end_and_loop(context):
     model, chats = sharp_model(max_position_embeddings=context), exchanges(8)

@@ -159,6 +159,7 @@ def test_the_template_gets_the_tools_and_no_null_content():
     assert calibrate(rows, tokenizer, num_samples=1, seq_len=3).rows.tolist() == [[9, 5, 7]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["large.jsonl", "large.json", "large.txt", "large.csv"])
 def test_a_large_file_is_sampled_throughout_but_not_held(name, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_LEAST_HELD_CHARACTERS", 400_000)

@@ -25,6 +25,7 @@ def test_a_checkpoint_that_cannot_be_written_does_not_end_a_distillation(tmp_pat
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
+@pytest.mark.slow
 def test_another_trainers_checkpoints_are_left_alone(saved_family, capsys):
     Path("out/checkpoint-1").mkdir(parents=True)
     Path("out/checkpoint-1/trainer_state.json").write_text("{}")
@@ -72,6 +73,7 @@ def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
         LadderDistiller(start, teacher, arguments(tmp_path), rows[1:]).train(True)
 
 
+@pytest.mark.slow
 def test_the_output_folder(tmp_path):
     distiller = distil(family(), sharp_model(), make_rows(16), tmp_path, save_strategy="steps", hub_token="hf_secret")
     distiller.save_state()

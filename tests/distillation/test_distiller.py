@@ -68,6 +68,7 @@ def test_a_rung_starts_from_its_own_values(tmp_path):
     assert not same_bits(after[0.3], before[0.3])
 
 
+@pytest.mark.slow
 def test_the_papers_recipe_is_a_plain_adamw_loop_on_masks_that_do_not_nest(tmp_path):
     teacher, row = make_model(), make_rows(1)
     models = [family(model=make_model(), sparsities=0.3), family("shared", make_model(), sparsities=0.4)]

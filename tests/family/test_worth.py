@@ -97,6 +97,7 @@ def test_a_chat_models_snippet_uses_its_template(tmp_path, monkeypatch, capsys):
     assert re.match(r"w4 (<unk> )+</s> w5", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_progress_names_each_phase_and_reaches_its_end_only_when_the_run_does():
     seen, screen = [], io.StringIO()
     config = LadderPruningConfig(sparsities=[0.5, 0.9], num_samples=8)

@@ -85,6 +85,7 @@ def test_same_steps_and_masks_as_brute_force(architecture, backend, criterion):
     assert_same(prune(copy.deepcopy(dense), rows, sparsities=(0.15, 0.4), **settings), *expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("greater_is_better", [False, True])
 def test_callable_criterion_in_either_direction(greater_is_better):
     rows, other = make_rows(), make_rows(seed=5)
@@ -104,6 +105,7 @@ def test_callable_criterion_in_either_direction(greater_is_better):
     assert_same(model, *expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slope", [0, 1, -1])
 def test_tie_breaks(slope):
     """Damage in proportion to the step ties every Δ/z, which leaves Δ, then the step, then the order."""

@@ -76,6 +76,7 @@ def test_every_architecture_and_dtype(architecture, dtype, tmp_path):
     check_family(architecture, dtype, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["opt-350m", "gemma2"])
 @pytest.mark.parametrize("settings", [{}, {"allocation": "owl", "backend": "sparsegpt"}])
 def test_the_report_tells_the_truth(architecture, settings):
@@ -119,6 +120,7 @@ def test_nothing_is_left_behind():
     assert surroundings(model) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 def test_a_failure_leaves_the_model_as_it_was(dtype, error):

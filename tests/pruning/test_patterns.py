@@ -71,6 +71,7 @@ def test_the_default_repairs_and_beats_sparsegpt():
     assert divergence(make_model(), ours, unseen) < divergence(make_model(), theirs, unseen)
 
 
+@pytest.mark.slow
 def test_the_command_saves_the_pattern_and_goes_on_from_it(workspace, capsys):
     assert run("prune base --sparsities 3:4 --output family --num-samples 4 --seeded-rows 0") == 0
     assert "3:4" in capsys.readouterr().out

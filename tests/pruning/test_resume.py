@@ -114,6 +114,7 @@ def test_batches_may_shrink_and_leftovers_are_swept(tmp_path):
     assert not (tmp_path / "state-9").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "checkpoint.json"])
 def test_a_damaged_checkpoint_is_refused(pattern, tmp_path):
     run(tmp_path)

@@ -50,6 +50,7 @@ def test_an_unknown_licence_is_not_replaced_by_ours(tmp_path):
     assert "look it up" in card.text
 
 
+@pytest.mark.slow
 @pytest.mark.plots
 def test_names_stay_text(tmp_path, monkeypatch):
     nasty = '<img src=x> [a](http:x) `b` *c* | $\\d$ {{7*7}} "); print(1 #'

@@ -128,6 +128,7 @@ def test_the_command_pushes_only_the_family(hub, model, tmp_path):
     assert hub.files("me/family")["README.md"] == b"mine"
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_the_base_the_teacher_and_the_licence(hub, tmp_path):
     make_model().save_pretrained(tmp_path / "base")
     files = {path.name: path.read_bytes() for path in (tmp_path / "base").iterdir()}

@@ -209,6 +209,7 @@ def test_a_model_that_the_family_was_not_pruned_from_is_refused():
         apply_ladder(family, LadderPruningConfig(sparsities=0.8), make_rows(), dense_model=other)
 
 
+@pytest.mark.slow
 def test_a_dry_run_refuses_what_the_run_would(saved_family, capsys):
     quantized_family().ladder.save_pretrained("small")
     for command, message in {
