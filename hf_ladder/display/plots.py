@@ -18,7 +18,7 @@ from hf_ladder.display.tables import (
     task_name,
     teacher_name,
 )
-from hf_ladder.family.entries import MEAN_TASK, Report, is_dense
+from hf_ladder.family.entries import MEAN_TASK, Report, is_dense, is_quantized
 from hf_ladder.family.worth import mean_kl
 from hf_ladder.sparsity import percent
 
@@ -73,7 +73,7 @@ def loss_plot(reports: Reports) -> "Figure | None":
 
 def size_plot(reports: Reports) -> "Figure | None":
     """For quantized families, whose sizes do not follow from their sparsities. With no corpus, the held-out KL."""
-    if not any("codes" in rung for report in reports.values() for rung in report["rungs"]):
+    if not any(map(is_quantized, reports.values())):
         return None
     are_scored = all(any(not is_dense(row) for row in each["evaluation"]["losses"]) for each in reports.values())
     figure = _figure(6, 3.6)

@@ -246,3 +246,7 @@ class Report(TypedDict):
 
 def is_dense(row: ScoreRow) -> bool:
     return not row["sparsity"] and not row.get("quantized")
+
+
+def is_quantized(report: Report) -> bool:
+    return any("codes" in rung for rung in report["rungs"])

@@ -9,6 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import is_quantized
 from hf_ladder.models.architecture import find_blocks
 from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Target, find_targets
@@ -93,7 +94,7 @@ def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> N
         raise LadderError("dense_model is the model to be pruned: leave it out.")
     if hasattr(dense_model, "ladder") and dense_model.ladder.sparsity > 0:
         raise LadderError(f"dense_model is not dense: it stands on rung {dense_model.ladder.sparsity} of a family.")
-    if hasattr(dense_model, "ladder") and "codes" in dense_model.ladder.report["rungs"][0]:
+    if hasattr(dense_model, "ladder") and is_quantized(dense_model.ladder.report):
         raise LadderError("dense_model is not the dense model: it is a quantized family.")
     if head_device(dense_model) != head_device(model):
         raise LadderError(f"dense_model runs on {head_device(dense_model)}, but the model on {head_device(model)}.")

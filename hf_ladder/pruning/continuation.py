@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError, quantize_last
 from hf_ladder.family.builder import FamilyBuilder
-from hf_ladder.family.entries import Report
+from hf_ladder.family.entries import Report, is_quantized
 from hf_ladder.family.report import restricted
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model, loaded_again
@@ -147,7 +147,7 @@ def require_own_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel
 def rungs_to_add(report: Report, current: float, config: LadderPruningConfig) -> tuple[float, ...]:
     """To the family that `report` describes, from its rung `current`. It needs no weights, so a dry run can ask."""
     rungs = [rung["sparsity"] for rung in report["rungs"]]
-    if any("codes" in rung for rung in report["rungs"]):
+    if is_quantized(report):
         raise quantize_last("pruned further")
     if config.sizes:
         raise LadderError("sizes start from the dense model. For the rungs that a family has, use quantize instead.")

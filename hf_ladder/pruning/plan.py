@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError
-from hf_ladder.family.entries import Report
+from hf_ladder.family.entries import Report, is_quantized
 from hf_ladder.models.checks import check_targets
 from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.pruning.quantization.budgets import Budget, Layout, plan_sizes, width_budget
@@ -44,7 +44,7 @@ def pruning_plan(model: PreTrainedModel, requested: LadderPruningConfig, targets
 
 def quantizing_plan(model: PreTrainedModel, requested: LadderPruningConfig, report: Report, bits: float) -> Plan:
     """For the family that `report` describes. Rounding needs the default method's statistics, whichever pruned it."""
-    if any("codes" in rung for rung in report["rungs"]):
+    if is_quantized(report):
         raise LadderError("The family is quantized already. For another width, quantize the one that it was made from.")
     default, rungs = LadderPruningConfig(), [rung["sparsity"] for rung in report["rungs"]]
     method = {name: getattr(default, name) for name in _METHOD}

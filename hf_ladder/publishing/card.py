@@ -16,7 +16,7 @@ from hf_ladder.display import tables
 from hf_ladder.display.plots import PLOTS, write_plots
 from hf_ladder.display.terminal import method, verdict_sentences
 from hf_ladder.family import worth
-from hf_ladder.family.entries import EvaluationEntry, Report, ScoreRow, is_dense
+from hf_ladder.family.entries import EvaluationEntry, Report, ScoreRow, is_dense, is_quantized
 from hf_ladder.models.origin import LICENCE_KEYS, read_licence
 from hf_ladder.publishing.card_file import MARK, place_card, with_digest
 from hf_ladder.sparsity import percent
@@ -64,7 +64,7 @@ def write_card(
     tags = ["hf-ladder", "pruning", "sparse", f"{structure}-sparsity"]
     if report["distillations"]:
         tags.append("distillation")
-    if is_quantized := any("codes" in rung for rung in report["rungs"]):
+    if is_quantized(report):
         tags.append("quantization")
     data = ModelCardData(
         base_model=base_model,
@@ -89,7 +89,7 @@ def write_card(
         licence=licence,
         address=address,
         storage=storage,
-        is_quantized=is_quantized,
+        is_quantized=is_quantized(report),
         structure=structure,
         has_tokenizer=tokenizer is not None,
         is_chat_model=tokenizer is not None and find_chat_format(model, tokenizer) is not None,
@@ -105,7 +105,7 @@ def write_card(
         generation_table=evaluation["generations"] and _markdown(tables.generations(evaluation["generations"])),
         task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
         task_limits=sorted({row["limit"] for row in evaluation["tasks"] if row["limit"]}),
-        distillation_table=runs and not is_quantized and _markdown(tables.distillation(runs[-1])),
+        distillation_table=runs and not is_quantized(report) and _markdown(tables.distillation(runs[-1])),
         speed_table=report["speed"] and storage and _markdown(tables.speed(report["speed"])),
         text=_text,
         literal=_literal,
