@@ -36,9 +36,9 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     jobs = {job.name: job for suite in args.suites for job in SUITES[suite]}
     wanted = [job for job in jobs.values() if job.method in (args.methods or [job.method])]
-    if not args.llm_compressor and any(job.method == LLM_COMPRESSOR for job in wanted):
+    if not args.llm_compressor and any(job.method.startswith(LLM_COMPRESSOR) for job in wanted):
         print("Leaving out llm-compressor: --llm-compressor is not given.")
-        wanted = [job for job in wanted if job.method != LLM_COMPRESSOR]
+        wanted = [job for job in wanted if not job.method.startswith(LLM_COMPRESSOR)]
     if not args.release and any(job.method.startswith(RELEASE) for job in wanted):
         print(f"Leaving out {RELEASE}: --release is not given.")
         wanted = [job for job in wanted if not job.method.startswith(RELEASE)]
@@ -52,7 +52,7 @@ def run(job: Job, folder: Path, args: argparse.Namespace) -> bool:
     result, log = folder.absolute() / f"{job.name}.json", folder / f"{job.name}.log"
     if result.exists():
         return True
-    is_theirs = job.method == LLM_COMPRESSOR
+    is_theirs = job.method.startswith(LLM_COMPRESSOR)
     python, module = (args.llm_compressor, "run_llm_compressor") if is_theirs else (sys.executable, "run_ladder")
     request = {"job": asdict(job), "data": str(args.data.absolute()), "split": args.split, "output": str(result)}
     root = Path(__file__).parents[1]

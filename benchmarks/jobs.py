@@ -1,5 +1,6 @@
 """What is measured. A job is one process: it prunes one model once, and scores some of the rungs."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,8 @@ class Job:
     #: Use random weights, in this many blocks.
     blocks: int | None = None
     seed: int = 0
+    #: N:M, in the place of the one sparsity that it comes to.
+    pattern: str | None = None
 
     @property
     def sparsities(self) -> tuple[float, ...]:
@@ -47,7 +50,7 @@ class Job:
     def name(self) -> str:
         words = [
             self.model.rpartition("/")[2],
-            *self.method.replace(",", "").replace("%", "").replace(".", "-").split(),
+            *re.sub("[.:]", "-", re.sub("[,%]", "", self.method)).split(),
         ]
         return "-".join([*words, *(f"{100 * sparsity:g}" for sparsity in self.sparsities)]).lower()
 
@@ -92,6 +95,10 @@ def _models() -> list[Job]:
     return jobs
 
 
+def _patterns() -> list[Job]:
+    return [nested(f"{method}, 2:4", (0.5,), pattern="2:4") for method in ("default", LLM_COMPRESSOR)]
+
+
 def _exact() -> list[Job]:
     """On 8 rows: on 32, exact search alone would take hours."""
     return [
@@ -131,6 +138,7 @@ SUITES = {
     "headline": _headline(),
     "no-data": _no_data(),
     "models": _models(),
+    "patterns": _patterns(),
     "exact": _exact(),
     "ablations": _ablations(),
     "scaling": _scaling(),

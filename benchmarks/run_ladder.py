@@ -31,7 +31,8 @@ def run(job: dict[str, Any], data: Path, split: str, family: Path) -> dict[str, 
         with protocol.cost(result):
             apply_ladder(model, LadderPruningConfig(**job["start"], seed=job["seed"]), rows, tokenizer)
     if job["config"]:
-        config = LadderPruningConfig(**PRESETS.get(job["preset"], {}) | job["config"], seed=job["seed"])
+        pattern = {"sparsities": [job["pattern"]]} if job["pattern"] else {}
+        config = LadderPruningConfig(**PRESETS.get(job["preset"], {}) | job["config"] | pattern, seed=job["seed"])
         dense_model = load(job) if job["start"] else None
         with protocol.cost(result):
             apply_ladder(model, config, rows, tokenizer, dense_model=dense_model)

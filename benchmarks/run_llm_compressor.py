@@ -29,7 +29,7 @@ def run(job: dict[str, Any], data: Path, split: str) -> dict[str, Any]:
             model=model,
             processor=tokenizer,
             dataset=dataset,
-            recipe=SparseGPTModifier(sparsity=sparsity, mask_structure="0:0", targets=targets),
+            recipe=SparseGPTModifier(sparsity=sparsity, mask_structure=job["pattern"] or "0:0", targets=targets),
             num_calibration_samples=len(rows),
             max_seq_length=rows.shape[1],
             shuffle_calibration_samples=False,

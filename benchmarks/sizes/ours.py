@@ -1,5 +1,6 @@
 """hf_ladder's rungs for given sizes, and its rounding of the dense model, which shows what sparsity adds."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,20 +11,19 @@ from .trial import Row, Trial
 
 
 def sized_family(trial: Trial, sizes: list[str]) -> Iterator[Row]:
-    model, cost = trial.dense_model("auto"), {}
-    with protocol.cost(cost):
-        apply_ladder(model, LadderPruningConfig(sizes=sizes), trial.calibration_rows, trial.tokenizer)
+    """A family that is already in the folder is only scored."""
     family = trial.folder / "-".join([trial.short_name, *sizes])
-    model.ladder.save_pretrained(family, overwrite=True)
-    rungs = model.ladder.report["rungs"]
-    del model
-    for rung in rungs:
-        yield {
-            "setting": rung["codes"]["fits"],
-            "rungs": len(rungs),
-            **cost,
-            **_measure(trial, family, rung["sparsity"]),
-        }
+    cost_file = family.with_name(f"{family.name}.cost")
+    if not cost_file.exists():
+        model, cost = trial.dense_model("auto"), {"rungs": len(sizes)}
+        with protocol.cost(cost):
+            apply_ladder(model, LadderPruningConfig(sizes=sizes), trial.calibration_rows, trial.tokenizer)
+        model.ladder.save_pretrained(family, overwrite=True)
+        cost_file.write_text(json.dumps(cost))
+        del model
+    cost = json.loads(cost_file.read_text())
+    for rung in json.loads((family / "ladder_report.json").read_text())["rungs"]:
+        yield {"setting": rung["codes"]["fits"], **cost, **_measure(trial, family, rung["sparsity"])}
 
 
 def rounded_dense_model(trial: Trial, widths: list[str]) -> Iterator[Row]:
