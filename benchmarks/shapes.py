@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import LlamaConfig
+from transformers import GPTNeoXConfig, LlamaConfig, Qwen3MoeConfig
 
 
 def llama(
@@ -21,4 +21,25 @@ SHAPES = {
     "70B": llama(8192, 28672, 80, 64, 8, 128256),
     # Three of Llama-3.2-1B's blocks, with a small vocabulary. At 90% they still exceed a 32 MB cache.
     "1B blocks": llama(2048, 8192, 3, 32, 8, 512, tie_word_embeddings=True),
+    # Four, so that even at 2 bits they are twice such a cache.
+    "four 1B blocks": llama(2048, 8192, 4, 32, 8, 512, tie_word_embeddings=True),
+    # No width is a multiple of 64, and the blocks are not Llama's.
+    "odd widths": GPTNeoXConfig(
+        hidden_size=1500,
+        intermediate_size=6010,
+        num_hidden_layers=5,
+        num_attention_heads=15,
+        vocab_size=1001,
+        dtype="bfloat16",
+    ),
+    # Qwen3-30B-A3B's experts, but 16 in a block in place of 128, of which a token takes 4.
+    "experts": Qwen3MoeConfig(
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_hidden_layers=2,
+        num_experts=16,
+        num_experts_per_tok=4,
+        vocab_size=512,
+        dtype="bfloat16",
+    ),
 }

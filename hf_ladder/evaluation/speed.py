@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.generation import BaseStreamer
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import SpeedRow
@@ -55,8 +56,8 @@ def bench_ladder(
     prompt = torch.randint(vocabulary, shape, generator=keyed_generator("bench")).to(dense.device)
 
     def trial(model: PreTrainedModel) -> tuple[float, float]:
-        decoding = _token_times(model, prompt[:, :_SHORT_PROMPT], new_tokens)
-        return (new_tokens - 1) / (decoding[-1] - decoding[0]), _token_times(model, prompt[:, :length], 1)[0]
+        decoding = token_times(model, prompt[:, :_SHORT_PROMPT], new_tokens)
+        return (new_tokens - 1) / (decoding[-1] - decoding[0]), token_times(model, prompt[:, :length], 1)[0]
 
     precision = dtype_name(dense.dtype)
     setup = f"Batch 1 in {precision} on {_hardware(dense.device)}, with a prompt of {length} tokens"
@@ -73,18 +74,26 @@ def bench_ladder(
     return [_row(None, dense, dense_trials, setup), *rows]
 
 
-def _token_times(model: PreTrainedModel, prompt: Tensor, count: int) -> list[float]:
+def token_times(model: PreTrainedModel, prompt: Tensor, count: int) -> list[float]:
     """Seconds from the start of `generate` to each token. There is no end token to stop it."""
-    times, began = [], time.perf_counter()
-
-    def note(ids: Tensor, scores: Tensor) -> Tensor:
-        scores[0, 0].item()  # waits for a GPU
-        times.append(time.perf_counter() - began)
-        return scores
-
+    clock = _Clock()
     with swapped_generation_config(model, GenerationConfig(max_new_tokens=count, use_cache=True)):
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=LogitsProcessorList([note]))
-    return times
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock)
+    return clock.times[1:]  # the first is the prompt's
+
+
+class _Clock(BaseStreamer):
+    """`generate` hands it each token on the CPU, so a GPU has been waited for. A logits processor would cost more."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self._began = time.perf_counter()
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter() - self._began)
+
+    def end(self) -> None:
+        pass
 
 
 def _row(sparsity: float | None, model: PreTrainedModel, trials: list[tuple[float, float]], setup: str) -> SpeedRow:

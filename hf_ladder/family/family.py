@@ -1,7 +1,9 @@
 """A family's rungs, stored so that they cannot fail to be nested."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import cast
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from hf_ladder.family.quantized import PARTS, PackedCodes, Quantized
 from hf_ladder.sparsity import find_rung
-from hf_ladder.utils.bits import spread, unpack
+from hf_ladder.utils.bits import all_ones, deposit, spread, unpack
 from hf_ladder.utils.rounding import saturate
 
 _CPU = torch.device("cpu")
@@ -43,10 +45,12 @@ class Family:
 
     def mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """True where the rung keeps a weight."""
-        kept = torch.zeros(self.shapes[name], dtype=torch.bool, device=device)
-        for _, added in self._additions(sparsity, name, device):
-            kept |= added
-        return kept
+        return unpack(self.packed_mask(sparsity, name, device), self.shape(sparsity, name))
+
+    def packed_mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
+        if name not in self.shapes:
+            return all_ones(math.prod(self.shape(sparsity, name)), device)
+        return reduce(torch.bitwise_or, (added for _, added in self._additions(sparsity, name, device)))
 
     def shape(self, sparsity: float, name: str) -> tuple[int, ...]:
         """Of a target or an override."""
@@ -60,11 +64,7 @@ class Family:
         return cast(PackedCodes, {part: self.section(sparsity, name, part) for part in PARTS})
 
     def codes(self, sparsity: float, name: str, device: torch.device = _CPU) -> Quantized:
-        if name in self.shapes:
-            mask = self.mask(sparsity, name, device)
-        else:
-            mask = torch.ones(self.shape(sparsity, name), dtype=torch.bool, device=device)
-        return Quantized.unpacked(self.packed(sparsity, name), mask)
+        return Quantized.unpacked(self.packed(sparsity, name), self.mask(sparsity, name, device))
 
     def tensor(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
         """A target or an override, whole and dense, as the rung has it."""
@@ -74,29 +74,24 @@ class Family:
         own_values = self.section(sparsity, name, "values")
         if name in self.overrides:
             return own_values.to(device, copy=True)
-        weight = torch.zeros(self.shapes[name], dtype=own_values.dtype, device=device)
-        filled: Iterable[tuple[float, Tensor]]
-        if self.shared_values:
-            filled = self._additions(sparsity, name, device)
-        else:
-            filled = [(sparsity, self.mask(sparsity, name, device))]
-        for rung, places in filled:
-            values = self.section(rung, name, "values").to(weight.dtype)
-            # As bits, since 0.0 + -0.0 would lose a sign.
-            weight.view(torch.uint8).bitwise_or_(spread(values.to(device), places).view(torch.uint8))
-        return weight
+        if not self.shared_values:
+            return spread(own_values.to(device), self.mask(sparsity, name, device))
+        weight = torch.zeros(math.prod(self.shapes[name]), dtype=own_values.dtype, device=device)
+        for rung, added in self._additions(sparsity, name, device):
+            values = self.section(rung, name, "values").to(device, weight.dtype)
+            weight.index_copy_(0, unpack(added, weight.shape).nonzero()[:, 0], values)
+        return weight.view(self.shapes[name])
 
     def _additions(self, sparsity: float, name: str, device: torch.device) -> Iterator[tuple[float, Tensor]]:
-        """The places that each rung adds, from the sparsest down to `sparsity`."""
-        free = torch.ones(self.shapes[name], dtype=torch.bool, device=device)
+        """The places that each rung adds, packed, from the sparsest down to `sparsity`."""
+        kept = None
         for rung in reversed(self.sparsities):
             if rung < sparsity:
                 break
-            bitmap, count = self.section(rung, name, "positions"), int(free.count_nonzero())
-            bits = unpack(bitmap.to(device), (count,))
-            added = bits.view_as(free) if count == free.numel() else spread(bits, free)
+            bitmap = self.section(rung, name, "positions").to(device)
+            added = bitmap if kept is None else deposit(bitmap, ~kept)
             yield rung, added
-            free ^= added
+            kept = added if kept is None else kept | added
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Family":
         return self  # it never changes, so copies of a model can share it

@@ -18,7 +18,7 @@ from hf_ladder.family.shards import open_family, open_original
 from hf_ladder.family.verify import verify_shapes
 from hf_ladder.ladder import Ladder
 from hf_ladder.models.tensor_names import NameMap
-from hf_ladder.runtime.attachment import Attachment
+from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.runtime.sparse_attachment import SparseAttachment, sparse_device
 from hf_ladder.utils.hub_source import without_download_options
 from hf_ladder.utils.sizes import parse_size
@@ -97,7 +97,10 @@ def load_ladder(
         zero = torch.zeros((), dtype=dtype or _named_dtype(config.dtype) or torch.float32)
         device = sparse_device(kwargs.pop("device_map", None))
         model = build({name: zero.expand(rungs.shape(rung, name)) for name in {*rungs.shapes, *rungs.quantized}})
-        model.ladder = Ladder(SparseAttachment(model, rungs, rung, stored.report, tokenizer))
+        attachment = SparseAttachment(model, rungs, rung, stored.report, tokenizer, device)
+        # The pages that were read count as this process's memory for as long as they stay mapped.
+        attachment.family = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
+        model.ladder = Ladder(attachment)
         return model.to(device)
     model = build({})
     original = open_original(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
@@ -106,6 +109,8 @@ def load_ladder(
     model._weight_conversions = NameMap(model, names).conversions if names else None
     source_repo = None if stored.source.is_local else stored.source.name
     model.ladder = Ladder(Attachment(model, rungs, rung, stored.report, tokenizer, original, source_repo))
+    if not any(parameter.is_meta for parameter in model.parameters()):  # as those offloaded to a disk are
+        attached(model).note_unchanged()
     return model
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -24,6 +25,16 @@ from hf_ladder.utils.tensor_store import Tensors
 
 #: Of a tensor that the rungs share, about this many values are watched for changes, and a few from every row.
 _SAMPLED_VALUES, _SAMPLED_PER_ROW = 1021, 4
+
+
+_Digest = tuple[torch.dtype, bytes]
+
+
+def _digest(tensor: Tensor) -> _Digest | None:
+    """Many times as quick as decoding a rung's values to compare them. On a GPU, decoding is the quicker."""
+    if not tensor.is_cpu:
+        return None
+    return tensor.dtype, xxhash.xxh3_128_digest(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
 def attached(model: PreTrainedModel) -> "Attachment":
@@ -65,6 +76,8 @@ class Attachment:
         #: The Hub repo that the family was loaded from, which may be private.
         self.source_repo = source_repo
         self.report = report
+        #: By rung and name, the digest of a tensor that was known to hold that rung's values.
+        self._digests: dict[tuple[float, str], _Digest | None] = {}
 
     @property
     def report(self) -> Report:
@@ -89,12 +102,15 @@ class Attachment:
         rung = self.family.find(sparsity)
         if not discard_changes:
             self.require_unchanged()
+            if rung == self.sparsity:
+                return
         try:
             self._write(rung)
         except BaseException:  # a failed download or Ctrl-C must not leave half of each rung
             self._write(self.sparsity)
             raise
         self.sparsity = rung
+        self.note_unchanged()
 
     @contextmanager
     def visiting(self, sparsity: float) -> Iterator[None]:
@@ -110,18 +126,26 @@ class Attachment:
     def replace_family(self, family: Family, report: Report, shared: Mapping[str, Tensor]) -> None:
         """Take on new values, with `shared` for tensors that are the same in every rung."""
         tensors = real_tensors(self.model)
-        self.family = family
+        self.family, self._digests = family, {}
         for name, value in shared.items():
             tensors[name].copy_(value)
         self._write(self.sparsity)
+        self.note_unchanged()
         self.report = report
 
     def changed_tensor(self) -> str | None:
         """The name of a tensor that no longer holds the current rung's values, if there is one."""
         for name, tensor in self.tensors_of(self.model).items():
-            if not is_cast_of(tensor, self.family.tensor(self.sparsity, name, tensor.device)):
-                return name
+            digest = _digest(tensor)
+            if digest is None or digest != self._digests.get((self.sparsity, name)):
+                if not is_cast_of(tensor, self.family.tensor(self.sparsity, name, tensor.device)):
+                    return name
+                self._digests[self.sparsity, name] = digest
         return None
+
+    def note_unchanged(self) -> None:
+        """The model has just been given the rung's values, so no check need decode them again."""
+        self._digests = {(self.sparsity, name): _digest(each) for name, each in self.tensors_of(self.model).items()}
 
     def require_unchanged(self) -> None:
         if name := self.changed_tensor():

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from hf_ladder.utils.bits import pack, spread, unpack
+from hf_ladder.utils.bits import ones_before, pack, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Each row of a mask is padded to whole 64-bit words.
@@ -19,14 +19,33 @@ SLACK_BYTES = 64
 _WORTHWHILE_SAVING = 0.08
 
 
-def compress(matrix: Tensor) -> Tensors:
-    """The smallest layout. `values` alone is the dense matrix; with `outer` the mask is compressed too."""
-    values, starts, mask = _squeeze(matrix)
-    plain = {"values": values, "starts": starts, "mask": mask}
-    inner, inner_starts, outer = _squeeze(mask)
-    nested = plain | {"mask": inner, "mask_starts": inner_starts, "outer": outer}
+def compress(values: Tensor, mask: Tensor, rows: int, columns: int) -> Tensors:
+    """The smallest layout of some survivors and their packed mask.
+
+    `values` alone is the dense matrix. With `outer`, the mask is compressed too.
+    """
+    held_mask = mask_by_rows(mask, rows, columns)
+    plain = {"values": with_slack(values), "starts": _row_starts(mask, rows, columns), "mask": held_mask}
+    is_used = held_mask != 0
+    outer = pack(is_used)
+    nested = plain | {
+        "mask": held_mask.new_empty(int(is_used.count_nonzero()) + SLACK_BYTES),
+        "mask_starts": _row_starts(outer, *is_used.shape),
+        "outer": mask_by_rows(outer, *is_used.shape),
+    }
     best = nested if _bytes(nested) < (1 - _WORTHWHILE_SAVING) * _bytes(plain) else plain
-    return best if _bytes(best) < matrix.nbytes else {"values": matrix.contiguous()}
+    if _bytes(best) >= rows * columns * values.element_size():
+        return {"values": decompress(plain, range(rows), columns)}
+    return best | {"mask": with_slack(held_mask.masked_select(is_used))} if best is nested else best
+
+
+def mask_by_rows(mask: Tensor, rows: int, columns: int) -> Tensor:
+    """A copy of a packed mask, with each row padded to whole words."""
+    if columns % 8:
+        mask = pack(torch.nn.functional.pad(unpack(mask, (rows, columns)), (0, -columns % 8)))
+    held = mask.new_zeros(rows, padded(columns) // 8)
+    held[:, : len(mask) // rows] = mask.view(rows, -1)
+    return held
 
 
 def compressed_bytes(kept: Tensor, item_size: int) -> int:
@@ -55,13 +74,12 @@ def padded(columns: int) -> int:
     return math.ceil(columns / WORD) * WORD
 
 
-def _squeeze(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The non-zero entries, where each row's begin, and a packed mask."""
-    kept = matrix != 0
-    values = torch.cat([matrix.masked_select(kept), matrix.new_zeros(SLACK_BYTES // matrix.element_size())])
-    starts = torch.nn.functional.pad(kept.count_nonzero(1).cumsum(0), (1, 0))
-    mask = pack(torch.nn.functional.pad(kept, (0, -matrix.shape[1] % WORD)))
-    return values, starts, mask.view(len(matrix), -1)
+def _row_starts(mask: Tensor, rows: int, columns: int) -> Tensor:
+    return ones_before(mask, torch.arange(rows + 1, device=mask.device) * columns)
+
+
+def with_slack(values: Tensor) -> Tensor:
+    return torch.cat([values, values.new_zeros(SLACK_BYTES // values.element_size())])
 
 
 def _expand(values: Tensor, starts: Tensor, mask: Tensor, rows: range, columns: int) -> Tensor:

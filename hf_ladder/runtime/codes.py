@@ -9,38 +9,35 @@ import math
 import torch
 from torch import Tensor
 
-from hf_ladder.family.quantized import SCALE_DTYPE, Quantized, place_dtype, width_of
-from hf_ladder.runtime.bitmask import SLACK_BYTES, WORD, padded
-from hf_ladder.utils.bits import pack, pack_codes, packed_bytes, spread, unpack, unpack_codes
-from hf_ladder.utils.tensor_store import Tensors
+from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
+from hf_ladder.runtime.bitmask import SLACK_BYTES, mask_by_rows, padded, with_slack
+from hf_ladder.utils.bits import ones_before, pack_codes, packed_bytes, set_codes, spread, unpack, unpack_codes
+from hf_ladder.utils.tensor_store import Tensors, as_tensors
 
 #: With a mask, the start of the codes is kept for one row in so many. One for each would add a tenth of a bit to
 #: every weight of a narrow matrix.
 ROWS_PER_START = 16
 
 
-def compress_codes(matrix: Quantized) -> Tensors:
-    """`matrix` is (experts, outputs, inputs). It is held as one tall matrix."""
-    mask, codes = matrix.mask.flatten(0, 1), matrix.codes.flatten(0, 1).clone()
-    # A kernel then knows the level that it has added at an exact place, without looking for that place's code.
-    codes.view(-1)[matrix.exact_places.long()] = exact_code(matrix.width)
-    parts = {
-        "levels": matrix.levels,
-        "row_scales": matrix.row_scales,
-        "column_scales": matrix.column_scales,
-        "exact_places": matrix.exact_places,
-        "exact_values": matrix.exact_values,
-    }
-    if not matrix.needs_mask:
-        codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % 8))
-    else:
-        codes = codes.masked_select(mask)
-        parts["mask"] = pack(torch.nn.functional.pad(mask, (0, -mask.shape[1] % WORD))).view(len(mask), -1)
-        counts = mask.count_nonzero(1)
-        parts["starts"] = (counts.cumsum(0) - counts)[::ROWS_PER_START]
-    parts["codes"] = torch.cat([pack_codes(codes, matrix.width), codes.new_zeros(SLACK_BYTES)])
+def compress_codes(stored: PackedCodes, mask: Tensor) -> Tensors:
+    """Of (experts, outputs, inputs), held as one tall matrix on the device of its packed `mask`."""
     # Copies, since a kernel reads them by address, and a view would keep a whole file in memory.
-    return {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
+    small = {name: part for name, part in as_tensors(stored).items() if name != "codes"}
+    parts = {name: part.to(mask.device, copy=True).contiguous() for name, part in small.items()}
+    rows, columns, width = parts["row_scales"].numel(), parts["column_scales"].shape[1], width_of(parts["levels"])
+    blocks = torch.arange(0, rows, ROWS_PER_START, device=mask.device) * columns
+    wanted = blocks, parts["exact_places"].long(), blocks.new_tensor([rows * columns])
+    starts, exact, survivors = ones_before(mask, torch.cat(wanted)).split([len(each) for each in wanted])
+    codes = with_slack(stored["codes"].to(mask.device))
+    # A kernel then knows the level that it has added at an exact place, without looking for that place's code.
+    set_codes(codes, width, exact, exact_code(width))
+    has_zeros = int(survivors) < rows * columns
+    if has_zeros and parts["levels"][0] != 0:
+        return parts | {"mask": mask_by_rows(mask, rows, columns), "starts": starts.clone(), "codes": codes}
+    if has_zeros or columns % 8:
+        everywhere = spread(unpack_codes(codes, width, 0, int(survivors)), unpack(mask, (rows, columns)))
+        codes = with_slack(pack_codes(torch.nn.functional.pad(everywhere, (0, -columns % 8)), width))
+    return parts | {"codes": codes}
 
 
 def exact_code(width: int) -> int:

@@ -12,8 +12,11 @@ from hf_ladder.family.entries import Report
 from hf_ladder.family.family import Family
 from hf_ladder.models.targets import Target
 from hf_ladder.runtime.attachment import Attachment
+from hf_ladder.runtime.building import build_parts
+from hf_ladder.runtime.compressed import Compressed
+from hf_ladder.runtime.fused import fuse_blocks
 from hf_ladder.runtime.size import held_bytes
-from hf_ladder.runtime.weights import Compressed
+from hf_ladder.runtime.weights import Weight
 
 DeviceMap = str | int | torch.device | dict[str, str | int | torch.device] | None
 
@@ -34,6 +37,7 @@ class SparseAttachment(Attachment):
         sparsity: float,
         report: Report,
         tokenizer: PreTrainedTokenizerBase | None,
+        device: torch.device,
     ) -> None:
         super().__init__(model, family, sparsity, report, tokenizer)
         self._compressed: dict[str, Compressed] = {}
@@ -42,7 +46,7 @@ class SparseAttachment(Attachment):
         self._layouts = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
         for target in targets:
             compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
-            self._fill(compressed, sparsity, target.name, target.parameter)
+            compressed.hold(build_parts(family, sparsity, target.name, compressed, device, target.dtype), target.dtype)
             _swap_in(model, target.parameter, compressed)
             self._compressed[target.name] = compressed
         if missing := {*family.shapes, *family.quantized} - self._compressed.keys():
@@ -52,20 +56,16 @@ class SparseAttachment(Attachment):
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.save_pretrained = _refuse
+        fuse_blocks(model)
 
     def _write(self, rung: float) -> None:
         super()._write(rung)
         for name, compressed in self._compressed.items():
-            self._fill(compressed, rung, name, compressed.parts["like"])
-
-    def _fill(self, compressed: Compressed, rung: float, name: str, like: Tensor) -> None:
-        if name in self.family.quantized:
-            compressed.fill_codes(self.family.codes(rung, name, like.device), like.dtype)
-        else:
-            compressed.fill(self.family.tensor(rung, name, like.device).to(like.dtype))
+            like = compressed.like
+            compressed.hold(build_parts(self.family, rung, name, compressed, like.device, like.dtype), like.dtype)
 
     def _targets(self) -> list[Target]:
-        dtypes = {name: compressed.parts["like"].dtype for name, compressed in self._compressed.items()}
+        dtypes = {name: compressed.like.dtype for name, compressed in self._compressed.items()}
         return [replace(target, dtype=dtypes[target.name]) for target in self._layouts]
 
     def _dense_bytes(self) -> int:
@@ -97,4 +97,4 @@ def _swap_in(model: nn.Module, parameter: Tensor, compressed: Compressed) -> Non
         for name in [name for name, own in module.named_parameters(recurse=False) if own is parameter]:
             delattr(module, name)
             module.add_module(f"{name}_compressed", compressed)
-            setattr(module, name, compressed.whole())
+            setattr(module, name, Weight.of(compressed))

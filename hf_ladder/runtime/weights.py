@@ -1,7 +1,6 @@
 """What stands in a module for its weight, so that the model's own code runs unchanged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 import torch
@@ -9,175 +8,150 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_ladder.errors import INFERENCE_ONLY, LadderError
-from hf_ladder.family.quantized import Quantized, width_of
-from hf_ladder.runtime.bitmask import compress, decompress
-from hf_ladder.runtime.codes import compress_codes, decompress_codes, look_up
+from hf_ladder.runtime.compressed import Compressed
 from hf_ladder.utils.linalg import MATMULS
-from hf_ladder.utils.rounding import saturate
-from hf_ladder.utils.tensor_store import Tensors
+
+Function = Callable[..., Any]
+
+#: These are answered without decompressing: some from the shape, and some from the model's present dtype and device.
+_OF_THE_SHAPE = {"shape", "ndim", "dim", "size", "numel", "nelement", "__len__", "stride", "is_contiguous", "layout"}
+_OF_THE_SHAPE |= {"requires_grad", "grad", "grad_fn", "is_leaf", "is_sparse", "is_nested", "is_quantized", "__hash__"}
+_OF_THE_TYPE = {"dtype", "device", "is_cpu", "is_cuda", "is_meta", "is_floating_point", "element_size", "itemsize"}
+_OF_THE_TYPE |= {"get_device", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_CHANGES = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
-class Compressed(nn.Module):
-    """The buffers of one target. A stack of experts is one tall matrix.
-
-    The buffer `like` is empty. It has the dtype and the device that the model has been given.
-    """
-
-    _buffers: Any
-
-    def __init__(self, shape: torch.Size, transposed: bool, experts: int | None) -> None:
-        super().__init__()
-        self.shape, self.transposed, self.experts = shape, transposed, experts
-
-    def fill(self, weight: Tensor) -> None:
-        """`weight` is in the parameter's own layout."""
-        stack = weight.view(self.experts or 1, -1, weight.shape[-1])
-        matrix = (stack.mT if self.transposed else stack).flatten(0, 1)
-        self._hold(compress(matrix), matrix.shape, weight.dtype)
-
-    def fill_codes(self, codes: Quantized, dtype: torch.dtype) -> None:
-        """Likewise. `dtype` is that of the products."""
-        if len(codes.mask) != (self.experts or 1):
-            raise LadderError("The family is damaged: its scales do not fit the model's experts.")
-        stack = codes.transposed() if self.transposed else codes
-        self._hold(compress_codes(stack), stack.mask.flatten(0, 1).shape, dtype)
-
-    def _hold(self, parts: Tensors, shape: torch.Size, dtype: torch.dtype) -> None:
-        self.rows, self.columns = shape
-        self._buffers.clear()
-        for name, part in parts.items():
-            self.register_buffer(name, part)
-        self.register_buffer("like", torch.empty(0, dtype=dtype, device=part.device), persistent=False)
-
-    def decompress(self, rows: range) -> Tensor:
-        if "codes" in self.parts:
-            return saturate(decompress_codes(self.parts, rows), self.parts["like"].dtype)
-        return decompress(self.parts, rows, self.columns)
-
-    @property
-    def parts(self) -> Tensors:
-        return self._buffers
-
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Only values follow the model's dtype. The kernels take that of every other part on trust."""
-        for name, part in self.parts.items():
-            follows = name in ("values", "like")
-            self.parts[name] = convert(part) if follows else part.to(convert(part[:0]).device)
-        return self
-
-    def whole(self) -> "Weight":
-        return Weight(self, None if self.experts else range(self.rows), self.transposed)
-
-    def extra_repr(self) -> str:
-        layout = "nested bitmask" if "outer" in self.parts else "bitmask" if "mask" in self.parts else "dense"
-        width = f", {width_of(self.parts['levels'])} bits" if "codes" in self.parts else ""
-        return f"{tuple(self.shape)}, {layout}{width}"
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """Acts as a tensor. Products with it use the compressed form; for anything else it is decompressed."""
+class Weight(Tensor):
+    """A tensor with no memory of its own. Products use the compressed form; for other values it is decompressed."""
 
     source: Compressed
     #: Of the (outputs, inputs) matrix. None for a whole stack of experts.
     rows: range | None
     #: Whether it stands for the transpose of those rows.
     flipped: bool
+    _views: dict[object, "Weight"]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.source.parts["like"].dtype
+    def __new__(cls, source: Compressed, rows: range | None, flipped: bool) -> Self:
+        shape = source.shape if rows is None else (len(rows), source.columns)[:: -1 if flipped else 1]
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=source.like.dtype, device=source.like.device)
+        weight.source, weight.rows, weight.flipped, weight._views = source, rows, flipped, {}
+        return weight
 
-    @property
-    def device(self) -> torch.device:
-        return self.source.parts["like"].device
+    @classmethod
+    def of(cls, source: Compressed) -> Self:
+        return cls(source, None if source.experts else range(source.rows), source.transposed)
 
-    @property
-    def shape(self) -> torch.Size:
-        if self.rows is None:
-            return self.source.shape
-        outputs, inputs = len(self.rows), self.source.columns
-        return torch.Size((inputs, outputs) if self.flipped else (outputs, inputs))
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return Weight, (self.source, self.rows, self.flipped)
 
-    @property
-    def T(self) -> "Tensor | Weight":
-        return self.dense().T if self.rows is None else replace(self, flipped=not self.flipped)
+    __deepcopy__ = None  # type: ignore[assignment]  # so that a copy is made as above
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Weight({self.source.extra_repr()})"
 
     def dense(self) -> Tensor:
         source = self.source
-        matrix = source.decompress(self.rows or range(source.rows))
+        matrix = source.products.decompress(self.rows or range(source.rows))
         if self.rows is None:
             matrix = matrix.view(source.experts or 1, -1, source.columns)
         return (matrix.mT if self.flipped else matrix).reshape(self.shape)
 
-    def __getitem__(self, index: Any) -> "Tensor | Weight":
-        is_number = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
-        if self.rows is not None or len(self.shape) != 3 or not is_number:
-            return self.dense()[index]
-        height, expert = self.source.rows // self.shape[0], range(self.shape[0])[int(index)]
-        return replace(self, rows=range(expert * height, (expert + 1) * height))
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return self.dense() @ other
-
-    def __getattr__(self, name: str) -> object:
-        # A change in place would be made to a copy, and lost.
-        if name.startswith("_") or name.endswith("_") or name == "data" or not hasattr(Tensor, name):
-            raise AttributeError(f"A compressed weight has no {name}. {INFERENCE_ONLY}")
-        return getattr(self.dense(), name)
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        if (result := _product(func, args, kwargs)) is not None:
+            return result
+        if func is nn.functional.embedding and _is_a_table(args[1], args[0], kwargs):
+            table = args[1].source
+            return table.products.look_up(args[0].flatten()).view(*args[0].shape, table.columns)
+        if args and isinstance(args[0], Weight):
+            name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
+            if name in _OF_THE_SHAPE:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if name in _OF_THE_TYPE:
+                return func(args[0].source.like, *args[1:], **kwargs)
+            if (view := args[0]._view(name, args[1:])) is not None:
+                return view
+            if name in _CHANGES or (name.endswith("_") and not name.endswith("__")):
+                raise LadderError(f"A compressed weight cannot be changed. {INFERENCE_ONLY}")
+        return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
-    ) -> object:
-        if func is nn.functional.embedding and isinstance(args[1], Weight) and args[1]._is_a_table(kwargs):
-            rows = look_up(args[1].source.parts, args[0].flatten())
-            return saturate(rows, args[1].dtype).view(*args[0].shape, rows.shape[1])
-        inputs: Any = None
-        weight = bias = None
-        if func is nn.functional.linear and len(args) > 1:
-            inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
-        elif func is torch.addmm and not kwargs:
-            bias, inputs, weight = args
-        elif func in MATMULS and not kwargs:
-            inputs, weight = args
-        if isinstance(weight, Weight) and weight._fits(inputs, flipped=func is not nn.functional.linear):
-            needs_graph = inputs.requires_grad and torch.is_grad_enabled()
-            outputs = _NoGradient.apply(inputs, weight) if needs_graph else weight._product(inputs)
-            return outputs if bias is None else outputs + bias
+    def __torch_dispatch__(cls, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _is_a_table(self, options: dict[str, object] | None) -> bool:
-        """Whether `embedding` can decode only the rows that it needs."""
-        parts = self.source.parts
-        is_plain = "codes" in parts and "mask" not in parts and not len(parts["exact_places"])
-        is_whole = self.rows == range(self.source.rows) and not self.flipped
-        return is_plain and is_whole and (options or {}).get("max_norm") is None
+    def _view(self, name: str, arguments: tuple[Any, ...]) -> "Weight | None":
+        """The result of an operation, if that can stay compressed."""
+        if name in ("data", "detach"):
+            return self
+        if name in ("T", "mT", "t") and self.rows is not None:
+            return self._kept_view(self.rows, not self.flipped)
+        if name == "__getitem__" and self.rows is None and len(self.source.shape) == 3 and _is_a_number(arguments[0]):
+            experts = self.source.shape[0]
+            height, expert = self.source.rows // experts, range(experts)[int(arguments[0])]
+            return self._kept_view(range(expert * height, (expert + 1) * height), self.flipped)
+        return None
 
-    def _fits(self, inputs: object, flipped: bool) -> bool:
-        """The kernels take addresses, so nothing else may reach them."""
-        if self.rows is None or self.flipped != flipped or not isinstance(inputs, Tensor) or not inputs.ndim:
-            return False
-        return inputs.shape[-1] == self.source.columns and inputs.dtype == self.dtype and inputs.device == self.device
+    def _kept_view(self, rows: range, flipped: bool) -> "Weight":
+        if rows not in self._views:
+            self._views[rows] = Weight(self.source, rows, flipped)
+        return self._views[rows]
 
-    def _product(self, inputs: Tensor) -> Tensor:
-        assert self.rows is not None
-        parts, columns = self.source.parts, self.source.columns
-        is_double = torch.float64 in (inputs.dtype, parts.get("exact_values", inputs).dtype)
-        if inputs.is_cpu and ("mask" in parts or "codes" in parts) and not is_double:
-            from hf_ladder.runtime.kernels.cpu import multiply
 
-            return multiply(inputs.reshape(-1, columns), parts, self.rows).view(*inputs.shape[:-1], len(self.rows))
-        return nn.functional.linear(inputs, self.source.decompress(self.rows))
+def _product(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """None unless this is a product with a compressed matrix that the kernels can take. They are given addresses."""
+    if func is nn.functional.linear and len(args) > 1:
+        inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
+    elif func is torch.addmm and not kwargs:
+        bias, inputs, weight = args
+    elif func in MATMULS and not kwargs:
+        (inputs, weight), bias = args, None
+    else:
+        return None
+    if type(weight) is not Weight or weight.rows is None or weight.flipped == (func is nn.functional.linear):
+        return None
+    source = weight.source
+    if not is_plain(inputs, source.like) or inputs.shape[-1:] != (source.columns,):
+        return None
+    if inputs.requires_grad and torch.is_grad_enabled():
+        outputs = _NoGradient.apply(inputs, source, weight.rows)
+    else:
+        outputs = source.products.multiply(inputs, weight.rows)
+    return outputs if bias is None else outputs + bias
+
+
+def is_plain(tensor: object, like: Tensor) -> bool:
+    """Whether a kernel may read `tensor` as numbers of the type of `like`."""
+    if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+        return False
+    return tensor.dtype == like.dtype and (tensor.is_cpu if like.is_cpu else tensor.device == like.device)
+
+
+def _is_a_number(index: object) -> bool:
+    if isinstance(index, Tensor):
+        return index.ndim == 0 and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int
+
+
+def _is_a_table(weight: object, numbers: Tensor, options: dict[str, object]) -> bool:
+    """Whether `embedding` can decode only the rows that it needs."""
+    if not isinstance(weight, Weight) or weight.rows != range(weight.source.rows) or weight.flipped:
+        return False
+    parts = weight.source.products.parts
+    is_simple = "codes" in parts and "mask" not in parts and not len(parts["exact_places"])
+    are_ids = numbers.device == weight.source.like.device and numbers.dtype in (torch.int32, torch.int64)
+    return is_simple and are_ids and options.get("max_norm") is None
 
 
 class _NoGradient(torch.autograd.Function):
     """Without this, training would go ahead on the norms and embeddings alone."""
 
     @staticmethod
-    def forward(ctx: object, inputs: Tensor, weight: Weight) -> Tensor:
-        return weight._product(inputs).detach()
+    def forward(ctx: object, inputs: Tensor, source: Compressed, rows: range) -> Tensor:
+        return source.products.multiply(inputs, rows).detach()
 
     @staticmethod
     def backward(ctx: object, gradient: Tensor) -> NoReturn:

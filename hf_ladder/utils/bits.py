@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -51,12 +52,66 @@ def packed_bytes(count: int, width: int) -> int:
     return (count + 7) // 8 * width
 
 
+def set_codes(packed: Tensor, width: int, numbers: Tensor, code: int) -> None:
+    """Give the numbered codes one value, in place."""
+    for place in range(width):
+        bits = numbers * width + place
+        change = ((code >> place & 1) - (packed[bits >> 3].long() >> (bits & 7) & 1)) << (bits & 7)
+        packed.index_add_(0, bits >> 3, change.to(torch.uint8))  # several may fall in one byte
+
+
+def all_ones(count: int, device: torch.device) -> Tensor:
+    packed = torch.full(((count + 7) // 8,), 255, dtype=torch.uint8, device=device)
+    packed[-1:] >>= -count % 8
+    return packed
+
+
 def count_bits(packed: Tensor) -> int:
     return sum(count * byte.bit_count() for byte, count in enumerate(packed.bincount().tolist()))
+
+
+def ones_before(packed: Tensor, places: Tensor) -> Tensor:
+    """How many bits are set before each of the `places`, which go up to the number of bits."""
+    words = torch.cat([packed, packed.new_zeros(8 - len(packed) % 8)]).view(-1, 8)
+    # Multiplying adds a word's eight counts up in its highest byte.
+    counts = (_ones_in(words).view(torch.int64).flatten() * 0x0101010101010101) >> 56
+    below = (1 << (places & 63)) - 1
+    rest = words.view(torch.int64).flatten()[places >> 6] & below
+    return counts.cumsum(0).sub_(counts)[places >> 6] + _ones_in(rest[:, None].view(torch.uint8)).sum(1)
+
+
+def deposit(bits: Tensor, places: Tensor) -> Tensor:
+    """`spread` for packed bits and packed places. It takes a byte at a time, so it is several times as quick."""
+    counts = _ones_in(places).to(_count_dtype(8 * len(places)))
+    first = counts.cumsum(0, dtype=counts.dtype).sub_(counts)
+    wide = torch.cat([bits, bits.new_zeros(2)]).int()
+    pairs = wide[:-1].add(wide[1:], alpha=256)
+    taken = pairs.index_select(0, first >> 3).bitwise_right_shift_(first.bitwise_and_(7)).bitwise_and_(255)
+    return _deposits().to(places.device).index_select(0, taken.add_(places, alpha=256))
+
+
+@cache
+def _deposits() -> Tensor:
+    """For each byte of places, and each byte of bits."""
+    byte = torch.arange(256, device="cpu")
+    places = byte[:, None] >> torch.arange(8, device="cpu") & 1
+    taken = byte[:, None] >> (places.cumsum(1) - places)[:, None] & 1
+    return pack((taken * places[:, None]).bool())
+
+
+def _ones_in(packed: Tensor) -> Tensor:
+    """In each byte: summed in pairs, then in fours, then whole."""
+    pairs = packed - (packed >> 1).bitwise_and_(0x55)
+    fours = (pairs >> 2).bitwise_and_(0x33).add_(pairs.bitwise_and_(0x33))
+    return (fours >> 4).add_(fours).bitwise_and_(15)
+
+
+def _count_dtype(most: int) -> torch.dtype:
+    return torch.int32 if most < 2**31 else torch.int64
 
 
 def spread(values: Tensor, places: Tensor) -> Tensor:
     """`values` at the True `places` in order, and zeros elsewhere. Looking up is quicker than masked indexing."""
     flat = places.flatten()
-    slots = flat.cumsum(0, dtype=torch.int32 if len(flat) < 2**31 else torch.int64).mul_(flat)
+    slots = flat.cumsum(0, dtype=_count_dtype(len(flat))).mul_(flat)
     return torch.cat([values.new_zeros(1), values]).index_select(0, slots).view(places.shape)

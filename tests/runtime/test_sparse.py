@@ -1,9 +1,5 @@
 import copy
 import json
-import os
-import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,62 +8,11 @@ import transformers
 from hf_ladder import LadderError, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.runtime.attachment import attached
-from hf_ladder.runtime.bitmask import compress, decompress
-from hf_ladder.runtime.kernels import cpu as kernels
-from hf_ladder.runtime.weights import Compressed
+from hf_ladder.runtime.bitmask import decompress
 from tests.support.distilling import distil
+from tests.support.matrices import DTYPES, held_values
 from tests.support.tasks import write_task
 from tests.support.tiny import DEVICE, make_model, make_rows, prune
-
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def check_products(trials):
-    """Odd shapes, empty rows and matrices, and every layout, against float64."""
-    draws, layouts = random.Random(0), set()
-    torch.manual_seed(0)
-    for _ in range(trials):
-        rows, columns = draws.choice([1, 2, 7, 65, 130]), draws.choice([1, 15, 63, 64, 65, 513, 1100])
-        dtype, density = draws.choice(DTYPES), draws.choice([0, 0.02, 0.1, 0.5, 0.9, 1])
-        matrix = (torch.randn(rows, columns) * (torch.rand(rows, columns) < density)).to(dtype)
-        matrix[draws.randrange(rows)] *= draws.random() < 0.5
-        compressed = Compressed(matrix.shape, False, None)
-        compressed.fill(matrix)
-        layouts.add((len(compressed.parts), dtype))
-        assert torch.equal(compressed.whole().dense(), matrix)
-        assert sum(part.nbytes for part in compressed.buffers()) <= matrix.nbytes
-        for tokens in (0, 1, 3, 20):
-            inputs = torch.randn(columns, tokens).to(dtype).T
-            got, exact = torch.nn.functional.linear(inputs, compressed.whole()), inputs.double() @ matrix.double().T
-            torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-4)
-    assert len(layouts) == 9
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_products(threads, monkeypatch):
-    monkeypatch.setattr(kernels, "_TILE_BYTES", 1)
-    torch.set_num_threads(threads)
-    try:
-        check_products(200)
-        assert torch.get_num_threads() == threads
-    finally:
-        torch.set_num_threads(1)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests already run the shuffles"
-)
-@pytest.mark.parametrize("features", ["+avx2,+fma,+ssse3,+f16c", "+ssse3,+f16c,-avx2"])
-def test_products_on_older_processors(features, request, tmp_path):
-    settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    script = (
-        "from tests.runtime import test_codes, test_sparse as t; t.check_products(120); test_codes.check_products(120)"
-    )
-    command = [sys.executable, "-c", script]
-    subprocess.run(
-        command, env=os.environ | settings | {"OMP_NUM_THREADS": "1"}, cwd=request.config.rootpath, check=True
-    )
 
 
 @pytest.mark.parametrize(("sparsity", "limit"), [(0.5, 0.65), (0.8, 0.28), (0.9, 0.16)])
@@ -75,7 +20,7 @@ def test_products_on_older_processors(features, request, tmp_path):
 def test_bytes_and_slices(sparsity, limit, dtype):
     torch.manual_seed(0)
     matrix = (torch.randn(256, 2048) * (torch.rand(256, 2048) > sparsity)).to(dtype).to(DEVICE)
-    parts = compress(matrix)
+    parts = held_values(matrix).products.parts
     assert sum(part.nbytes for part in parts.values()) < limit * matrix.nbytes
     assert torch.equal(decompress(parts, range(100, 133), 2048), matrix[100:133])
 

@@ -1,4 +1,4 @@
-"""Products with a quantized matrix on a CPU, a block of rows at a time.
+"""The CPU's kernels for a quantized matrix, which take a block of rows at a time.
 
 The inputs are multiplied by the column scales and rounded to int16, so that the products are of integers, and the same
 on every processor. Where an outlier makes that rounding too coarse, what it leaves is a second vector.
@@ -8,25 +8,28 @@ from typing import NamedTuple
 
 import numba
 import numpy
-from torch import Tensor
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from hf_ladder.runtime.bitmask import SLACK_BYTES, WORD
 from hf_ladder.runtime.codes import ROWS_PER_START
-from hf_ladder.runtime.kernels.codes_simd import row_dots, row_levels, unpack_levels
+from hf_ladder.runtime.kernels.codes_simd import MOST_INPUT, arrange_inputs, row_dots, row_levels, unpack_levels
 from hf_ladder.runtime.kernels.emitter import BFLOAT16, KINDS, pointer
-from hf_ladder.runtime.kernels.floats import address_of, aligned_zeros, read_floats, write_floats
+from hf_ladder.runtime.kernels.floats import address_of, aligned_bytes, floats_at, read_floats, write_floats
 from hf_ladder.utils.tensor_store import Tensors
 
 #: With more tokens than this, it is quicker to expand the rows once and take a dense product.
 DIRECT_TOKENS = 16
 #: Vectors that share one pass over a row.
 _GROUP = 4
-#: In an input's largest value, which must fit int16 however it is rounded.
-_MOST_STEPS = 32766
+#: In an input's largest value, which must fit however it is rounded.
+_MOST_STEPS = MOST_INPUT - 1
 #: The sum of an input's rounded sizes. With more, a row's product could overflow int32.
 _MOST_TOTAL = 1.6e7
 #: A typical input must be at least so many steps of the rounding, which then errs by under 0.5% of it.
 _LEAST_STEPS = 64
+#: Codes are fetched a block and this much ahead, since the blocks of a narrow matrix are soon done.
+_LEAD_BYTES = 1024
 
 
 class _Matrix(NamedTuple):
@@ -47,87 +50,62 @@ class _Matrix(NamedTuple):
     exact_count: int
     rows: int
     columns: int
+    kind: int
 
 
-def describe(parts: Tensors, rows: range) -> tuple[int, ...]:
-    """A `_Matrix` for `rows`, which are of one expert. Numba takes a plain tuple far more quickly."""
+_FIELDS = len(_Matrix._fields)
+
+
+def fields(parts: Tensors, rows: range, columns: int, kind: int) -> _Matrix:
     codes, levels, places, values = parts["codes"], parts["levels"], parts["exact_places"], parts["exact_values"]
-    (experts, height), columns = parts["row_scales"].shape, parts["column_scales"].shape[1]
-    return (
-        *(codes.data_ptr(), codes.numel() - SLACK_BYTES, levels.data_ptr(), levels.numel()),
-        *((parts["mask"].data_ptr(), parts["starts"].data_ptr()) if "mask" in parts else (0, 0)),
-        parts["row_scales"].data_ptr(),
-        parts["column_scales"].data_ptr() + rows.start // height * columns * 2,
-        *(places.data_ptr(), places.element_size(), values.data_ptr(), KINDS[values.dtype], values.numel()),
-        *(experts * height, columns),
+    experts, height = parts["row_scales"].shape
+    return _Matrix(
+        codes=codes.data_ptr(),
+        code_bytes=codes.numel() - SLACK_BYTES,
+        levels=levels.data_ptr(),
+        level_count=len(levels),
+        mask=parts["mask"].data_ptr() if "mask" in parts else 0,
+        starts=parts["starts"].data_ptr() if "mask" in parts else 0,
+        row_scales=parts["row_scales"].data_ptr(),
+        column_scales=parts["column_scales"][rows.start // height].data_ptr(),
+        exact_places=places.data_ptr(),
+        place_size=places.element_size(),
+        exact_values=values.data_ptr(),
+        exact_kind=KINDS[values.dtype],
+        exact_count=len(values),
+        rows=experts * height,
+        columns=columns,
+        kind=kind,
     )
 
 
-def multiply(inputs: Tensor, parts: Tensors, rows: range, threads: int) -> Tensor:
-    inputs, outputs = inputs.contiguous(), inputs.new_empty(len(inputs), len(rows))
-    tensors = KINDS[inputs.dtype], inputs.data_ptr(), outputs.data_ptr(), len(inputs)
-    _multiply(describe(parts, rows), *tensors, rows.start, rows.stop, threads)
-    return outputs
-
-
-def expand(tile: Tensor, parts: Tensors, rows: range, threads: int) -> None:
-    _expand(describe(parts, rows), KINDS[tile.dtype], tile.data_ptr(), rows.start, rows.stop, threads)
-
-
-@numba.njit(parallel=True, cache=True, nogil=True)
-def _multiply(
-    matrix: tuple[int, ...], kind: int, inputs: int, outputs: int, tokens: int, start: int, stop: int, threads: int
-) -> None:
-    for thread in numba.prange(threads):
-        _multiply_share(matrix, kind, inputs, outputs, tokens, start, stop, numpy.int64(thread), threads)
-
-
-@numba.njit(parallel=True, cache=True, nogil=True)
-def _expand(matrix: tuple[int, ...], kind: int, tile: int, start: int, stop: int, threads: int) -> None:
-    for thread in numba.prange(threads):
-        _expand_share(matrix, kind, tile, start, stop, numpy.int64(thread), threads)
-
-
-@numba.njit(cache=True)
-def _multiply_share(
-    fields: tuple[int, ...],
-    kind: int,
-    inputs: int,
-    outputs: int,
-    tokens: int,
-    start: int,
-    stop: int,
-    thread: int,
-    threads: int,
-) -> None:
-    matrix = _Matrix(*fields)
-    first, last = _share(start, stop, thread, threads)
-    if first == last:
-        return
-    given = read_floats(inputs, kind, 0, tokens * matrix.columns).reshape(tokens, matrix.columns)
+def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
+    matrix = _matrix_at(address)
+    given = floats_at(inputs, tokens * matrix.columns).reshape(tokens, matrix.columns)
     column_scales = read_floats(matrix.column_scales, BFLOAT16, 0, matrix.columns)
     row_scales = read_floats(matrix.row_scales, BFLOAT16, first, last - first)
     vectors, owners, steps = _as_integers(given, column_scales)
     sums = _integer_products(matrix, vectors, len(owners), first, last)
-    results = numpy.zeros((tokens, last - first), numpy.float32)
-    for vector, token in enumerate(owners):
-        for row in range(last - first):
-            results[token, row] += numpy.float32(sums[row, vector]) * steps[vector] * row_scales[row]
-    rows, columns, values = _exact_weights(matrix, first, last)
+    rows, columns, corrections = _exact_weights(matrix, first, last)
     # The products have counted this level in the place of each exact weight.
     level = numpy.float32(_levels(matrix)[matrix.level_count // 2])
-    for index, (row, column) in enumerate(zip(rows, columns)):  # noqa: B905
-        correction = values[index] - level * row_scales[row] * column_scales[column]
-        for token in range(tokens):
-            results[token, row] += correction * given[token, column]
+    for index in range(len(rows)):
+        corrections[index] -= level * row_scales[rows[index]] * column_scales[columns[index]]
     for token in range(tokens):
-        write_floats(results[token], outputs, kind, token * (stop - start) + first - start)
+        results = floats_at(outputs + token * token_bytes, last - first)
+        results[:] = 0
+        for index in range(len(rows)):
+            results[rows[index]] += corrections[index] * given[token, columns[index]]
+    for vector, token in enumerate(owners):
+        results = floats_at(outputs + token * token_bytes, last - first)
+        for row in range(last - first):
+            results[row] += numpy.float32(sums[row, vector]) * steps[vector] * row_scales[row]
 
 
 @numba.njit(cache=True)
 def _integer_products(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
     """Of the rows from `first` to `last` with the first `count` vectors, as (rows, vectors)."""
-    words, top = _words(matrix), first - first % ROWS_PER_START
+    words, width, top = _words(matrix), _width(matrix), first - first % ROWS_PER_START
     group = _GROUP if count > 2 else 1
     sums = numpy.empty((last - top, (count + group - 1) // group * group), numpy.int32)
     # Touching an array inside the loops would count its references, which takes as long as a short row.
@@ -135,30 +113,27 @@ def _integer_products(matrix: _Matrix, vectors: numpy.ndarray, count: int, first
     first_sum, row_bytes = address_of(sums), sums.strides[0]
     scratch = _new_scratch(matrix)
     for block in range(top, last, ROWS_PER_START):
-        levels = _unpack_block(matrix, block, scratch)
+        levels, next_codes = _unpack_block(matrix, block, scratch)
+        ahead = next_codes + _LEAD_BYTES - levels * width // 8
         for vector in range(0, count, group):
             cursor, inputs = levels, first_vector + vector * vector_bytes
             for row in range(block, min(last, block + ROWS_PER_START)):
                 mask, output = matrix.mask + 8 * words * row, first_sum + (row - top) * row_bytes + 4 * vector
                 if matrix.mask and group == 1:
-                    cursor = row_dots(1, True, cursor, mask, words, inputs, output)
+                    cursor = row_dots(1, True, cursor, mask, words, inputs, output, ahead, width)
                 elif matrix.mask:
-                    cursor = row_dots(_GROUP, True, cursor, mask, words, inputs, output)
+                    cursor = row_dots(_GROUP, True, cursor, mask, words, inputs, output, ahead, width)
                 else:
                     if group == 1:
-                        row_dots(1, False, cursor, 0, words, inputs, output)
+                        row_dots(1, False, cursor, 0, words, inputs, output, ahead, width)
                     else:
-                        row_dots(_GROUP, False, cursor, 0, words, inputs, output)
+                        row_dots(_GROUP, False, cursor, 0, words, inputs, output, ahead, width)
                     cursor += _codes_in_a_full_row(matrix)
     return sums[first - top :]
 
 
-@numba.njit(cache=True)
-def _expand_share(
-    fields: tuple[int, ...], kind: int, tile: int, start: int, stop: int, thread: int, threads: int
-) -> None:
-    matrix = _Matrix(*fields)
-    first, last = _share(start, stop, thread, threads)
+def expand(address: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
+    matrix = _matrix_at(address)
     words = _words(matrix)
     column_scales = read_floats(matrix.column_scales, BFLOAT16, 0, matrix.columns)
     row_scales = read_floats(matrix.row_scales, BFLOAT16, first, last - first)
@@ -167,7 +142,7 @@ def _expand_share(
     weights, exact, cursor = numpy.zeros(words * WORD, numpy.float32), 0, 0
     for row in range(first - first % ROWS_PER_START, last):
         if row % ROWS_PER_START == 0:
-            cursor = _unpack_block(matrix, row, scratch)
+            cursor, _ = _unpack_block(matrix, row, scratch)
         if matrix.mask:
             source = address_of(expanded)
             cursor = row_levels(cursor, matrix.mask + 8 * words * row, words, source)
@@ -181,7 +156,7 @@ def _expand_share(
         while exact < len(exact_rows) and exact_rows[exact] == row - first:
             weights[exact_columns[exact]] = exact_values[exact]
             exact += 1
-        write_floats(weights, tile, kind, (row - start) * len(weights))
+        write_floats(weights, outputs, matrix.kind, (row - first) * len(weights))
 
 
 @numba.njit(cache=True, fastmath={"reassoc", "nsz"})
@@ -190,10 +165,11 @@ def _as_integers(
 ) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
     """int16 vectors as `row_dots` wants them, and for each one the token that it is part of and its step."""
     tokens, columns = given.shape
-    half = (columns + WORD - 1) // WORD * WORD // 2
-    vectors = aligned_zeros((2 * tokens + _GROUP) * 4 * half).view(numpy.int16).reshape(-1, 2, half)
+    words = (columns + WORD - 1) // WORD
+    # A group may be filled up with vectors that were never written. Their products are not used.
+    vectors = aligned_bytes((2 * tokens + _GROUP) * 2 * words * WORD).reshape(-1, 2 * words * WORD)
     owners, steps = numpy.empty(2 * tokens, numpy.int64), numpy.empty(2 * tokens, numpy.float32)
-    left, count = numpy.zeros(2 * half, numpy.float32), 0
+    left, integers, count = numpy.zeros(words * WORD, numpy.float32), numpy.empty(words * WORD, numpy.int16), 0
     for token in range(tokens):
         roots = numpy.float32(0)
         for column in range(columns):
@@ -201,7 +177,8 @@ def _as_integers(
             roots += numpy.sqrt(abs(left[column]))
         typical = (roots / columns) ** 2  # an outlier hardly moves this
         for _ in range(2):
-            owners[count], steps[count] = token, _take_integers(left, vectors[count])
+            owners[count], steps[count] = token, _take_integers(left, integers)
+            arrange_inputs(address_of(integers), words, address_of(vectors[count]))
             count += 1
             if not typical < _LEAST_STEPS * steps[count - 1]:
                 break
@@ -215,16 +192,15 @@ def _take_integers(left: numpy.ndarray, vector: numpy.ndarray) -> numpy.float32:
     for column in range(len(left)):
         total += abs(left[column])
         highest = max(highest, numpy.int32(bits[column] & 0x7FFFFFFF))  # as integers, which are quicker to compare
-    if not total < numpy.inf:
+    if not total < numpy.inf:  # whatever `vector` holds, the results will be NaN
         return numpy.float32(numpy.nan)
     largest = float(numpy.int32(highest).view(numpy.float32))
     step = numpy.float32(max(largest / _MOST_STEPS, float(total) / _MOST_TOTAL, 1e-37))
     per_step = numpy.float32(1) / step
-    for pair in range(len(left) // 2):
-        for parity in range(2):
-            whole = numpy.rint(left[2 * pair + parity] * per_step)
-            vector[parity, pair] = numpy.int32(whole)
-            left[2 * pair + parity] -= whole * step
+    for column in range(len(left)):
+        whole = numpy.rint(left[column] * per_step)
+        vector[column] = numpy.int32(whole)
+        left[column] -= whole * step
     return step
 
 
@@ -245,27 +221,22 @@ def _exact_weights(matrix: _Matrix, first: int, last: int) -> tuple[numpy.ndarra
 
 
 @numba.njit(inline="always")
-def _share(start: int, stop: int, thread: int, threads: int) -> tuple[int, int]:
-    """A thread's rows. No two threads unpack one block."""
-    blocks = (stop - start + ROWS_PER_START - 1) // ROWS_PER_START
-    first, last = blocks * thread // threads, blocks * (thread + 1) // threads
-    return start + first * ROWS_PER_START, min(stop, start + last * ROWS_PER_START)
+def _matrix_at(address: int) -> _Matrix:
+    return _Matrix(*to_fixed_tuple(numba.carray(pointer(address), _FIELDS, numpy.int64), _FIELDS))
 
 
 @numba.njit(inline="always")
 def _new_scratch(matrix: _Matrix) -> numpy.ndarray:
     """The levels in 256 bytes, and then room for those of a block's codes."""
-    scratch = aligned_zeros(256 + ROWS_PER_START * _words(matrix) * WORD + 3 * WORD)
+    scratch = aligned_bytes(256 + ROWS_PER_START * _words(matrix) * WORD + 3 * WORD)
     scratch[: matrix.level_count] = _levels(matrix).view(numpy.uint8)
     return scratch
 
 
 @numba.njit(inline="always")
-def _unpack_block(matrix: _Matrix, row: int, scratch: numpy.ndarray) -> int:
-    """The address of the levels of the block that begins at `row`."""
-    width = 1
-    while 1 << width < matrix.level_count:
-        width += 1
+def _unpack_block(matrix: _Matrix, row: int, scratch: numpy.ndarray) -> tuple[int, int]:
+    """The addresses of the levels of the block that begins at `row`, and of the next block's codes."""
+    width = _width(matrix)
     stop = matrix.code_bytes // width * 8
     if matrix.mask:
         block = row // ROWS_PER_START
@@ -277,7 +248,12 @@ def _unpack_block(matrix: _Matrix, row: int, scratch: numpy.ndarray) -> int:
     # Only every eighth code is sure to begin a byte.
     table = address_of(scratch)
     unpack_levels(matrix.codes + start // 8 * width, width, stop - start + start % 8, table, table + 256)
-    return table + 256 + start % 8
+    return table + 256 + start % 8, matrix.codes + stop // 8 * width
+
+
+@numba.njit(inline="always")
+def _width(matrix: _Matrix) -> int:
+    return trailing_zeros(matrix.level_count)
 
 
 @numba.njit(inline="always")

@@ -4,7 +4,7 @@ Each is written once, in terms of a byte shuffle. The instruction sets differ in
 how far a shuffle reaches, which is called a segment here.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from llvmlite import ir
@@ -18,8 +18,10 @@ from hf_ladder.config import WIDEST
 from hf_ladder.runtime.bitmask import WORD
 from hf_ladder.runtime.kernels.emitter import I8, I16, I32, I64, Arguments, Emitter, Intrinsic, lane_sources
 
-#: Bytes of codes that are fetched ahead of the loop that unpacks them.
-_PREFETCH_BYTES = 4096
+#: The largest int16 that is two signed bytes.
+MOST_INPUT = 127 * 257
+#: The mask is fetched this far ahead.
+_PREFETCH_BYTES = 2048
 
 
 class _Bytes(Emitter):
@@ -33,6 +35,13 @@ class _Bytes(Emitter):
         self.segments = self.lanes // self.segment
         self.bytes, self.pairs = ir.VectorType(I8, self.lanes), ir.VectorType(I16, self.lanes // 2)
         self.sums = ir.VectorType(I32, self.lanes // 4)
+        #: An instruction that sums the products of four bytes, if there is one. x86's needs unsigned inputs, so they
+        #: are held with an offset.
+        self.byte_product, self.input_offset = None, 0
+        if "avx512vnni" in self.features or ("avxvnni" in self.features and self.lanes == 32):
+            self.byte_product, self.input_offset = f"llvm.x86.avx512.vpdpbusd.{8 * self.lanes}", 128
+        elif "dotprod" in self.features:
+            self.byte_product = "llvm.aarch64.neon.sdot.v4i32.v16i8"
 
     def shuffle(self, table: ir.Value, indices: ir.Value) -> ir.Value:
         """Within each segment."""
@@ -57,34 +66,58 @@ class _Bytes(Emitter):
         first = self.builder.insert_element(self.bytes(None), self.builder.trunc(byte, I8), I32(0))
         return self.pick(first, first, [0] * self.lanes)
 
-    def code_placers(self, width: ir.Value, parity: int) -> tuple[ir.Value, ir.Value]:
-        """A shuffle that gives each even or odd code a pair of bytes, and factors that move it to the higher one."""
+    def code_reader(self, width: ir.Value) -> Callable[[ir.Value], ir.Value]:
+        """A function from packed codes to a byte for each, whose higher bits are left as they fall."""
+        builder = self.builder
 
-        def first_bits(width: int) -> list[int]:
-            return [code % self.segment * width for code in range(parity, self.lanes, 2)]
+        def constants(name: str, kind: ir.VectorType, entry: Callable[[int, int], int]) -> ir.Value:
+            def rows() -> list[list[int]]:
+                return [[entry(lane, each) for lane in range(kind.count)] for each in range(WIDEST + 1)]
 
-        def patterns() -> list[list[int]]:
-            return [[bit // 8 + byte for bit in first_bits(each) for byte in (0, 1)] for each in range(WIDEST + 1)]
+            return self.table_row(name, kind, rows, width)
 
-        def factors() -> list[list[int]]:
-            return [[256 >> bit % 8 for bit in first_bits(each)] for each in range(WIDEST + 1)]
+        if self.segment == WORD:  # each eight codes get eight bytes, from which one instruction cuts them
+            groups = constants("code_groups", self.bytes, lambda lane, width: lane // 8 * width + lane % 8)
+            shifts = constants("code_shifts", self.bytes, lambda lane, width: lane % 8 * width)
+            cut = "llvm.x86.avx512.pmultishift.qb.512"
+            return lambda packed: self.call(cut, self.bytes, shifts, self.shuffle(packed, groups))
 
-        return (
-            self.table_row(f"code_patterns.{parity}", self.bytes, patterns, width),
-            self.table_row(f"code_factors.{parity}", self.pairs, factors, width),
+        def placer(parity: int) -> Callable[[ir.Value], ir.Value]:
+            """It gives each even or odd code a pair of bytes, and multiplies to move the code to the higher one."""
+
+            def bit(pair: int, width: int) -> int:
+                return (2 * pair + parity) % self.segment * width
+
+            pairs = constants(f"pairs.{parity}", self.bytes, lambda lane, width: bit(lane // 2, width) // 8 + lane % 2)
+            factors = constants(f"factors.{parity}", self.pairs, lambda pair, width: 256 >> bit(pair, width) % 8)
+            return lambda packed: builder.mul(builder.bitcast(self.shuffle(packed, pairs), self.pairs), factors)
+
+        even, odd = placer(0), placer(1)
+        eight, higher = (self.pairs([each] * self.pairs.count) for each in (8, -256))
+        return lambda packed: builder.bitcast(
+            builder.or_(builder.lshr(even(packed), eight), builder.and_(odd(packed), higher)), self.bytes
         )
 
-    def row(self, cursor: ir.Value, mask: ir.Value | None, words: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
-        """For each vector of a row, as it is emitted: its first column and its levels. `cursor` points past them."""
-        builder = self.builder
-        with cgutils.for_range(builder, builder.mul(words, I64(WORD // self.lanes))) as loop:
-            address = builder.load(cursor)
-            if mask is None:
-                levels, address = self.load(address, self.bytes), builder.add(address, I64(self.lanes))
-            else:
-                levels, address = self._expand(address, self.offset(mask, loop.index, self.lanes // 8))
-            builder.store(address, cursor)
-            yield builder.mul(loop.index, I64(self.lanes)), levels
+    def row(
+        self, cursor: ir.Value, mask: ir.Value | None, words: ir.Value, unrolled: int = 1
+    ) -> Iterator[tuple[ir.Value, ir.Value, bool]]:
+        """For each vector of a row, as it is emitted: its first column, its levels, and if it begins a turn of a loop.
+
+        `cursor` points past those levels. A turn takes `unrolled` vectors, while so many are left.
+        """
+        builder, start, stop = self.builder, I64(0), self.builder.mul(words, I64(WORD // self.lanes))
+        for step in sorted({unrolled, 1}, reverse=True):
+            whole = builder.and_(stop, I64(-step))
+            with cgutils.for_range_slice(builder, start, whole, I64(step)) as (first, _):
+                for number in range(step):
+                    address, index = builder.load(cursor), builder.add(first, I64(number))
+                    if mask is None:
+                        levels, address = self.load(address, self.bytes), builder.add(address, I64(self.lanes))
+                    else:
+                        levels, address = self._expand(address, self.offset(mask, index, self.lanes // 8))
+                    builder.store(address, cursor)
+                    yield builder.mul(index, I64(self.lanes)), levels, number == 0
+            start = whole
 
     def _expand(self, address: ir.Value, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
         """With the address after the levels that it took."""
@@ -106,17 +139,66 @@ class _Bytes(Emitter):
         byte = self.builder.trunc(self.builder.lshr(bits, I16(8 * half)), I8)
         return self.table_row(f"byte_patterns.{half}", ir.VectorType(I8, 16), patterns, byte)
 
-    def by_parity(self, levels: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The even and the odd ones as int16. Shifts do that, so no shuffle is needed."""
+    def factors(self, levels: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """What the two halves of an input vector are multiplied by. Shifts give the even and the odd ones as int16."""
+        if self.byte_product:
+            return levels, levels
         builder, eight = self.builder, self.pairs([8] * self.pairs.count)
         both = builder.bitcast(levels, self.pairs)
         return builder.ashr(builder.shl(both, eight), eight), builder.ashr(both, eight)
 
-    def pair_products(self, left: ir.Value, right: ir.Value) -> ir.Value:
-        """int16 products, with each two neighbours added in int32. LLVM knows the instructions for that."""
-        builder, count = self.builder, self.pairs.count
-        products = builder.mul(*(builder.sext(each, ir.VectorType(I32, count)) for each in (left, right)))
-        return builder.add(*(self.pick(products, products, range(parity, count, 2)) for parity in (0, 1)))
+    def add_products(self, sums: ir.Value, inputs: ir.Value, factors: ir.Value) -> ir.Value:
+        """With the products of neighbours added in one int32."""
+        builder = self.builder
+        if self.byte_product:
+            kind = self.sums if self.input_offset else self.bytes
+            return self.call(self.byte_product, self.sums, sums, *(builder.bitcast(x, kind) for x in (inputs, factors)))
+        # LLVM knows the instructions for this.
+        count = self.pairs.count
+        products = builder.mul(*(builder.sext(each, ir.VectorType(I32, count)) for each in (inputs, factors)))
+        return builder.add(sums, builder.add(*(self.pick(products, products, range(odd, count, 2)) for odd in (0, 1))))
+
+
+class _Sum:
+    """A running sum of products, in some vectors that take turns."""
+
+    def __init__(self, simd: _Bytes, turns: int) -> None:
+        self._simd, self._builder = simd, simd.builder
+        self._slots = [cgutils.alloca_once_value(simd.builder, simd.sums(None)) for _ in range(turns)]
+
+    def add(self, inputs: ir.Value, factors: ir.Value) -> None:
+        oldest, *others = map(self._builder.load, self._slots)
+        for slot, value in zip(self._slots, [*others, self._simd.add_products(oldest, inputs, factors)], strict=True):
+            self._builder.store(value, slot)
+
+    def lanes(self) -> ir.Value:
+        return reduce(self._builder.add, map(self._builder.load, self._slots))
+
+
+@intrinsic
+def arrange_inputs(typing: Context, integers: types.Type, words: types.Type, output: types.Type) -> Intrinsic:
+    """Write int16 inputs, 64 for each word, in two halves as `row_dots` takes them. None may exceed `MOST_INPUT`.
+
+    The halves are the low and the high bytes if the processor multiplies bytes, and otherwise the even and odd inputs.
+    """
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        integers, words, output = arguments
+        simd, half_bytes = _Bytes(context, builder), builder.mul(words, I64(WORD))
+        wide = ir.VectorType(I16, simd.lanes)
+        with cgutils.for_range_slice(builder, I64(0), half_bytes, I64(simd.lanes)) as (column, _):
+            values = simd.load(simd.offset(integers, column, 2), wide)
+            if simd.byte_product:
+                high = builder.ashr(builder.add(values, wide([128] * simd.lanes)), wide([8] * simd.lanes))
+                offset = simd.splat(I64(simd.input_offset))
+                halves = [builder.add(builder.trunc(each, simd.bytes), offset) for each in (values, high)]
+            else:
+                halves = [simd.pick(values, values, range(odd, simd.lanes, 2)) for odd in (0, 1)]
+            for number, half in enumerate(halves):
+                simd.store(half, simd.offset(builder.add(output, column), half_bytes, number))
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 3), emit
 
 
 @intrinsic
@@ -128,7 +210,7 @@ def unpack_levels(
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         codes, width, count, table, output = arguments
         simd = _Bytes(context, builder)
-        placers = [simd.code_placers(width, parity) for parity in (0, 1)]
+        read_codes = simd.code_reader(width)
         level_count = builder.shl(I64(1), width)
         low_bits = simd.splat(builder.sub(level_count, I64(1)))
         first_levels = simd.load_segments([table] * simd.segments)
@@ -137,15 +219,8 @@ def unpack_levels(
 
         with cgutils.for_range_slice(builder, I64(0), count, I64(simd.lanes)) as (first, _):
             address = builder.add(codes, builder.mul(builder.lshr(first, I64(3)), width))
-            simd.prefetch(builder.add(address, I64(_PREFETCH_BYTES)))
             packed = simd.load_segments([simd.offset(address, segment_bytes, each) for each in range(simd.segments)])
-            even, odd = (
-                builder.mul(builder.bitcast(simd.shuffle(packed, pattern), simd.pairs), factors)
-                for pattern, factors in placers
-            )
-            even = builder.lshr(even, simd.pairs([8] * simd.pairs.count))
-            odd = builder.and_(odd, simd.pairs([-256] * simd.pairs.count))
-            indices = builder.and_(builder.bitcast(builder.or_(even, odd), simd.bytes), low_bits)
+            indices = builder.and_(read_codes(packed), low_bits)
             builder.store(simd.shuffle(first_levels, indices), levels)
             # Wide codes have more levels than one shuffle reaches.
             with cgutils.for_range_slice(builder, I64(simd.segment), level_count, I64(simd.segment)) as (level, _):
@@ -169,37 +244,43 @@ def row_dots(
     words: types.Type,
     inputs: types.Type,
     output: types.Type,
+    ahead: types.Type,
+    width: types.Type,
 ) -> Intrinsic:
     """Write a row's int32 product with each of `count` int16 vectors, and return the address after its levels.
 
-    The vectors follow each other, each with its even columns before its odd ones.
+    The vectors follow each other, as `arrange_inputs` wrote them. Memory would be idle meanwhile, so the next block's
+    codes are fetched: for the level at the address L, the byte at `ahead` + L × `width` / 8.
     """
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        _, _, levels, mask, words, inputs, output = arguments
+        _, _, levels, mask, words, inputs, output, ahead, width = arguments
         simd, cursor = _Bytes(context, builder), cgutils.alloca_once_value(builder, levels)
-        # Four sums in all, which take turns, so that no addition waits for the one before.
-        turns = 4 // count.literal_value
-        sums = [
-            [cgutils.alloca_once_value(builder, simd.sums(None)) for _ in range(turns)]
-            for _ in range(count.literal_value)
-        ]
-        for column, vector in simd.row(cursor, mask if has_mask.literal_value else None, words):
-            for parity, weights in enumerate(simd.by_parity(vector)):
-                for number, slots in enumerate(sums):
-                    address = simd.offset(builder.add(inputs, column), words, (2 * number + parity) * WORD)
-                    oldest, *others = map(builder.load, slots)
-                    newest = builder.add(oldest, simd.pair_products(weights, simd.load(address, simd.pairs)))
-                    for slot, value in zip(slots, [*others, newest], strict=True):
-                        builder.store(value, slot)
-        for number, slots in enumerate(sums):
-            lanes = reduce(builder.add, map(builder.load, slots))
-            total = simd.call(f"llvm.vector.reduce.add.v{simd.sums.count}i32", I32, lanes)
+        # At least four sums in all, which take turns, so that no addition waits for the one before.
+        vectors = count.literal_value
+        turns, mask = max(1, 2 // vectors), mask if has_mask.literal_value else None
+        sums = [[_Sum(simd, turns) for _ in range(2)] for _ in range(vectors)]
+        of_levels = _Sum(simd, turns)
+        for column, vector, begins_a_turn in simd.row(cursor, mask, words, 4 // vectors):
+            if begins_a_turn or (mask is None and simd.lanes == WORD):
+                simd.prefetch(builder.add(ahead, builder.lshr(builder.mul(builder.load(cursor), width), I64(3))))
+            if begins_a_turn and mask is not None:
+                simd.prefetch(builder.add(builder.add(mask, I64(_PREFETCH_BYTES)), builder.lshr(column, I64(3))))
+            if simd.input_offset:
+                of_levels.add(simd.splat(I64(simd.input_offset)), vector)
+            for half, factors in enumerate(simd.factors(vector)):
+                for number, halves in enumerate(sums):
+                    address = simd.offset(builder.add(inputs, column), words, (2 * number + half) * WORD)
+                    halves[half].add(simd.load(address, factors.type), factors)
+        for number, halves in enumerate(sums):
+            first, second = (builder.sub(each.lanes(), of_levels.lanes()) for each in halves)
+            second = builder.shl(second, simd.sums([8] * simd.sums.count)) if simd.byte_product else second
+            total = simd.call(f"llvm.vector.reduce.add.v{simd.sums.count}i32", I32, builder.add(first, second))
             simd.store(total, builder.add(output, I64(4 * number)))
         return builder.load(cursor)
 
     is_literal = isinstance(count, types.IntegerLiteral) and isinstance(has_mask, types.BooleanLiteral)
-    return (types.int64(count, has_mask, *[types.int64] * 5), emit) if is_literal else None
+    return (types.int64(count, has_mask, *[types.int64] * 7), emit) if is_literal else None
 
 
 @intrinsic
@@ -211,7 +292,7 @@ def row_levels(
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         levels, mask, words, output = arguments
         simd, cursor = _Bytes(context, builder), cgutils.alloca_once_value(builder, levels)
-        for column, vector in simd.row(cursor, mask, words):
+        for column, vector, _ in simd.row(cursor, mask, words):
             simd.store(vector, builder.add(output, column))
         return builder.load(cursor)
 

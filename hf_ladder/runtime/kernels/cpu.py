@@ -1,45 +1,80 @@
 """Products with a compressed matrix on a CPU. Numba compiles the kernels on first use, and caches the result."""
 
-import threading
-
 import numba
+import numpy
 import torch
 from torch import Tensor
 
 from hf_ladder.runtime.bitmask import padded
 from hf_ladder.runtime.kernels import codes, values
-from hf_ladder.utils.linalg import matmul
+from hf_ladder.runtime.kernels.emitter import KINDS, pointer
+from hf_ladder.runtime.kernels.floats import address_of, read_floats, write_floats
+from hf_ladder.runtime.kernels.threads import new_task, pool, rows_of, run, run_rows
+from hf_ladder.runtime.products import KernelProducts
 from hf_ladder.utils.tensor_store import Tensors
 
-#: Rows are expanded this many bytes at a time, so that the product finds them in the cache.
-_TILE_BYTES = 4 << 20
 
-_local = threading.local()
+class CpuProducts(KernelProducts):
+    tile_bytes = 4 << 20
+
+    def __init__(self, parts: Tensors, columns: int, dtype: torch.dtype) -> None:
+        super().__init__(parts, columns, dtype)
+        self._layout = codes if "codes" in parts else values
+        self.direct_tokens = self._layout.DIRECT_TOKENS
+        self._address = 0
+        self._tasks: dict[tuple[range, bool], tuple[int, numpy.ndarray]] = {}
+
+    def task(self, rows: range, expands: bool = False) -> int:
+        """The address of the task that multiplies by some rows, or expands them."""
+        # torch moves the parts' memory when a model or its state is sent to another process.
+        if (address := self.largest_part.data_ptr()) != self._address:
+            self._address, self._tasks = address, {}
+        if (rows, expands) not in self._tasks:
+            kernel = self._layout.expand if expands else self._layout.multiply
+            task = new_task(kernel, rows, self._layout.fields(self.parts, rows, self.columns, KINDS[self.dtype]))
+            self._tasks.setdefault((rows, expands), (task.ctypes.data, task))
+        return self._tasks[rows, expands][0]
+
+    def multiply_directly(self, inputs: Tensor, outputs: Tensor, tokens: int, rows: range) -> None:
+        task, kind = self.task(rows), KINDS[self.dtype]
+        with pool as threads:
+            _multiply(task, kind, inputs.data_ptr(), tokens, self.columns, outputs.data_ptr(), threads)
+
+    def expand(self, tile: Tensor, rows: range) -> None:
+        task = self.task(rows, expands=True)
+        with pool as threads:
+            run((task, 0, 0), (0, 0, tile.data_ptr(), tile[0].nbytes, 0), threads)
+
+    def look_up(self, numbers: Tensor) -> Tensor:
+        numbers, task = numbers.long().contiguous(), self.task(range(self.parts["row_scales"].numel()), expands=True)
+        rows = numbers.new_empty((len(numbers), padded(self.columns)), dtype=self.dtype)
+        _look_up(task, numbers.data_ptr(), len(numbers), rows.data_ptr(), rows.shape[1] * rows.element_size())
+        return rows[:, : self.columns].contiguous()
 
 
-@torch.compiler.disable
-def multiply(inputs: Tensor, parts: Tensors, rows: range) -> Tensor:
-    """`inputs` (tokens, columns) times the transpose of some rows of the matrix."""
-    tokens, columns = inputs.shape
-    kernels, threads = codes if "codes" in parts else values, _threads()
-    if tokens <= kernels.DIRECT_TOKENS:
-        return kernels.multiply(inputs, parts, rows, threads)
-    width = padded(columns)
-    inputs = torch.nn.functional.pad(inputs, (0, width - columns)) if width > columns else inputs
-    step = padded(max(_TILE_BYTES // (width * inputs.element_size()), tokens))
-    tile, outputs = inputs.new_empty(min(step, len(rows)), width), inputs.new_empty(tokens, len(rows))
-    for first in range(0, len(rows), step):
-        some = rows[first : first + step]
-        kernels.expand(tile, parts, some, threads)
-        outputs[:, first : first + step] = matmul(inputs, tile[: len(some)].T)
-    return outputs
+@numba.njit(cache=True)
+def products(tasks: tuple[int, int, int], given: numpy.ndarray, threads: int) -> numpy.ndarray:
+    """Of float32 (tokens, columns) with up to three matrices, side by side."""
+    total = 0
+    for task in tasks:
+        if task:
+            start, stop = rows_of(task)
+            total += stop - start
+    results = numpy.empty((len(given), total), numpy.float32)
+    run(tasks, (address_of(given), len(given), address_of(results), numpy.int64(4), 4 * total), threads)
+    return results[: len(given)]  # which keeps `given` alive until here
 
 
-def _threads() -> int:
-    """As many as torch uses: the two share a pool, which is slow to change its size."""
-    wanted = torch.get_num_threads()
-    if getattr(_local, "wanted", None) != wanted:
-        _local.wanted, _local.threads = wanted, min(wanted, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(_local.threads)
-        torch.set_num_threads(wanted)  # starting Numba's threads resets it
-    return _local.threads
+@numba.njit(cache=True)
+def _multiply(task: int, kind: int, inputs: int, tokens: int, columns: int, outputs: int, threads: int) -> None:
+    given, none = read_floats(inputs, kind, 0, tokens * columns).reshape(tokens, columns), numpy.int64(0)
+    write_floats(products((task, none, none), given, threads).ravel(), outputs, kind, 0)
+
+
+@numba.njit(cache=True)
+def _look_up(task: int, numbers: int, count: int, outputs: int, row_bytes: int) -> None:
+    start, stop = rows_of(task)
+    for index, row in enumerate(numba.carray(pointer(numbers), count, numpy.int64)):
+        if not start <= row < stop:
+            raise IndexError("A token's id is out of the embeddings' range.")
+        run_rows(task, row, row + 1, 0, 0, outputs + index * row_bytes, 0)

@@ -1,9 +1,15 @@
 """Reading and writing a tensor's numbers inside a kernel. Converting them in torch would cost more than a product."""
 
+import math
+
 import numba
 import numpy
 
 from hf_ladder.runtime.kernels.emitter import BFLOAT16, FLOAT32, from_half, pointer, to_half
+
+_LOG_OF_TWO = math.log(2)
+#: Taylor's, of the exponential, from the highest power down.
+_SERIES = tuple(numpy.float32(1 / math.factorial(power)) for power in range(6, -1, -1))
 
 
 @numba.njit(cache=True)
@@ -46,9 +52,9 @@ def write_floats(values: numpy.ndarray, address: int, kind: int, first: int) -> 
 
 
 @numba.njit(inline="always")
-def aligned_zeros(size: int) -> numpy.ndarray:
-    """Bytes that begin at a cache line."""
-    room = numpy.zeros(size + 64, numpy.uint8)
+def aligned_bytes(size: int) -> numpy.ndarray:
+    """They begin at a cache line, and are not cleared."""
+    room = numpy.empty(size + 64, numpy.uint8)
     start = -address_of(room) % 64
     return room[start : start + size]
 
@@ -57,3 +63,20 @@ def aligned_zeros(size: int) -> numpy.ndarray:
 def address_of(array: numpy.ndarray) -> numpy.int64:
     """Numba frees an array after its last use, so the caller must use it again after using its address."""
     return numpy.int64(array.ctypes.data)
+
+
+@numba.njit(inline="always")
+def floats_at(address: int, count: int) -> numpy.ndarray:
+    return numba.carray(pointer(address), count, numpy.float32)
+
+
+@numba.njit(cache=True, fastmath={"contract"})
+def exponentials(values: numpy.ndarray) -> None:
+    """In place, to about six digits between e⁻⁸⁷ and e⁸⁷. The C library's would be called for one value at a time."""
+    for index in range(len(values)):
+        power = min(max(values[index], numpy.float32(-87)), numpy.float32(87))
+        twos = numpy.rint(power * numpy.float32(1 / _LOG_OF_TWO))
+        rest, series = power - twos * numpy.float32(_LOG_OF_TWO), numpy.float32(0)
+        for coefficient in _SERIES:
+            series = series * rest + coefficient
+        values[index] = series * numpy.int32(numpy.int32(twos) + 127 << 23).view(numpy.float32)

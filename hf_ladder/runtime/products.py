@@ -1,0 +1,71 @@
+"""What can be done with a compressed matrix, by torch's own operations. A device's kernels are a subclass."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from hf_ladder.runtime.bitmask import decompress, padded
+from hf_ladder.runtime.codes import decompress_codes, look_up
+from hf_ladder.utils.linalg import matmul
+from hf_ladder.utils.rounding import saturate
+from hf_ladder.utils.tensor_store import Tensors
+
+
+class Products:
+    """`rows` are always of one expert."""
+
+    def __init__(self, parts: Tensors, columns: int, dtype: torch.dtype) -> None:
+        self.parts, self.columns, self.dtype = parts, columns, dtype
+        self.is_dense = "mask" not in parts and "codes" not in parts
+        self.largest_part = parts["codes" if "codes" in parts else "values"]
+
+    def decompress(self, rows: range) -> Tensor:
+        if "codes" in self.parts:
+            return saturate(decompress_codes(self.parts, rows), self.dtype)
+        return decompress(self.parts, rows, self.columns)
+
+    def multiply(self, inputs: Tensor, rows: range) -> Tensor:
+        """`inputs` (..., columns) times the transpose of those rows."""
+        return torch.nn.functional.linear(inputs, self.decompress(rows))
+
+    def look_up(self, numbers: Tensor) -> Tensor:
+        """The numbered rows of quantized embeddings."""
+        return saturate(look_up(self.parts, numbers), self.dtype)
+
+
+class KernelProducts(Products, ABC):
+    #: With more tokens than this, it is quicker to expand the rows once and take a dense product.
+    direct_tokens: int
+    #: Rows are expanded this many bytes at a time, so that the product finds them in the cache.
+    tile_bytes: int
+
+    @abstractmethod
+    def multiply_directly(self, inputs: Tensor, outputs: Tensor, tokens: int, rows: range) -> None:
+        """Both tensors are contiguous."""
+
+    @abstractmethod
+    def expand(self, tile: Tensor, rows: range) -> None:
+        """Write the rows with their zeros, each padded to whole words."""
+
+    def multiply(self, inputs: Tensor, rows: range) -> Tensor:
+        if self.is_dense:
+            return super().multiply(inputs, rows)
+        tokens, shape = inputs.numel() // self.columns, (*inputs.shape[:-1], len(rows))
+        if tokens > self.direct_tokens:
+            return self._multiply_by_tiles(inputs.reshape(tokens, -1), rows).view(shape)
+        outputs = inputs.new_empty(shape)
+        if tokens:
+            self.multiply_directly(inputs.contiguous(), outputs, tokens, rows)
+        return outputs
+
+    def _multiply_by_tiles(self, inputs: Tensor, rows: range) -> Tensor:
+        width = padded(self.columns)
+        inputs = torch.nn.functional.pad(inputs, (0, width - self.columns)) if width > self.columns else inputs
+        step = padded(max(self.tile_bytes // (width * inputs.element_size()), len(inputs)))
+        tile, results = inputs.new_empty(min(step, len(rows)), width), []
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            self.expand(tile, some)
+            results.append(matmul(inputs, tile[: len(some)].T))
+        return results[0] if len(results) == 1 else torch.cat(results, 1)

@@ -1,0 +1,218 @@
+"""A model in the sparse runtime can be treated as any other."""
+
+import copy
+import multiprocessing
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from hf_ladder import LadderError, load_ladder, quantize_ladder
+from hf_ladder.family.family import Family
+from hf_ladder.runtime.kernels.step import Step
+from hf_ladder.runtime.products import Products
+from tests.support.tiny import ARCHITECTURES, make_model, make_rows, prune
+
+pytestmark = pytest.mark.slow  # the kernels take long to compile
+
+
+def family_of(architecture, folder, quantized=False, **settings):
+    """The norms and the biases are random too, so that a kernel cannot leave one out."""
+    model = make_model(architecture, **ARCHITECTURES["llama"][1] | settings)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.add_(torch.randn_like(parameter) / 3)
+    dense = copy.deepcopy(model)
+    prune(model, sparsities=(0.02, 0.6), allocation="uniform", backend="wanda")
+    if quantized:
+        quantize_ladder(model, 4, make_rows(), dense_model=dense)
+    model.ladder.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return family_of("llama", tmp_path_factory.mktemp("family"), quantized=True)
+
+
+@pytest.fixture
+def model(folder):
+    return load_ladder(folder, runtime="sparse")
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Has an entry for each time that the kernels stood in for a block."""
+    calls, call = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+    return calls
+
+
+def logits_of(model, batch=1, **options):
+    """Of some tokens that are fed one at a time, after a prompt that is padded unless it is alone."""
+    rows = make_rows(batch, 12)
+    mask = (torch.arange(12) >= torch.arange(batch)[:, None]).long()
+    outputs = model.generate(
+        rows[:, :4],
+        attention_mask=mask[:, :4],
+        max_new_tokens=8,
+        prefix_allowed_tokens_fn=lambda row, ids: [int(rows[row, len(ids)])],
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack(outputs.logits).float()
+
+
+def assert_alike(model, other, tolerance=2e-3, **options):
+    got, wanted = logits_of(model, **options), logits_of(other, **options)
+    assert (got - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "quantized": True}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 10}),
+    ],
+)
+def test_fused_blocks_give_the_dense_rungs_logits(architecture, settings, steps, tmp_path):
+    family_of(architecture, tmp_path, **settings)
+    for attention in ("sdpa", "eager"):
+        pair = [load_ladder(tmp_path, runtime=each, attn_implementation=attention) for each in ("sparse", "dense")]
+        for rung, batch in ((0.6, 1), (0.6, 3), (0.02, 1)):
+            for each in pair:
+                each.ladder.select(rung)
+            steps.clear()
+            assert_alike(*pair, batch=batch)
+            assert len(steps) == 2 * 7
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.05), (torch.float16, 0.01)])
+def test_fused_blocks_follow_a_change_of_dtype(dtype, tolerance, model, folder, steps):
+    logits_of(model)
+    assert_alike(model.to(dtype), load_ladder(folder), tolerance)
+    assert len(steps) == 2 * 2 * 7
+
+
+def add_a_hook(block):
+    block.mlp.down_proj.register_forward_hook(lambda module, inputs, outputs: outputs + 1)
+
+
+def replace_a_norms_memory(block):
+    block.input_layernorm.weight.data = block.input_layernorm.weight.data * 3
+
+
+def replace_a_module(block):
+    block.mlp.act_fn = torch.nn.Tanh()
+
+
+def patch_a_forward(block):
+    block.mlp.forward = torch.cos
+
+
+def replace_a_weight(block):
+    block.mlp.up_proj.weight = torch.nn.Parameter(block.mlp.up_proj.weight * 3)
+
+
+@pytest.mark.parametrize(
+    "change", [add_a_hook, replace_a_norms_memory, replace_a_module, patch_a_forward, replace_a_weight]
+)
+def test_a_change_to_a_block_that_has_run_takes_effect(change, model, folder):
+    before, dense = logits_of(model), load_ladder(folder)
+    for each in (model, dense):
+        change(each.model.layers[0])
+    assert_alike(model, dense)
+    assert (logits_of(model) - before).norm() > 0.02 * before.norm()
+
+
+def test_a_static_cache_and_attention_weights(folder):
+    pair = [load_ladder(folder, runtime=each, attn_implementation="eager") for each in ("sparse", "dense")]
+    assert_alike(*pair, cache_implementation="static")
+    options = {"max_new_tokens": 2, "output_attentions": True, "return_dict_in_generate": True}
+    got, wanted = (each.generate(make_rows(1, 4), **options).attentions for each in pair)
+    torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-3)
+
+
+def test_a_weight_is_a_tensor_that_describes_itself_without_decompressing(model, folder, monkeypatch):
+    weight, dense = (each.model.layers[0].mlp.up_proj.weight for each in (model, load_ladder(folder)))
+    assert torch.equal(weight[3:5], dense[3:5])
+    assert torch.equal(torch.cat([weight, weight.T.T]), dense.repeat(2, 1))
+    monkeypatch.delattr(Products, "decompress")
+    assert isinstance(weight, torch.Tensor)
+    assert (weight.ndim, weight.shape, weight.size(1), len(weight)) == (2, dense.shape, dense.size(1), len(dense))
+    assert (weight.T.shape, weight.numel(), weight.requires_grad) == (dense.T.shape, dense.numel(), False)
+    model.half()
+    assert (weight.dtype, weight.data.dtype, weight.device.type) == (torch.float16, torch.float16, "cpu")
+    for change in (lambda: weight.zero_(), lambda: weight.data.mul_(2), lambda: weight.__setitem__(0, 1)):
+        with pytest.raises(LadderError, match="cannot be changed"):
+            change()
+
+
+def test_a_token_outside_the_embeddings_is_refused(model):
+    for token in (-1, model.config.vocab_size):
+        with pytest.raises(IndexError):
+            model(torch.tensor([[token]]))
+
+
+def test_a_copy_has_its_own_memory(model):
+    wanted = logits_of(model)
+    twin, block = copy.deepcopy(model), pickle.loads(pickle.dumps(model.model.layers[0]))
+    for buffer in model.buffers():
+        buffer.zero_()
+    assert torch.equal(logits_of(twin), wanted)
+    twin.model.layers[0] = block
+    assert torch.equal(logits_of(twin), wanted)
+
+
+def test_memory_that_torch_moves_is_followed(model):
+    wanted = logits_of(model)
+    for tensor in model.state_dict().values():
+        tensor.share_memory_()
+    litter = [torch.full_like(tensor, 77) for tensor in model.state_dict().values()]  # where the old memory was
+    assert litter
+    assert torch.equal(logits_of(model), wanted)
+
+
+_inherited = []
+
+
+def in_a_child(_):
+    return logits_of(_inherited[-1]).tolist()
+
+
+def test_forked_children_and_threads_can_generate(model, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    _inherited.append(model)
+    wanted = logits_of(model)
+    with multiprocessing.get_context("fork").Pool(2) as children, ThreadPoolExecutor(2) as threads:
+        results = [*children.map_async(in_a_child, range(2)).get(60), *threads.map(in_a_child, range(4))]
+    for got in results:
+        torch.testing.assert_close(torch.tensor(got), wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_torch_compile(model):
+    wanted, rows = logits_of(model), make_rows(1, 4)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend="aot_eager")(rows).logits, model(rows).logits)
+    model.forward = torch.compile(model.forward, backend="aot_eager")
+    torch.testing.assert_close(logits_of(model), wanted, rtol=1e-2, atol=1e-2)
+
+
+def test_a_rung_is_built_without_making_its_matrices_dense(folder, monkeypatch):
+    monkeypatch.delattr(Family, "tensor")
+    monkeypatch.delattr(Family, "codes")
+    load_ladder(folder, runtime="sparse").ladder.select(0.02)
+
+
+@pytest.mark.parametrize("runtime", ["dense", "sparse"])
+def test_selecting_the_current_rung_decodes_nothing(runtime, folder, monkeypatch):
+    model = load_ladder(folder, runtime=runtime)
+    monkeypatch.delattr(Family, "packed_mask")
+    model.ladder.select(0.6)
+    assert model.ladder.sparsity == 0.6

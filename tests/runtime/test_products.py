@@ -1,0 +1,91 @@
+"""Every layout's products against float64, by each of the kernels."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hf_ladder.runtime.kernels import gpu
+from hf_ladder.runtime.kernels.cpu import CpuProducts
+from tests.support.matrices import check_codes, check_values, held_codes, held_values, random_codes
+
+pytestmark = pytest.mark.slow  # the kernels take long to compile
+
+
+def run(script, request, **environment):
+    command = [sys.executable, "-c", f"from tests.support.matrices import *; {script}"]
+    subprocess.run(command, env=os.environ | environment, cwd=request.config.rootpath, check=True)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_on_this_processor(threads, monkeypatch, request):
+    monkeypatch.setattr(CpuProducts, "tile_bytes", 1)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(threads)
+    assert len(check_values(200)) == 3 * 3
+    assert len(check_codes(200)) == 7 * 2
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="this is an older processor")
+@pytest.mark.parametrize("features", ["+avx2,+fma,+ssse3,+f16c", "+ssse3,+f16c,-avx2"])
+def test_on_older_processors(features, request, tmp_path):
+    settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    run("check_values(120); check_codes(120)", request, OMP_NUM_THREADS="1", **settings)
+
+
+def test_in_tritons_interpreter(request):
+    pytest.importorskip("triton")
+    run("check_triton()", request, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
+
+
+def one_of_each_layout():
+    torch.manual_seed(0)
+    matrices = [(torch.randn(32, 2048) * (torch.rand(32, 2048) < density)).bfloat16() for density in (0.5, 0.02)]
+    codes = [random_codes((1, 32, 2048), 3, density, torch.bfloat16) for density in (0.4, 1)]
+    held = [*map(held_values, matrices), *(held_codes(each, torch.bfloat16) for each in codes)]
+    assert len({tuple(each.products.parts) for each in held}) == 4
+    return [gpu.GpuProducts(each.products.parts, 2048, torch.bfloat16) for each in held]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_triton_kernel_compiles(capability, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import mangle_type
+
+    from hf_ladder.runtime.kernels.gpu_code import decode_rows
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    tokens = torch.empty(1, dtype=torch.bfloat16)
+    for products in one_of_each_layout():
+        for inputs in (tokens, None):
+            given = products.arguments(inputs, tokens, range(32))
+            constants = {name: value for name, value in given.items() if value is None or name in ("columns", "width")}
+            types = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in given}
+            source = triton.compiler.ASTSource(decode_rows, {n: types[n] for n in decode_rows.arg_names}, constants)
+            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
+            assert f"sm_{capability}" in compiled.asm["ptx"]
+            assert compiled.asm["cubin"]
+
+
+def writes_ones(self, inputs, outputs, tokens, rows):
+    outputs.fill_(1)
+
+
+def cannot_start(self, *arguments):
+    raise RuntimeError("no driver")
+
+
+@pytest.mark.parametrize("launch", [writes_ones, cannot_start])
+def test_a_kernel_that_fails_its_check_is_reported_once_and_not_used(launch, monkeypatch, caplog):
+    monkeypatch.setattr(gpu, "_verdicts", {})
+    monkeypatch.setattr(gpu.GpuProducts, "_launch", launch)
+    inputs = torch.randn(1, 2048).bfloat16()
+    with caplog.at_level(logging.WARNING):
+        for products in one_of_each_layout():
+            assert torch.equal(products.multiply(inputs, range(32)), inputs @ products.decompress(range(32)).T)
+    assert caplog.text.count("does not work here") == 1
