@@ -15,7 +15,7 @@ from transformers import DynamicCache, PreTrainedModel
 from hf_ladder.runtime.compressed import Compressed
 
 if TYPE_CHECKING:
-    from hf_ladder.runtime.kernels.step import Step
+    from hf_ladder.runtime.step import Step
 
 _BLOCKS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
@@ -45,13 +45,15 @@ class FusedBlock:
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling() and not args and _is_a_step(hidden_states, kwargs):
             step, cache = self._current_step(), kwargs.get("cache", kwargs.get("past_key_values"))
-            if step and type(cache) is DynamicCache and step.fits(hidden_states, *kwargs["position_embeddings"]):
-                return step(hidden_states, *kwargs["position_embeddings"], kwargs.get("attention_mask"), cache)
+            if step and type(cache) is DynamicCache:
+                cosines, sines = kwargs["position_embeddings"]
+                if step.fits(hidden_states, cosines, sines):
+                    return step(hidden_states, cosines, sines, kwargs.get("attention_mask"), cache)
         return type(self._block).forward(self._block, hidden_states, *args, **kwargs)
 
     def _current_step(self) -> "Step | None":
         if self._watch is None or self._watch.has_changed():
-            from hf_ladder.runtime.kernels.step import Step
+            from hf_ladder.runtime.step import Step  # Numba is optional
 
             is_stock = [type(module) for module in self._block.modules()] == self._stock_types
             self._step = Step.of(self._block) if is_stock else None

@@ -10,8 +10,8 @@ import torch
 
 from hf_ladder import LadderError, load_ladder, quantize_ladder
 from hf_ladder.family.family import Family
-from hf_ladder.runtime.kernels.step import Step
 from hf_ladder.runtime.products import Products
+from hf_ladder.runtime.step import Step
 from tests.support.tiny import ARCHITECTURES, make_model, make_rows, prune
 
 pytestmark = pytest.mark.slow  # the kernels take long to compile

@@ -15,7 +15,7 @@ from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.sensitivity import SLICE_TOKENS, sweep_order
 from hf_ladder.pruning.backends.fisher import Eigenbasis, Fisher
-from hf_ladder.pruning.quantization.grid import as_scales, fit_levels, outer, profile
+from hf_ladder.pruning.quantization.grid import Rounder, as_scales, fit_levels, outer, profile
 from hf_ladder.pruning.quantization.rounding import Curvature, round_matrix
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.utils.linalg import Gram, matmul
@@ -64,7 +64,7 @@ def _at_width(state: SearchState, end: Target, width: int, inputs: Eigenbasis | 
     levels, unit = fit_levels(found["histogram"], 2**width)
     levels, columns = levels.to(device), as_scales(found["column_scales"])
     nowhere = torch.empty(0, dtype=torch.long, device=device)
-    responder, iterations = (_no_responder, 0) if inputs is None else (_responders(inputs), HEAD_ITERATIONS)
+    responder = None if inputs is None else _responders(inputs)
     pieces = table.split(max(1, _WEIGHTS_AT_ONCE[device.type] // table.shape[1]))
 
     def quantize_piece(number: int) -> dict[str, Tensor]:
@@ -72,10 +72,13 @@ def _at_width(state: SearchState, end: Target, width: int, inputs: Eigenbasis | 
         relative = weight / columns
         # No weight is kept exact here, so a row with an outlier gets a step that reaches it.
         rows = as_scales(torch.maximum(relative.square().mean(1).sqrt() * unit, relative.abs().amax(1) / _REACH))
+        steps = outer(rows, columns[0])
+        if responder is None:
+            return {"codes": Rounder(levels).indices(weight * steps.reciprocal_()), "rows": rows}
         mask, curvature = torch.ones_like(weight, dtype=torch.bool), Curvature(scale.expand_as(weight), responder)
-        codes, _ = round_matrix(weight, mask, outer(rows, columns[0]), levels, nowhere, curvature, iterations)
+        codes, _ = round_matrix(weight, mask, steps, levels, nowhere, curvature, HEAD_ITERATIONS)
         # An iteration here is one product, and a target's is four.
-        state.meter.count("round", weight.numel() * state.runner.ranks.count * iterations / 4)
+        state.meter.count("round", weight.numel() * state.runner.ranks.count * HEAD_ITERATIONS / 4)
         return {"codes": codes, "rows": rows}
 
     done = [piece for _, piece in state.runner.ranks.compute(dict.fromkeys(range(len(pieces)), 1.0), quantize_piece)]
@@ -100,10 +103,6 @@ def _responders(inputs: Eigenbasis) -> Callable[[float], Callable[[Tensor], Tens
         return partial(matmul, right=matmul(inputs["basis"] * gain, inputs["basis"].T))
 
     return responder
-
-
-def _no_responder(penalty: float) -> Callable[[Tensor], Tensor]:
-    raise AssertionError
 
 
 def _damage(state: SearchState, end: Target, codes: Quantized) -> float:

@@ -2,11 +2,11 @@
 
 import triton
 import triton.language as tl
+from triton.language import tensor as Value
 
 from hf_ladder.runtime.codes import ROWS_PER_START
 
 ROWS, STRIP, EXACT_AT_ONCE = tl.constexpr(ROWS_PER_START), tl.constexpr(256), tl.constexpr(64)
-Value = tl.tensor
 
 
 @triton.jit
