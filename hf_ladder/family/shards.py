@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -76,11 +78,17 @@ def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
     """The tensors are mapped, not read: they cost no memory until used."""
     tensors: Tensors = {}
     for name in names:
-        try:
+        with _reading(name):
             tensors |= load_file(fetch(name))
-        except (SafetensorError, RuntimeError, KeyError) as error:
-            raise LadderError(f"The family's file {name} is damaged: {error}") from None
     return tensors
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, RuntimeError, KeyError) as error:
+        raise LadderError(f"The family's file {name} is damaged: {error}") from None
 
 
 def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) -> list[RungFiles]:
@@ -113,21 +121,32 @@ class StoredShards:
 
     def __init__(self, names: Sequence[str], fetch: Fetch, checksums: Mapping[str, str]) -> None:
         self._names, self._fetch, self._checksums = names, fetch, checksums
-        self._mapped: dict[str, Tensors] = {}
+        self._open: dict[str, Any] = {}
 
-    def map_now(self) -> dict[str, Tensors]:
-        if not self._mapped:
-            self._mapped = {name: read_shards(self._fetch, [name]) for name in self._names}
-        return self._mapped
+    def map_now(self) -> None:
+        """Its tensors are not made yet, since that brings a page or more of each into memory."""
+        for name in self._names:
+            if name not in self._open:
+                with _reading(name):
+                    self._open[name] = safe_open(self._fetch(name), framework="pt")
+
+    def __getstate__(self) -> dict[str, object]:
+        tensors = {"_checked": self._checked} if self._open else {}
+        return vars(self) | tensors | {"_open": {}}  # an open file cannot be pickled
 
     @cached_property
     def _checked(self) -> Tensors:
-        for name, tensors in self.map_now().items():
+        self.map_now()
+        found: Tensors = {}
+        for name in self._names:
+            with _reading(name):
+                tensors = self._open[name].get_tensors()
+            found |= tensors
             if self._checksums and checksum(tensors) != self._checksums.get(name):
                 raise LadderError(
                     f"The family's file {name} is damaged: its checksum differs. Copy or download it again."
                 )
-        return {key: tensor for tensors in self.map_now().values() for key, tensor in tensors.items()}
+        return found
 
     def read(self) -> Tensors:
         return dict(self._checked)

@@ -20,6 +20,7 @@ from hf_ladder.ladder import Ladder
 from hf_ladder.models.tensor_names import NameMap
 from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.runtime.sparse_attachment import SparseAttachment, sparse_device
+from hf_ladder.utils.heap import release_freed_memory
 from hf_ladder.utils.hub_source import without_download_options
 from hf_ladder.utils.sizes import parse_size
 from hf_ladder.utils.tensor_store import Tensors
@@ -100,8 +101,9 @@ def load_ladder(
         attachment = SparseAttachment(model, rungs, rung, stored.report, tokenizer, device)
         # The pages that were read count as this process's memory for as long as they stay mapped.
         attachment.family = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
-        model.ladder = Ladder(attachment)
-        return model.to(device)
+        model.to(device).ladder = Ladder(attachment)
+        release_freed_memory()
+        return model
     model = build({})
     original = open_original(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
     # What `save_pretrained` undoes. transformers has just noted that the family's names needed no conversion.

@@ -1,10 +1,11 @@
 """A family attached to a model that holds its targets compressed, as `runtime="sparse"` loads it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.errors import INFERENCE_ONLY, LadderError, require_extra
@@ -47,8 +48,8 @@ class SparseAttachment(Attachment):
         for target in targets:
             compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
             compressed.hold(build_parts(family, sparsity, target.name, compressed, device, target.dtype), target.dtype)
-            _swap_in(model, target.parameter, compressed)
             self._compressed[target.name] = compressed
+        _swap_in(model, {id(target.parameter): self._compressed[target.name] for target in targets})
         if missing := {*family.shapes, *family.quantized} - self._compressed.keys():
             raise LadderError(f"The family compresses {min(missing)}, which is not a matrix of the model's blocks.")
         if any(compressed.experts for compressed in self._compressed.values()):
@@ -92,9 +93,10 @@ def sparse_device(device_map: DeviceMap) -> torch.device:
     return device
 
 
-def _swap_in(model: nn.Module, parameter: Tensor, compressed: Compressed) -> None:
+def _swap_in(model: nn.Module, by_parameter_id: Mapping[int, Compressed]) -> None:
     for module in list(model.modules()):
-        for name in [name for name, own in module.named_parameters(recurse=False) if own is parameter]:
-            delattr(module, name)
-            module.add_module(f"{name}_compressed", compressed)
-            setattr(module, name, Weight.of(compressed))
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if compressed := by_parameter_id.get(id(parameter)):
+                delattr(module, name)
+                module.add_module(f"{name}_compressed", compressed)
+                setattr(module, name, Weight.of(compressed))

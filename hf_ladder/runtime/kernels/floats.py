@@ -12,7 +12,7 @@ _LOG_OF_TWO = math.log(2)
 _SERIES = tuple(numpy.float32(1 / math.factorial(power)) for power in range(6, -1, -1))
 
 
-@numba.njit(cache=True)
+@numba.njit("float32[::1](int64, int64, int64, int64)", cache=True)  # or each constant argument would get a copy
 def read_floats(address: int, kind: int, first: int, count: int) -> numpy.ndarray:
     """A float32 copy of `count` numbers, from the one numbered `first` on."""
     result = numpy.empty(count, numpy.float32)
