@@ -13,15 +13,21 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from hf_ladder.runtime.bitmask import SLACK_BYTES, WORD
 from hf_ladder.runtime.codes import ROWS_PER_START
-from hf_ladder.runtime.kernels.codes_simd import MOST_INPUT, arrange_inputs, row_dots, row_levels, unpack_levels
-from hf_ladder.runtime.kernels.emitter import BFLOAT16, KINDS, pointer
+from hf_ladder.runtime.kernels.codes_simd import (
+    GROUP,
+    MOST_INPUT,
+    arrange_inputs,
+    pair_dots,
+    row_dot,
+    row_levels,
+    unpack_levels,
+)
+from hf_ladder.runtime.kernels.emitter import BFLOAT16, KINDS, pointer, prefetch
 from hf_ladder.runtime.kernels.floats import address_of, aligned_bytes, floats_at, read_floats, write_floats
 from hf_ladder.utils.tensor_store import Tensors
 
 #: With more tokens than this, it is quicker to expand the rows once and take a dense product.
 DIRECT_TOKENS = 16
-#: Vectors that share one pass over a row.
-_GROUP = 4
 #: In an input's largest value, which must fit however it is rounded.
 _MOST_STEPS = MOST_INPUT - 1
 #: The sum of an input's rounded sizes. With more, a row's product could overflow int32.
@@ -85,7 +91,10 @@ def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outp
     column_scales = read_floats(matrix.column_scales, BFLOAT16, 0, matrix.columns)
     row_scales = read_floats(matrix.row_scales, BFLOAT16, first, last - first)
     vectors, owners, steps = _as_integers(given, column_scales)
-    sums = _integer_products(matrix, vectors, len(owners), first, last)
+    if len(owners) < GROUP - 1:
+        sums = _products_one_by_one(matrix, vectors, len(owners), first, last)
+    else:
+        sums = _products_in_groups(matrix, vectors, len(owners), first, last)
     rows, columns, corrections = _exact_weights(matrix, first, last)
     # The products have counted this level in the place of each exact weight.
     level = numpy.float32(_levels(matrix)[matrix.level_count // 2])
@@ -103,32 +112,45 @@ def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outp
 
 
 @numba.njit(cache=True)
-def _integer_products(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
-    """Of the rows from `first` to `last` with the first `count` vectors, as (rows, vectors)."""
+def _products_one_by_one(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
+    """Of the rows from `first` to `last` with the first `count` vectors, as int32 (rows, vectors)."""
     words, width, top = _words(matrix), _width(matrix), first - first % ROWS_PER_START
-    group = _GROUP if count > 2 else 1
-    sums = numpy.empty((last - top, (count + group - 1) // group * group), numpy.int32)
+    sums, scratch = numpy.empty((last - top, count), numpy.int32), _new_scratch(matrix)
     # Touching an array inside the loops would count its references, which takes as long as a short row.
-    first_vector, vector_bytes = address_of(vectors), vectors.strides[0]
-    first_sum, row_bytes = address_of(sums), sums.strides[0]
-    scratch = _new_scratch(matrix)
+    first_vector, vector_bytes, first_sum = address_of(vectors), vectors.strides[0], address_of(sums)
     for block in range(top, last, ROWS_PER_START):
-        levels, next_codes = _unpack_block(matrix, block, scratch)
-        ahead = next_codes + _LEAD_BYTES - levels * width // 8
-        for vector in range(0, count, group):
-            cursor, inputs = levels, first_vector + vector * vector_bytes
+        levels, ahead = _unpack_block(matrix, block, scratch)
+        for number in range(count):
+            cursor, vector = levels, first_vector + number * vector_bytes
             for row in range(block, min(last, block + ROWS_PER_START)):
-                mask, output = matrix.mask + 8 * words * row, first_sum + (row - top) * row_bytes + 4 * vector
-                if matrix.mask and group == 1:
-                    cursor = row_dots(1, True, cursor, mask, words, inputs, output, ahead, width)
-                elif matrix.mask:
-                    cursor = row_dots(_GROUP, True, cursor, mask, words, inputs, output, ahead, width)
+                output = first_sum + 4 * ((row - top) * count + number)
+                if matrix.mask:
+                    cursor = row_dot(True, cursor, matrix.mask + 8 * words * row, words, vector, output, ahead, width)
                 else:
-                    if group == 1:
-                        row_dots(1, False, cursor, 0, words, inputs, output, ahead, width)
-                    else:
-                        row_dots(_GROUP, False, cursor, 0, words, inputs, output, ahead, width)
+                    row_dot(False, cursor, 0, words, vector, output, ahead, width)
                     cursor += _codes_in_a_full_row(matrix)
+    return sums[first - top :]
+
+
+@numba.njit(cache=True)
+def _products_in_groups(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
+    """The same for many vectors, with each row expanded once for them all."""
+    words, top = _words(matrix), first - first % ROWS_PER_START
+    sums = numpy.empty((last - top + 1, (count + GROUP - 1) // GROUP * GROUP), numpy.int32)
+    scratch, expanded = _new_scratch(matrix), aligned_bytes(2 * words * WORD)
+    first_vector, vector_bytes, first_sum = address_of(vectors), vectors.strides[0], address_of(sums)
+    room, row_bytes, cursor, ahead = address_of(expanded), sums.strides[0], 0, 0
+    for row in range(top, last, 2):
+        if row % ROWS_PER_START == 0:
+            cursor, ahead = _unpack_block(matrix, row, scratch)
+        upper, cursor = _whole_row(matrix, row, cursor, room, ahead)
+        lower = upper
+        if row + 1 < last:
+            lower, cursor = _whole_row(matrix, row + 1, cursor, room + words * WORD, ahead)
+        for number in range(0, count, GROUP):
+            output = first_sum + (row - top) * row_bytes + 4 * number
+            pair_dots((upper, lower), words, first_vector + number * vector_bytes, (output, output + row_bytes))
+    expanded[0] = 0  # which keeps it alive until here
     return sums[first - top :]
 
 
@@ -139,15 +161,11 @@ def expand(address: int, first: int, last: int, inputs: int, tokens: int, output
     row_scales = read_floats(matrix.row_scales, BFLOAT16, first, last - first)
     exact_rows, exact_columns, exact_values = _exact_weights(matrix, first, last)
     scratch, expanded = _new_scratch(matrix), numpy.empty(words * WORD, numpy.int8)
-    weights, exact, cursor = numpy.zeros(words * WORD, numpy.float32), 0, 0
+    weights, exact, cursor, ahead = numpy.zeros(words * WORD, numpy.float32), 0, 0, 0
     for row in range(first - first % ROWS_PER_START, last):
         if row % ROWS_PER_START == 0:
-            cursor, _ = _unpack_block(matrix, row, scratch)
-        if matrix.mask:
-            source = address_of(expanded)
-            cursor = row_levels(cursor, matrix.mask + 8 * words * row, words, source)
-        else:
-            source, cursor = cursor, cursor + _codes_in_a_full_row(matrix)
+            cursor, ahead = _unpack_block(matrix, row, scratch)
+        source, cursor = _whole_row(matrix, row, cursor, address_of(expanded), ahead)
         if row < first:
             continue
         levels, scale = numba.carray(pointer(source), matrix.columns, numpy.int8), row_scales[row - first]
@@ -163,11 +181,11 @@ def expand(address: int, first: int, last: int, inputs: int, tokens: int, output
 def _as_integers(
     given: numpy.ndarray, column_scales: numpy.ndarray
 ) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
-    """int16 vectors as `row_dots` wants them, and for each one the token that it is part of and its step."""
+    """int16 vectors as `arrange_inputs` writes them, and for each one the token that it is part of and its step."""
     tokens, columns = given.shape
     words = (columns + WORD - 1) // WORD
     # A group may be filled up with vectors that were never written. Their products are not used.
-    vectors = aligned_bytes((2 * tokens + _GROUP) * 2 * words * WORD).reshape(-1, 2 * words * WORD)
+    vectors = aligned_bytes((2 * tokens + GROUP) * 2 * words * WORD).reshape(-1, 2 * words * WORD)
     owners, steps = numpy.empty(2 * tokens, numpy.int64), numpy.empty(2 * tokens, numpy.float32)
     left, integers, count = numpy.zeros(words * WORD, numpy.float32), numpy.empty(words * WORD, numpy.int16), 0
     for token in range(tokens):
@@ -235,7 +253,7 @@ def _new_scratch(matrix: _Matrix) -> numpy.ndarray:
 
 @numba.njit(inline="always")
 def _unpack_block(matrix: _Matrix, row: int, scratch: numpy.ndarray) -> tuple[int, int]:
-    """The addresses of the levels of the block that begins at `row`, and of the next block's codes."""
+    """The address of the levels of the block that begins at `row`, and where to fetch ahead, as `row_dot` takes it."""
     width = _width(matrix)
     stop = matrix.code_bytes // width * 8
     if matrix.mask:
@@ -248,7 +266,20 @@ def _unpack_block(matrix: _Matrix, row: int, scratch: numpy.ndarray) -> tuple[in
     # Only every eighth code is sure to begin a byte.
     table = address_of(scratch)
     unpack_levels(matrix.codes + start // 8 * width, width, stop - start + start % 8, table, table + 256)
-    return table + 256 + start % 8, matrix.codes + stop // 8 * width
+    levels = table + 256 + start % 8
+    return levels, matrix.codes + _LEAD_BYTES + (stop - levels) * width // 8
+
+
+@numba.njit(inline="always")
+def _whole_row(matrix: _Matrix, row: int, cursor: int, room: int, ahead: int) -> tuple[int, int]:
+    """The address of a row's levels with its zeros, in `room` if need be, and that of the next row's in the block."""
+    whole, following, words = cursor, cursor + _codes_in_a_full_row(matrix), _words(matrix)
+    if matrix.mask:
+        mask = matrix.mask + 8 * words * row
+        whole, following = room, row_levels(cursor, mask, words, room)
+        prefetch(mask + 2 * _LEAD_BYTES, mask + 2 * _LEAD_BYTES + 8 * words)
+    prefetch(ahead + cursor * _width(matrix) // 8, ahead + following * _width(matrix) // 8)
+    return whole, following
 
 
 @numba.njit(inline="always")

@@ -20,6 +20,8 @@ from hf_ladder.runtime.kernels.emitter import I8, I16, I32, I64, Arguments, Emit
 
 #: The largest int16 that is two signed bytes.
 MOST_INPUT = 127 * 257
+#: Vectors that share one pass over two rows.
+GROUP = 4
 #: The mask is fetched this far ahead.
 _PREFETCH_BYTES = 2048
 
@@ -139,6 +141,10 @@ class _Bytes(Emitter):
         byte = self.builder.trunc(self.builder.lshr(bits, I16(8 * half)), I8)
         return self.table_row(f"byte_patterns.{half}", ir.VectorType(I8, 16), patterns, byte)
 
+    def input_halves(self, vectors: ir.Value, words: ir.Value, number: int, column: ir.Value) -> list[ir.Value]:
+        start, kind = self.builder.add(vectors, column), self.bytes if self.byte_product else self.pairs
+        return [self.load(self.offset(start, words, (2 * number + half) * WORD), kind) for half in range(2)]
+
     def factors(self, levels: ir.Value) -> tuple[ir.Value, ir.Value]:
         """What the two halves of an input vector are multiplied by. Shifts give the even and the odd ones as int16."""
         if self.byte_product:
@@ -159,25 +165,51 @@ class _Bytes(Emitter):
         return builder.add(sums, builder.add(*(self.pick(products, products, range(odd, count, 2)) for odd in (0, 1))))
 
 
-class _Sum:
-    """A running sum of products, in some vectors that take turns."""
+class _Dots:
+    """The running products of one row with some vectors. Sums take `turns`, so that no addition waits for the last."""
 
-    def __init__(self, simd: _Bytes, turns: int) -> None:
+    def __init__(self, simd: _Bytes, vectors: int, turns: int) -> None:
         self._simd, self._builder = simd, simd.builder
-        self._slots = [cgutils.alloca_once_value(simd.builder, simd.sums(None)) for _ in range(turns)]
 
-    def add(self, inputs: ir.Value, factors: ir.Value) -> None:
-        oldest, *others = map(self._builder.load, self._slots)
-        for slot, value in zip(self._slots, [*others, self._simd.add_products(oldest, inputs, factors)], strict=True):
+        def new_sum() -> list[ir.Value]:
+            return [cgutils.alloca_once_value(simd.builder, simd.sums(None)) for _ in range(turns)]
+
+        # A high byte counts for more than a low one. Even and odd inputs can share a sum, which spares registers.
+        self._sums = [[new_sum(), new_sum()] if simd.byte_product else [new_sum()] * 2 for _ in range(vectors)]
+        self._of_offsets = new_sum()
+
+    def add(self, levels: ir.Value, halves: Sequence[Sequence[ir.Value]]) -> None:
+        simd, factors = self._simd, self._simd.factors(levels)
+        if simd.input_offset:
+            self._add(self._of_offsets, simd.splat(I64(simd.input_offset)), levels)
+        for sums, inputs in zip(self._sums, halves, strict=True):
+            for half in range(2):
+                self._add(sums[half], inputs[half], factors[half])
+
+    def store(self, output: ir.Value) -> None:
+        simd, builder = self._simd, self._builder
+        for number, (low, high) in enumerate(self._sums):
+            lanes = self._lanes(low)
+            if simd.byte_product:
+                lanes = builder.add(lanes, builder.shl(self._lanes(high), simd.sums([8] * simd.sums.count)))
+            total = simd.call(f"llvm.vector.reduce.add.v{simd.sums.count}i32", I32, lanes)
+            simd.store(total, builder.add(output, I64(4 * number)))
+
+    def _add(self, slots: Sequence[ir.Value], inputs: ir.Value, factors: ir.Value) -> None:
+        oldest, *others = map(self._builder.load, slots)
+        for slot, value in zip(slots, [*others, self._simd.add_products(oldest, inputs, factors)], strict=True):
             self._builder.store(value, slot)
 
-    def lanes(self) -> ir.Value:
-        return reduce(self._builder.add, map(self._builder.load, self._slots))
+    def _lanes(self, slots: Sequence[ir.Value]) -> ir.Value:
+        total, offsets = (
+            reduce(self._builder.add, map(self._builder.load, each)) for each in (slots, self._of_offsets)
+        )
+        return self._builder.sub(total, offsets)
 
 
 @intrinsic
 def arrange_inputs(typing: Context, integers: types.Type, words: types.Type, output: types.Type) -> Intrinsic:
-    """Write int16 inputs, 64 for each word, in two halves as `row_dots` takes them. None may exceed `MOST_INPUT`.
+    """Write int16 inputs, 64 for each word, as a vector of two halves. None may exceed `MOST_INPUT`.
 
     The halves are the low and the high bytes if the processor multiplies bytes, and otherwise the even and odd inputs.
     """
@@ -235,52 +267,62 @@ def unpack_levels(
 
 
 @intrinsic(prefer_literal=True)
-def row_dots(
+def row_dot(
     typing: Context,
-    count: types.Type,
     has_mask: types.Type,
     levels: types.Type,
     mask: types.Type,
     words: types.Type,
-    inputs: types.Type,
+    vector: types.Type,
     output: types.Type,
     ahead: types.Type,
     width: types.Type,
 ) -> Intrinsic:
-    """Write a row's int32 product with each of `count` int16 vectors, and return the address after its levels.
+    """Write a row's int32 product with one vector, and return the address after its levels.
 
-    The vectors follow each other, as `arrange_inputs` wrote them. Memory would be idle meanwhile, so the next block's
-    codes are fetched: for the level at the address L, the byte at `ahead` + L × `width` / 8.
+    Memory would be idle meanwhile, so the next block's codes are fetched: for the level at the address L, the byte at
+    `ahead` + L × `width` / 8.
     """
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        _, _, levels, mask, words, inputs, output, ahead, width = arguments
+        _, levels, mask, words, vector, output, ahead, width = arguments
         simd, cursor = _Bytes(context, builder), cgutils.alloca_once_value(builder, levels)
-        # At least four sums in all, which take turns, so that no addition waits for the one before.
-        vectors = count.literal_value
-        turns, mask = max(1, 2 // vectors), mask if has_mask.literal_value else None
-        sums = [[_Sum(simd, turns) for _ in range(2)] for _ in range(vectors)]
-        of_levels = _Sum(simd, turns)
-        for column, vector, begins_a_turn in simd.row(cursor, mask, words, 4 // vectors):
+        dots, mask = _Dots(simd, vectors=1, turns=2), mask if has_mask.literal_value else None
+        for column, found, begins_a_turn in simd.row(cursor, mask, words, unrolled=4):
             if begins_a_turn or (mask is None and simd.lanes == WORD):
                 simd.prefetch(builder.add(ahead, builder.lshr(builder.mul(builder.load(cursor), width), I64(3))))
             if begins_a_turn and mask is not None:
                 simd.prefetch(builder.add(builder.add(mask, I64(_PREFETCH_BYTES)), builder.lshr(column, I64(3))))
-            if simd.input_offset:
-                of_levels.add(simd.splat(I64(simd.input_offset)), vector)
-            for half, factors in enumerate(simd.factors(vector)):
-                for number, halves in enumerate(sums):
-                    address = simd.offset(builder.add(inputs, column), words, (2 * number + half) * WORD)
-                    halves[half].add(simd.load(address, factors.type), factors)
-        for number, halves in enumerate(sums):
-            first, second = (builder.sub(each.lanes(), of_levels.lanes()) for each in halves)
-            second = builder.shl(second, simd.sums([8] * simd.sums.count)) if simd.byte_product else second
-            total = simd.call(f"llvm.vector.reduce.add.v{simd.sums.count}i32", I32, builder.add(first, second))
-            simd.store(total, builder.add(output, I64(4 * number)))
+            dots.add(found, [simd.input_halves(vector, words, 0, column)])
+        dots.store(output)
         return builder.load(cursor)
 
-    is_literal = isinstance(count, types.IntegerLiteral) and isinstance(has_mask, types.BooleanLiteral)
-    return (types.int64(count, has_mask, *[types.int64] * 7), emit) if is_literal else None
+    return (types.int64(has_mask, *[types.int64] * 7), emit) if isinstance(has_mask, types.BooleanLiteral) else None
+
+
+@intrinsic
+def pair_dots(
+    typing: Context, rows: types.Type, words: types.Type, vectors: types.Type, outputs: types.Type
+) -> Intrinsic:
+    """Write the int32 products of two rows of levels, zeros included, with `GROUP` vectors that follow each other.
+
+    Loading the vectors takes longest, so each load serves both rows.
+    """
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        rows, words, vectors, outputs = arguments
+        simd = _Bytes(context, builder)
+        both = [_Dots(simd, GROUP, turns=1) for _ in range(2)]
+        with cgutils.for_range_slice(builder, I64(0), builder.mul(words, I64(WORD)), I64(simd.lanes)) as (column, _):
+            halves = [simd.input_halves(vectors, words, number, column) for number in range(GROUP)]
+            for index, dots in enumerate(both):
+                dots.add(simd.load(builder.add(builder.extract_value(rows, index), column), simd.bytes), halves)
+        for index, dots in enumerate(both):
+            dots.store(builder.extract_value(outputs, index))
+        return context.get_dummy_value()
+
+    pair = types.UniTuple(types.int64, 2)
+    return types.void(pair, types.int64, types.int64, pair), emit
 
 
 @intrinsic

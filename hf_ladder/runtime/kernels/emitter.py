@@ -49,7 +49,9 @@ class Emitter:
 
     def prefetch(self, address: ir.Value) -> None:
         pointer = self.builder.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        # Weights are read once. An AMD core, known by its SSE4a, is quicker when told so. Others may drop them early.
+        locality = I32(0 if "sse4a" in self.features else 3)
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), locality, I32(1))
 
     def table_row(self, name: str, kind: ir.Type, rows: Callable[[], list[list[int]]], index: ir.Value) -> ir.Value:
         """One vector of a constant table, which is made the first time that its `name` is used."""
@@ -82,6 +84,18 @@ def pointer(typing: Context, address: types.Type) -> Intrinsic:
         return builder.inttoptr(arguments[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), emit
+
+
+@intrinsic
+def prefetch(typing: Context, start: types.Type, stop: types.Type) -> Intrinsic:
+    """Have the bytes between two addresses brought into the cache. They need not be readable."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        with cgutils.for_range_slice(builder, *arguments, I64(64)) as (address, _):
+            Emitter(context, builder).prefetch(address)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
 
 
 @intrinsic
