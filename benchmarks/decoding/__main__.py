@@ -65,8 +65,9 @@ def table(family: Path, batches: list[int], library: Path | None, dtype: str, ba
         steps = [f"{column[name]:.2f}" for column in columns]
         if name in models:
             size = held_bytes(models[name])
-            share = size / (columns[0][name] / 1e3) / bandwidth
-            lines.append([name, f"{size / 1e6:.0f}", *steps, f"{prompts[name]:.0f}", f"{share:.0%}"])
+            reads_all = not any(tensor.ndim > 2 for tensor in stock.parameters())  # a token takes only some experts
+            share = f"{size / (columns[0][name] / 1e3) / bandwidth:.0%}" if reads_all else ""
+            lines.append([name, f"{size / 1e6:.0f}", *steps, f"{prompts[name]:.0f}", share])
         else:
             lines.append([name, "", *steps, "", ""])
     return markdown_table(lines)

@@ -63,9 +63,9 @@ class KernelProducts(Products, ABC):
         width = padded(self.columns)
         inputs = torch.nn.functional.pad(inputs, (0, width - self.columns)) if width > self.columns else inputs
         step = padded(max(self.tile_bytes // (width * inputs.element_size()), len(inputs)))
-        tile, results = inputs.new_empty(min(step, len(rows)), width), []
+        tile, outputs = inputs.new_empty(min(step, len(rows)), width), inputs.new_empty(len(inputs), len(rows))
         for first in range(0, len(rows), step):
             some = rows[first : first + step]
             self.expand(tile, some)
-            results.append(matmul(inputs, tile[: len(some)].T))
-        return results[0] if len(results) == 1 else torch.cat(results, 1)
+            matmul(inputs.detach(), tile[: len(some)].T, out=outputs[:, first : first + step])
+        return outputs

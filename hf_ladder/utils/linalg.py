@@ -33,12 +33,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_instructions
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
     is_large = left.numel() * right.shape[1] >= _ONEDNN_MIN_MULTIPLIES
     if left.is_cpu and left.dtype == torch.float32 and is_large and _onednn_works():
-        return _onednn_matmul(left, right)
-    return left @ right
+        return _onednn_matmul(left, right) if out is None else out.copy_(_onednn_matmul(left, right))
+    return left @ right if out is None else torch.mm(left, right, out=out)
 
 
 def _onednn_matmul(left: Tensor, right: Tensor) -> Tensor:

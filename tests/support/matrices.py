@@ -78,7 +78,7 @@ def check_values(trials):
         layouts.add((len(compressed.products.parts), dtype))
         assert torch.equal(Weight.of(compressed).dense(), matrix)
         assert sum(part.nbytes for part in compressed.buffers()) <= matrix.nbytes
-        for tokens in (0, 1, 3, 20):
+        for tokens in (0, 1, 3, 6, 20):
             inputs = torch.randn(columns, tokens).to(dtype).T
             got, exact = torch.nn.functional.linear(inputs, Weight.of(compressed)), inputs.double() @ matrix.double().T
             torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-4)

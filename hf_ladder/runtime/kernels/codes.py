@@ -26,8 +26,6 @@ from hf_ladder.runtime.kernels.emitter import BFLOAT16, KINDS, pointer, prefetch
 from hf_ladder.runtime.kernels.floats import address_of, aligned_bytes, floats_at, read_floats, write_floats
 from hf_ladder.utils.tensor_store import Tensors
 
-#: With more tokens than this, it is quicker to expand the rows once and take a dense product.
-DIRECT_TOKENS = 16
 #: In an input's largest value, which must fit however it is rounded.
 _MOST_STEPS = MOST_INPUT - 1
 #: The sum of an input's rounded sizes. With more, a row's product could overflow int32.
@@ -60,6 +58,11 @@ class _Matrix(NamedTuple):
 
 
 _FIELDS = len(_Matrix._fields)
+
+
+def direct_tokens(columns: int) -> int:
+    """Integer products keep ahead of dense ones up to here, at any width."""
+    return 24
 
 
 def fields(parts: Tensors, rows: range, columns: int, kind: int) -> _Matrix:

@@ -15,12 +15,12 @@ from hf_ladder.utils.tensor_store import Tensors
 
 
 class CpuProducts(KernelProducts):
-    tile_bytes = 4 << 20
+    tile_bytes = 2 << 20
 
     def __init__(self, parts: Tensors, columns: int, dtype: torch.dtype) -> None:
         super().__init__(parts, columns, dtype)
         self._layout = codes if "codes" in parts else values
-        self.direct_tokens = self._layout.DIRECT_TOKENS
+        self.direct_tokens = self._layout.direct_tokens(columns)
         self._address = 0
         self._tasks: dict[tuple[range, bool], tuple[int, numpy.ndarray]] = {}
 
@@ -43,7 +43,7 @@ class CpuProducts(KernelProducts):
     def expand(self, tile: Tensor, rows: range) -> None:
         task = self.task(rows, expands=True)
         with pool as threads:
-            run((task, 0, 0), (0, 0, tile.data_ptr(), tile[0].nbytes, 0), threads)
+            run((task, 0, 0), (0, 0, tile.data_ptr(), tile.nbytes // len(tile), 0), threads)
 
     def look_up(self, numbers: Tensor) -> Tensor:
         numbers, task = numbers.long().contiguous(), self.task(range(self.parts["row_scales"].numel()), expands=True)

@@ -9,11 +9,13 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from hf_ladder.runtime.bitmask import WORD
 from hf_ladder.runtime.kernels.emitter import BFLOAT16, FLOAT16, FLOAT32, pointer
 from hf_ladder.runtime.kernels.floats import address_of, aligned_bytes, floats_at, read_floats
-from hf_ladder.runtime.kernels.values_simd import row_dot, row_expand
+from hf_ladder.runtime.kernels.values_simd import row_dots, row_expand
 from hf_ladder.utils.tensor_store import Tensors
 
-#: With more tokens than this, it is quicker to expand the rows once and take a dense product.
-DIRECT_TOKENS = 6
+#: The most tokens, and the most of their inputs, that are quicker without a dense product. Inputs must stay cached.
+_DIRECT_TOKENS, _DIRECT_INPUTS = 16, 24576
+#: Tokens that share one pass over a row.
+_GROUP = 4
 
 
 class _Matrix(NamedTuple):
@@ -31,6 +33,10 @@ class _Matrix(NamedTuple):
 _FIELDS = len(_Matrix._fields)
 
 
+def direct_tokens(columns: int) -> int:
+    return max(_GROUP, min(_DIRECT_TOKENS, _DIRECT_INPUTS // columns))
+
+
 def fields(parts: Tensors, rows: range, columns: int, kind: int) -> _Matrix:
     addresses = {name: parts[name].data_ptr() if name in parts else 0 for name in _Matrix._fields[:-2]}
     return _Matrix(**addresses, columns=columns, kind=kind)
@@ -46,24 +52,36 @@ def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outp
                 floats_at(outputs + token * token_bytes, last - first)[row - first] = _dot(weights, given[token])
         return
     words = (matrix.columns + WORD - 1) // WORD
-    # Padded with zeros, in the order that row_dot wants. After them is room for a row's mask.
-    room = aligned_bytes((4 * tokens + 1) * words * WORD + WORD)
+    group, vector_bytes = _GROUP if tokens > 1 else 1, 4 * words * WORD
+    count = (tokens + group - 1) // group * group
+    # The vectors are padded with zeros, in the order that row_dots wants. After them is room for a row's mask.
+    room, sums = aligned_bytes((count + 1) * vector_bytes), numpy.empty((last - first, count), numpy.float32)
     room[:] = 0
-    vectors, scratch = address_of(room), address_of(room) + 4 * tokens * words * WORD
+    vectors, scratch, first_sum = address_of(room), address_of(room) + count * vector_bytes, address_of(sums)
     for token in range(tokens):
-        _arrange(given[token], floats_at(vectors + 4 * token * words * WORD, words * WORD), matrix.kind)
+        _arrange(given[token], floats_at(vectors + token * vector_bytes, words * WORD), matrix.kind)
     for row in range(first, last):
-        bits, start = _row_mask(matrix, words, row, scratch), _start(matrix.starts, row)
-        for token in range(tokens):
-            vector = vectors + 4 * token * words * WORD
-            if matrix.kind == FLOAT32:
-                total = row_dot(FLOAT32, matrix.values + 4 * start, bits, words, vector)
+        bits = _row_mask(matrix, words, row, scratch)
+        values = matrix.values + (4 if matrix.kind == FLOAT32 else 2) * _start(matrix.starts, row)
+        for token in range(0, count, group):
+            vector, output = vectors + token * vector_bytes, first_sum + 4 * ((row - first) * count + token)
+            if matrix.kind == FLOAT32 and group == 1:
+                row_dots(FLOAT32, 1, values, bits, words, vector, output)
+            elif matrix.kind == FLOAT32:
+                row_dots(FLOAT32, _GROUP, values, bits, words, vector, output)
+            elif matrix.kind == BFLOAT16 and group == 1:
+                row_dots(BFLOAT16, 1, values, bits, words, vector, output)
             elif matrix.kind == BFLOAT16:
-                total = row_dot(BFLOAT16, matrix.values + 2 * start, bits, words, vector)
+                row_dots(BFLOAT16, _GROUP, values, bits, words, vector, output)
+            elif group == 1:
+                row_dots(FLOAT16, 1, values, bits, words, vector, output)
             else:
-                total = row_dot(FLOAT16, matrix.values + 2 * start, bits, words, vector)
-            floats_at(outputs + token * token_bytes, last - first)[row - first] = total
+                row_dots(FLOAT16, _GROUP, values, bits, words, vector, output)
     room[0] = 0  # which keeps it alive until here
+    for token in range(tokens):
+        results = floats_at(outputs + token * token_bytes, last - first)
+        for row in range(last - first):
+            results[row] = sums[row, token]
 
 
 def expand(address: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:

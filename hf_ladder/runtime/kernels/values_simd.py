@@ -5,6 +5,7 @@ instruction for that. Elsewhere it is a byte shuffle, whose pattern is looked up
 """
 
 from collections.abc import Iterator
+from functools import reduce
 
 from llvmlite import ir
 from numba import types
@@ -90,24 +91,37 @@ class _Expander(Emitter):
 
 
 @intrinsic(prefer_literal=True)
-def row_dot(
-    typing: Context, kind: types.Type, values: types.Type, mask: types.Type, words: types.Type, inputs: types.Type
+def row_dots(
+    typing: Context,
+    kind: types.Type,
+    count: types.Type,
+    values: types.Type,
+    mask: types.Type,
+    words: types.Type,
+    inputs: types.Type,
+    output: types.Type,
 ) -> Intrinsic:
-    """A row times float32 `inputs`, all given as addresses. For bfloat16, the even inputs come before the odd."""
+    """Write a row's products with `count` float32 vectors, which follow each other. All are given as addresses.
+
+    For bfloat16, a vector's even inputs come before its odd ones.
+    """
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        _, values, mask, words, inputs = arguments
-        code = kind.literal_value
+        _, _, values, mask, words, inputs, output = arguments
+        code, vectors = kind.literal_value, count.literal_value
         expander = _Expander(context, builder, 4 if code == FLOAT32 else 2)
         lanes = expander.lanes // 2 if code == BFLOAT16 else expander.lanes
         floats, pairs = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
-        # Several sums, so that no addition waits for the one before.
-        sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(4)]
+        # Several sums for each vector, so that no addition waits for the one before.
+        turns = 4 if vectors == 1 else 2
+        sums = [[cgutils.alloca_once_value(builder, floats(None)) for _ in range(turns)] for _ in range(vectors)]
         odd_inputs = builder.add(inputs, builder.mul(words, I64(2 * WORD)))
 
-        def add(slot: int, weights: ir.Value, base: ir.Value, offset: ir.Value) -> None:
-            operands = weights, expander.load(builder.add(base, offset), floats), builder.load(sums[slot % 4])
-            builder.store(expander.call(f"llvm.fmuladd.v{lanes}f32", floats, *operands), sums[slot % 4])
+        def add(turn: int, weights: ir.Value, base: ir.Value, offset: ir.Value) -> None:
+            for index, slots in enumerate(sums):
+                given = expander.load(expander.offset(builder.add(base, offset), words, 4 * WORD * index), floats)
+                operands = weights, given, builder.load(slots[turn % turns])
+                builder.store(expander.call(f"llvm.fmuladd.v{lanes}f32", floats, *operands), slots[turn % turns])
 
         for number, column, vector in expander.row(values, mask, words):
             if code == BFLOAT16:  # it is the upper half of a float32, so a shift or a mask widens it
@@ -120,13 +134,15 @@ def row_dot(
                 add(number, builder.fpext(halves, floats), inputs, builder.mul(column, I64(4)))
             else:
                 add(number, builder.bitcast(vector, floats), inputs, builder.mul(column, I64(4)))
-        first, second, third, fourth = map(builder.load, sums)
-        total = builder.fadd(builder.fadd(first, second), builder.fadd(third, fourth))
-        result = expander.call(f"llvm.vector.reduce.fadd.v{lanes}f32", F32, F32(0), total)
-        result.fastmath.add("reassoc")
-        return result
+        for index, slots in enumerate(sums):
+            total = reduce(builder.fadd, map(builder.load, slots))
+            result = expander.call(f"llvm.vector.reduce.fadd.v{lanes}f32", F32, F32(0), total)
+            result.fastmath.add("reassoc")
+            expander.store(result, builder.add(output, I64(4 * index)))
+        return context.get_dummy_value()
 
-    return (types.float32(kind, *[types.int64] * 4), emit) if isinstance(kind, types.IntegerLiteral) else None
+    is_literal = isinstance(kind, types.IntegerLiteral) and isinstance(count, types.IntegerLiteral)
+    return (types.void(kind, count, *[types.int64] * 5), emit) if is_literal else None
 
 
 @intrinsic(prefer_literal=True)
