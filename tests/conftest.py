@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _cache_assets, _http
 
 from hf_ladder.data.generated import author
 from hf_ladder.publishing import card
@@ -58,6 +58,7 @@ def hub(tmp_path, monkeypatch):
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)

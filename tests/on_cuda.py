@@ -45,7 +45,7 @@ def test_the_commands_from_a_checkpoint_to_an_export(dtype, workspace, capsys):
 
 
 @pytest.mark.parametrize("name", MAPS)
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "granite"])
 def test_a_teacher_with_a_device_map_teaches_the_same(name, architecture, tmp_path):
     students = [prune(untied(architecture), **QUICK) for _ in range(2)]
     for student, teacher in zip(students, [untied(architecture), spread(untied(architecture), name)], strict=True):
@@ -64,8 +64,8 @@ def test_a_model_with_a_device_map_is_pruned_and_scored_the_same(name):
 
 
 def test_no_logits_are_kept_for_a_backward_pass_that_never_comes(tmp_path):
-    student, saved = prune(make_model("gemma2"), **QUICK), []
-    distiller = LadderDistiller(student, make_model("gemma2"), arguments(tmp_path), make_rows(16))
+    student, saved = prune(make_model("granite"), **QUICK), []
+    distiller = LadderDistiller(student, make_model("granite"), arguments(tmp_path), make_rows(16))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda packed: packed):
         distiller.evaluate()
     assert not saved
@@ -123,3 +123,17 @@ def test_sizes_patterns_and_quantizing(dtype, workspace, capsys):
     assert load_ladder("sized").ladder.report["runs"][0]["device"] != "cpu"
     held, plain = (load_ladder("quantized", runtime=each, device_map="cuda") for each in ("sparse", "dense"))
     torch.testing.assert_close(held(make_rows().cuda()).logits, plain(make_rows().cuda()).logits)
+
+
+def test_a_device_map_leaves_room_for_the_run(workspace, monkeypatch, capsys):
+    limits, load = [], transformers.AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *args, **options: limits.append(options["max_memory"]) or load(*args, **options),
+    )
+    command = "prune base --output family --sparsities 0.5 --num-samples 4 --device auto --max-memory"
+    assert main(f"{command} 100MB".split()) != 0
+    assert "No GPU has room" in capsys.readouterr().err
+    assert main(f"{command} 1GB".split()) == 0, capsys.readouterr().err
+    assert 0 < limits[0][0] == limits[0][1] < 0.4e9

@@ -124,7 +124,7 @@ def the_gradient_is_the_papers():
         ("mixtral", False, False),
         ("llama", True, False),
         ("qwen3", True, True),
-        ("gemma2", True, False),
+        ("granite", True, False),
     ]:
         teacher, rows, spy = make_model(architecture), make_rows(8), FirstGradient()
         model = prune(make_model(architecture), allocation="uniform", backend="wanda")

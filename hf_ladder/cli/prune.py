@@ -1,6 +1,7 @@
 """`hf-ladder prune`."""
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
@@ -25,14 +26,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = _config(args)
-    runs.check_run(args, config, lambda: _estimate(args, config))
+    estimate = partial(_estimate, args, config)
+    runs.check_run(args, config, estimate)
     if args.dry_run:
         return
 
     from hf_ladder.models.tokenizers import tokenizer_of
     from hf_ladder.pruning.continuation import dense_model_to_go_on_with
 
-    model, dense_model = runs.load_models(args.model, args.from_sparsity, args, dense_model_to_go_on_with)
+    model, dense_model = runs.load_models(args.model, args.from_sparsity, args, dense_model_to_go_on_with, estimate)
     pruner = runs.make_pruner(args, config)
     pruner.prune(model, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
     runs.finish_run(model, pruner, args)

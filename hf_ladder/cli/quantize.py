@@ -1,6 +1,7 @@
 """`hf-ladder quantize`."""
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
@@ -33,10 +34,11 @@ def run(args: argparse.Namespace) -> None:
     if not is_family(args.family, args.revision):
         load_config(args.family, load_options(args))  # which says so if there is no model at all
         raise LadderError(f"{args.family} is not a family. To quantize a dense model, use prune with --sizes.")
-    runs.check_run(args, config, lambda: _estimate(args, config))
+    estimate = partial(_estimate, args, config)
+    runs.check_run(args, config, estimate)
     if args.dry_run:
         return
-    model, dense_model = runs.load_models(args.family, None, args, dense_model_to_quantize_with)
+    model, dense_model = runs.load_models(args.family, None, args, dense_model_to_quantize_with, estimate)
     pruner = runs.make_pruner(args, config)
     pruner.quantize(model, bits, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
     runs.finish_run(model, pruner, args)

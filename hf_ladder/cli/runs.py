@@ -19,6 +19,7 @@ from hf_ladder.cli.flags import (
 from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError
+from hf_ladder.utils.sizes import parse_size
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +37,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_device_flag(parser)
     add_dtype_flag(parser)
     parser.add_argument("--offload", metavar="cpu|DIR", help="where to keep statistics and finished rungs")
+    parser.add_argument("--max-memory", metavar="SIZE", help="with --device auto, the most to use of each GPU, as 20GB")
     parser.add_argument("--no-memory-check", action="store_true", help="start even if the run is not expected to fit")
     add_dense_model_flags(parser, "the model that a pruned one should stay close to")
     parser.add_argument("--no-checkpoint", action="store_true", help="keep nothing in DIR to resume from")
@@ -71,6 +73,10 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
     from hf_ladder.loading.checkpoints import load_config
 
     require_present(config.calibration)
+    if args.max_memory and (args.device != "auto" or parse_size(args.max_memory).is_per_weight):
+        raise LadderError("--max-memory takes bytes, such as 20GB, and needs --device auto.")
+    if args.dry_run and args.device == "auto":
+        raise LadderError("--dry-run estimates for one device: give --device cuda or cpu.")
     if args.dense_model:
         load_config(args.dense_model, dataclasses.replace(load_options(args), revision=None))
     if args.output is not None:
@@ -107,9 +113,7 @@ def skeleton_and_device(name: str, args: argparse.Namespace) -> tuple["PreTraine
 
     from hf_ladder.loading.checkpoints import load_config
 
-    if args.device == "auto":
-        raise LadderError("--dry-run estimates for one device: give --device cuda or cpu.")
-    device = torch.device("cuda") if args.device == "cuda" else _usable_device(args)
+    device = torch.device("cuda") if args.device in ("cuda", "auto") else _usable_device(args)
     settings = load_config(name, load_options(args))
     dtype = (settings.dtype or torch.float32) if args.dtype == "auto" else getattr(torch, args.dtype)
     with torch.device("meta"):
@@ -121,6 +125,7 @@ def load_models(
     sparsity: float | None,
     args: argparse.Namespace,
     find_dense: Callable[["PreTrainedModel", bool], "PreTrainedModel | None"],
+    estimate: Callable[[], "Estimate"],
 ) -> tuple["PreTrainedModel", "PreTrainedModel | Literal[False]"]:
     """The model, and the dense model if there is one. `find_dense` looks for a family's own."""
     from hf_ladder.loading.checkpoints import load_model
@@ -129,10 +134,29 @@ def load_models(
     ranks, options = _ranks(args), load_options(args)
     if ranks.count > 1:
         options = dataclasses.replace(options, device=str(ranks.device))
+    elif options.device == "auto":
+        options = dataclasses.replace(options, max_memory=_room_for_weights(args, estimate))
     model = load_model(name, options, sparsity)
     if args.dense_model:  # --revision is of the model itself
         return model, load_dense_model(args.dense_model, model, dataclasses.replace(options, revision=None))
     return model, not args.no_dense and (find_dense(model, args.trust_remote_code) or False)
+
+
+def _room_for_weights(args: argparse.Namespace, estimate: Callable[[], "Estimate"]) -> dict[int | str, int] | None:
+    """Left to itself, a device map fills the GPUs, and the run then has no working space."""
+    import torch
+
+    from hf_ladder.models.memory import free_bytes
+
+    if not torch.cuda.is_available():
+        return None
+    expected, limits = estimate(), [int(parse_size(args.max_memory).amount)] if args.max_memory else []
+    room: dict[int | str, int] = {"cpu": free_bytes(torch.device("cpu"))}
+    for number in range(torch.cuda.device_count()):
+        room[number] = expected.room_for_weights(min([free_bytes(torch.device("cuda", number)), *limits]))
+    if not any(size for place, size in room.items() if place != "cpu"):
+        raise LadderError("No GPU has room for the run's working space: lower --batch-size or --seq-len.")
+    return room
 
 
 def make_pruner(args: argparse.Namespace, config: LadderPruningConfig) -> "LadderPruner":

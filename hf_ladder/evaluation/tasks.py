@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.errors import LadderError, require_extra
 from hf_ladder.family.entries import MEAN_TASK, TaskRow
+from hf_ladder.models.placement import head_device
 
 PAPER_SET = "paper"
 #: The paper's metric for each of its tasks, and where lm-eval defines the task.
@@ -28,6 +29,9 @@ PAPER_TASKS = {
     "piqa": ("acc_norm", "piqa/piqa.yaml"),
     "winogrande": ("acc", "winogrande/default.yaml"),
 }
+
+#: Every request of a batch holds the logits of all its positions.
+_CPU_BATCH = 4
 
 Folder = str | os.PathLike[str] | None
 
@@ -61,9 +65,11 @@ class Tasks:
 
         if tokenizer is None:
             raise LadderError("Tasks need a tokenizer, and this model has none: pass tokenizer=.")
+        # lm-eval finds the batch that fits by running out of memory, which a process survives only on a GPU.
+        batch = batch_size or ("auto" if head_device(model).type == "cuda" else _CPU_BATCH)
         with _stock_seeds():
             # HFLM gives a tokenizer a padding token, which must not end up in the family.
-            wrapped = HFLM(model, backend="causal", tokenizer=copy.deepcopy(tokenizer), batch_size=batch_size or 1)
+            wrapped = HFLM(model, backend="causal", tokenizer=copy.deepcopy(tokenizer), batch_size=batch)
             results = evaluate(wrapped, self._tasks, limit=self._limit, log_samples=False)["results"]
         rows = [row for task, scores in results.items() for row in self._rows(sparsity, task, scores)]
         return [*rows, self._mean(rows)] if self._is_paper_set else rows

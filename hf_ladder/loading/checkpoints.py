@@ -1,8 +1,9 @@
 """Loading by name whatever is there: a family, or a plain checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -24,6 +25,8 @@ class LoadOptions:
     dtype: torch.dtype | str = "auto"
     revision: str | None = None
     trust_remote_code: bool = False
+    #: With "auto", the most bytes of weights for each GPU's number and for "cpu".
+    max_memory: Mapping[int | str, int] | None = None
 
 
 def is_family(name: Name, revision: str | None) -> bool:
@@ -45,12 +48,14 @@ def load_config(name: Name, options: LoadOptions) -> PreTrainedConfig:
 
 def load_model(name: Name, options: LoadOptions, sparsity: float | None = None) -> PreTrainedModel:
     """A family comes on the rung `sparsity`, or on its sparsest."""
-    keywords = {
+    keywords: dict[str, Any] = {
         "device_map": usable_device(options.device),
         "dtype": options.dtype,
         "revision": options.revision,
         "trust_remote_code": options.trust_remote_code,
     }
+    if options.device == "auto" and options.max_memory:
+        keywords["max_memory"] = dict(options.max_memory)
     if is_family(name, options.revision):
         return load_ladder(name, sparsity, runtime="dense", max_size=None, **keywords)
     if sparsity is not None:

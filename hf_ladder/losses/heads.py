@@ -17,54 +17,65 @@ Pullback = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class LinearHead:
-    """A head whose output is the logits."""
+    """A head whose output is the logits, or becomes them by a soft cap: cap · tanh(output / cap)."""
 
     weight: Tensor
     bias: Tensor | None
     centre: Tensor | None = None
+    cap: float | None = None
+    #: Added to the logits, after any cap.
+    offsets: Tensor | None = None
 
     @property
     def width(self) -> int:
         return len(self.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        hidden = hidden if self.centre is None else hidden - self.centre
-        logits = matmul(hidden.to(self.weight.dtype), self.weight.T).float()
-        return logits if self.bias is None else logits.add_(self.bias)
+        logits = self._capped_outputs(hidden)
+        return logits if self.offsets is None else logits.add_(self.offsets)
 
     def differentiate(self, hidden: Tensor) -> tuple[Tensor, Pullback]:
-        return self.logits(hidden), self.pull_back
+        logits = self._capped_outputs(hidden)
+        slopes = None if self.cap is None else 1 - (logits / self.cap).square_()
 
-    def pull_back(self, gradient: Tensor) -> Tensor:
-        return matmul(gradient.to(self.weight.dtype), self.weight)
+        def pull_back(gradient: Tensor) -> Tensor:
+            return matmul((gradient if slopes is None else gradient * slopes).to(self.weight.dtype), self.weight)
+
+        return logits if self.offsets is None else logits.add_(self.offsets), pull_back
 
     def to(self, device: torch.device) -> "LinearHead":
-        return LinearHead(self.weight.to(device), None if self.bias is None else self.bias.to(device))
+        return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
 
     def in_bfloat16(self, centre: Tensor) -> "LinearHead":
         """The same probabilities from bfloat16 products, for inputs near `centre`.
 
         Logits often share an offset in the hundreds, which would use up bfloat16's few digits. Taking the
-        mean out of both factors removes it, and softmax does not notice.
+        mean out of both factors removes it, and softmax does not notice. A cap would, so there the weights keep theirs.
         """
-        mean = self.weight.mean(0)
+        mean = self.weight.mean(0) if self.cap is None else 0
         weights, biases = [], []
         for rows in self.weight.split(2048):  # so that no float32 copy of the whole head is made
             centred = rows.float() - mean
             weights.append(centred.bfloat16())
             biases.append(centred @ centre)
         bias = torch.cat(biases)
-        return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre)
+        return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre, self.cap)
 
     def sampled(self, tokens: Tensor, chances: Tensor) -> "LinearHead":
         """Only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
-        bias = -chances.log() if self.bias is None else self.bias[tokens] - chances.log()
-        return LinearHead(self.weight[tokens], bias, self.centre)
+        bias = None if self.bias is None else self.bias[tokens]
+        return replace(self, weight=self.weight[tokens], bias=bias, offsets=-chances.log())
+
+    def _capped_outputs(self, hidden: Tensor) -> Tensor:
+        hidden = hidden if self.centre is None else hidden - self.centre
+        outputs = matmul(hidden.to(self.weight.dtype), self.weight.T).float()
+        outputs = outputs if self.bias is None else outputs.add_(self.bias)
+        return outputs if self.cap is None else outputs.div_(self.cap).tanh_().mul_(self.cap)
 
 
 @dataclass(frozen=True)
 class ModelHead:
-    """Any other head, such as one whose logits the model caps or scales afterwards."""
+    """Any other head, such as one whose logits the model scales afterwards."""
 
     model: PreTrainedModel
     width: int
@@ -103,13 +114,15 @@ Head = LinearHead | ModelHead | NoHead
 
 def find_head(model: PreTrainedModel) -> Head:
     head, device = model.get_output_embeddings(), head_device(model)
-    if type(head) is nn.Linear and isinstance(head.weight, Tensor):  # the sparse runtime may hold it as codes
+    if type(head) is nn.Linear and isinstance(head.weight, nn.Parameter):  # the sparse runtime may hold it as codes
+        cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
         # A cap leaves small logits almost as they are, so the test uses large ones.
         marker = torch.linspace(-100, 100, head.out_features, device=device).to(head.weight.dtype)
+        expected = marker if cap is None else (marker / cap).tanh() * cap
         with head.register_forward_hook(lambda module, args, output: marker.expand_as(output).clone()):
-            if torch.equal(_one_token_logits(model).flatten().float().cpu(), marker.float().cpu()):
+            if torch.equal(_one_token_logits(model).flatten().float().cpu(), expected.float().cpu()):
                 tensors = real_tensors(head)  # an offloaded weight is fetched once, and not for each batch
-                return LinearHead(tensors["weight"], tensors.get("bias")).to(device)
+                return LinearHead(tensors["weight"], tensors.get("bias"), cap=cap).to(device)
     return ModelHead(model, _one_token_logits(model).shape[-1])
 
 

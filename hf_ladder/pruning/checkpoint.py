@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import torch
+import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -35,6 +36,8 @@ _INDEX_FILE = "checkpoint.json"
 #: Between rungs, checkpoints are at least this far apart, and take at most this share of the time.
 _MIN_SECONDS = 60.0
 _MAX_TIME_SHARE = 0.05
+#: A rung gets one whenever it ends, unless they take longer than this. A large model's are tens of gigabytes.
+_QUICK_SECONDS = 10.0
 
 
 class _Index(TypedDict):
@@ -62,7 +65,7 @@ class Checkpoint:
         self._ranks = ranks
         self._folder = folder
         self._identity = identity
-        self._due = time.monotonic() + _MIN_SECONDS
+        self._due, self._last_took = time.monotonic() + _MIN_SECONDS, 0.0
         self._index = self._open() if (folder / _INDEX_FILE).is_file() else None
         digests = self._index["digests"] if self._index else None
         ranks.require_same(digests, f"what they find in {folder}, which must be on a shared disk")
@@ -88,6 +91,10 @@ class Checkpoint:
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
+
+    @property
+    def is_due_after_a_rung(self) -> bool:
+        return self.is_due or self._last_took < _QUICK_SECONDS
 
     def rows(self, write: Callable[[], RunRows]) -> RunRows:
         """The run's rows, which are written only once: on other hardware, the model would write other ones."""
@@ -121,7 +128,8 @@ class Checkpoint:
             self._write(state, builder)
         except OSError as error:  # the run itself is worth more than its insurance
             logger.warning("No checkpoint could be written to %s; the run goes on: %s", self._folder, error)
-        self._due = began + max(_MIN_SECONDS, (time.monotonic() - began) / _MAX_TIME_SHARE)
+        self._last_took = time.monotonic() - began
+        self._due = began + max(_MIN_SECONDS, self._last_took / _MAX_TIME_SHARE)
 
     def _write(self, state: SearchState, builder: FamilyBuilder) -> None:
         serial, rung_files, digests = 1, {}, {}
@@ -191,8 +199,9 @@ def family_fingerprint(family: Family) -> str:
 
 
 def _digest(path: Path) -> str:
+    """It need only notice damage. SHA-256 would take longer than writing the file."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest()
 
 
 def _flatten(store: Store[Bundle]) -> Iterator[tuple[str, Tensor]]:

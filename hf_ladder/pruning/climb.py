@@ -87,7 +87,7 @@ class Climb:
         """Each rung that is still to be made. When the next is asked for, the last is taken as finished."""
         for sparsity in sparsities[len(self.state.log.rungs) :]:
             yield sparsity
-            if self.checkpoint:
+            if self.checkpoint and (self.checkpoint.is_due_after_a_rung or sparsity == sparsities[-1]):
                 self.checkpoint.save(self.state, self.builder)
             self.state.meter.end_stage()
             self.reporter.notify("rung")

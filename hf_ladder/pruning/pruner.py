@@ -1,14 +1,17 @@
 """`apply_ladder` and `quantize_ladder`, and the object behind them."""
 
+import gc
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.logging import is_progress_bar_enabled
 
@@ -20,7 +23,7 @@ from hf_ladder.models.checks import check_model
 from hf_ladder.models.placement import with_offloaded_weights
 from hf_ladder.pruning.checkpoint import Checkpoint, reserved
 from hf_ladder.pruning.continuation import dense_model_to_go_on_with, dense_model_to_quantize_with
-from hf_ladder.pruning.cost.estimate import estimate_plan, meter_for
+from hf_ladder.pruning.cost.estimate import Estimate, estimate_plan, meter_for
 from hf_ladder.pruning.inputs import RunInputs, check_models, check_quantizable, gather_inputs
 from hf_ladder.pruning.plan import Plan, pruning_plan, quantizing_plan
 from hf_ladder.pruning.reporter import Progress, Reporter
@@ -125,16 +128,30 @@ class LadderPruner:
             if self.rows_file is not None and inputs.ranks.is_first:
                 check_writable(self.rows_file.parent)
                 check_rows_file(self.rows_file, plan.config.calibration if data is None else data)
-            meter = meter_for(estimate, min(inputs.start.sparsity, inputs.start.sparsities[0]), inputs.start.sparsities)
-            workspace = Workspace(self.offload, {target.name: target.device for target in inputs.targets})
-            criterion = plan.config.criterion if isinstance(plan.config.criterion, str) else "criterion"
-            new_reporter = partial(
-                Reporter, meter, self.callbacks, self.progress_bar and inputs.ranks.is_first, criterion
-            )
             with self._open_checkpoint(inputs) as checkpoint:
-                Run(inputs, workspace, meter, new_reporter, checkpoint, self.rows_file, began).finish()
+                while not self._attempt(inputs, estimate, checkpoint, began):
+                    rows = (inputs.plan.config.batch_size or estimate.batch_size) // 2
+                    logger.warning("The GPU ran out of memory, so the run goes on with batch_size=%d.", rows)
+                    inputs = replace(inputs, plan=replace(plan, config=replace(plan.config, batch_size=rows)))
         logger.info("Done in %.0f s.\n%s", time.monotonic() - began, model.ladder)
         return model
+
+    def _attempt(self, inputs: RunInputs, estimate: Estimate, checkpoint: Checkpoint | None, began: float) -> bool:
+        """False if a GPU ran out of memory and a smaller batch may fit. The model is then as it was."""
+        config = inputs.plan.config
+        meter = meter_for(estimate, min(inputs.start.sparsity, inputs.start.sparsities[0]), inputs.start.sparsities)
+        workspace = Workspace(self.offload, {target.name: target.device for target in inputs.targets})
+        criterion = config.criterion if isinstance(config.criterion, str) else "criterion"
+        new_reporter = partial(Reporter, meter, self.callbacks, self.progress_bar and inputs.ranks.is_first, criterion)
+        try:
+            Run(inputs, workspace, meter, new_reporter, checkpoint, self.rows_file, began).finish()
+            return True
+        except torch.OutOfMemoryError:
+            # The other processes would be left waiting in the middle of a sum.
+            if (config.batch_size or estimate.batch_size) == 1 or inputs.ranks.count > 1:
+                raise
+        gc.collect()  # only now has the error let go of the run's tensors
+        return False
 
 
 def apply_ladder(

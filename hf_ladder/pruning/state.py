@@ -28,7 +28,7 @@ from hf_ladder.pruning.stores import Solution, Stores
 from hf_ladder.sparsity import share_of
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.distributed import Ranks
-from hf_ladder.utils.linalg import require_finite
+from hf_ladder.utils.linalg import block_width, require_finite
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
@@ -163,7 +163,9 @@ class SearchState:
     def measure_inputs(self, cursor: Cursor, targets: Sequence[Target], advance: bool = False) -> dict[Target, Tensor]:
         """What the backend needs of the inputs of `targets`, which lie in the cursor's next block."""
         statistic = self.backend.input_statistic
-        return {} if statistic == "none" else input_moments(cursor, targets, statistic == "diagonal", advance)
+        if statistic == "none":
+            return {}
+        return input_moments(cursor, targets, statistic == "diagonal", advance, self.backend.widest_block)
 
     def factor_inputs(self, moments: dict[Target, Tensor], ranks: Ranks) -> None:
         """Refresh the backend's view of some inputs. `moments` is used up."""
@@ -171,7 +173,8 @@ class SearchState:
         def factor(owner: Target) -> Tensors:
             return self.backend_for(owner).factor_inputs(moments.pop(owner))
 
-        costs = {owner: moment.numel() * moment.shape[-1] for owner, moment in moments.items()}
+        widths = {owner: block_width(moment.shape[-1], self.backend.widest_block) for owner, moment in moments.items()}
+        costs = {owner: moment.numel() // moment.shape[-1] * widths[owner] ** 2 for owner, moment in moments.items()}
         for owner, factors in ranks.compute(costs, factor):
             if extra := round(float(factors.pop("extra_damping", 0)), 6):
                 logger.warning("The statistics of %s needed extra damping of %g.", owner.name, extra)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import CommitInfo
+from huggingface_hub import CommitInfo, cached_assets_path
 
 from hf_ladder.publishing.card_file import CARD
 from hf_ladder.publishing.contents import contents_of
@@ -42,10 +42,10 @@ def push_family(
 
     # The branches go first, so that the card never names one that is not there.
     for rung, branch in branches.items():
-        with tempfile.TemporaryDirectory() as name, attachment.visiting(rung):
+        with _staging_folder() as name, attachment.visiting(rung):
             export_rung(Path(name), contents, rung, repo.address(branch), repo.branch_card(branch))
             repo.replace_branch(branch, Path(name), plain_commit_title(rung))
-    with tempfile.TemporaryDirectory() as name:
+    with _staging_folder() as name:
         folder = Path(name)
         old_card = repo.card if own_card is None else None
         with write_errors(folder):
@@ -56,3 +56,8 @@ def push_family(
     for rung in earlier.keys() - branches.keys():
         repo.withdraw(earlier[rung])
     return commit
+
+
+def _staging_folder() -> tempfile.TemporaryDirectory[str]:
+    """Beside the Hub's cache, where models are known to fit. The system's own folder is often small, or in memory."""
+    return tempfile.TemporaryDirectory(dir=cached_assets_path("hf_ladder", subfolder="pushes"))

@@ -1,6 +1,7 @@
 """Matrix products, on the fastest kernel that each device has for a precision, and other small tensor helpers."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -62,14 +63,29 @@ def _onednn_works() -> bool:
     return works
 
 
-class Gram:
-    """The running sum XᵀX in float32, or a stack of them. Only the upper triangle is multiplied out."""
+def block_width(size: int, widest: int | None) -> int:
+    """Of the fewest diagonal blocks that are no wider than `widest`. The last may be a little narrower."""
+    return math.ceil(size / math.ceil(size / (widest or size)))
 
-    def __init__(self, diagonal: Sequence[int], device: torch.device) -> None:
+
+def diagonal_blocks(size: int, widest: int | None) -> list[slice]:
+    width = block_width(size, widest)
+    return [slice(start, min(size, start + width)) for start in range(0, size, width)]
+
+
+class Gram:
+    """The running sum XᵀX in float32, or a stack of them. With `widest_block`, it is zero outside diagonal blocks."""
+
+    def __init__(self, diagonal: Sequence[int], device: torch.device, widest_block: int | None = None) -> None:
         self._upper = torch.zeros(*diagonal, diagonal[-1], device=device)
+        self._blocks = diagonal_blocks(diagonal[-1], widest_block)
 
     def add(self, rows: Tensor, part: int | EllipsisType = ...) -> None:
-        upper = self._upper[part]
+        for block in self._blocks:
+            self._add_upper_triangle(self._upper[part][block, block], rows[:, block])
+
+    @staticmethod
+    def _add_upper_triangle(upper: Tensor, rows: Tensor) -> None:
         if rows.is_cuda and rows.element_size() == 2 and has_fast_bfloat16(rows.device):
             upper += torch.mm(rows.T, rows, out_dtype=torch.float32)
             return

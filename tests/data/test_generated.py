@@ -189,3 +189,14 @@ def test_a_few_records_without_answers_are_left_out_with_a_warning(caplog):
     rows = run_rows([*exchanges(), [{"role": "user", "content": "w66"}]], chat_tokenizer(), seeded_rows=0)
     assert 66 not in rows.fitted
     assert "1 of the first 31 records have no answer" in caplog.text
+
+
+def test_fewer_rows_are_written_at_once_when_memory_is_short(monkeypatch):
+    model, batches = make_model(), []
+    wanted = Author(model, None, 0, "test").from_start_token(7, 10)
+    cache = model(wanted.ids[:1].to(model.device), use_cache=True)[1]
+    row_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    monkeypatch.setattr("hf_ladder.data.generated.author.free_bytes", lambda device: 2 * 3 * row_bytes)
+    model.lm_head.register_forward_pre_hook(lambda module, inputs: batches.append(len(inputs[0])))
+    assert torch.equal(Author(model, None, 0, "test").from_start_token(7, 10).ids, wanted.ids)
+    assert max(batches) == 3

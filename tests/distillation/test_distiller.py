@@ -41,7 +41,7 @@ def assert_masks_hold(model, masks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3", "mixtral"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "granite", "qwen3", "mixtral"])
 @pytest.mark.parametrize(
     ("accumulation", "checkpointing", "everything"), [(1, False, False), (4, True, False), (2, True, True)]
 )

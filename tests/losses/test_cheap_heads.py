@@ -4,15 +4,15 @@ import torch
 from hf_ladder.losses import cheap_heads
 from hf_ladder.losses.cheap_heads import VocabularySampler
 from hf_ladder.losses.comparison import Predictions
-from hf_ladder.losses.heads import LinearHead
+from hf_ladder.losses.heads import LinearHead, ModelHead, find_head
 from hf_ladder.losses.objective import Objective
-from tests.support.tiny import make_rows
+from tests.support.tiny import make_model, make_rows
 
 
-@pytest.mark.parametrize("criterion", ["kl", "perplexity"])
-def test_a_sampled_vocabulary_estimates_the_whole_one(criterion):
+@pytest.mark.parametrize(("criterion", "cap"), [("kl", None), ("perplexity", None), ("kl", 8)])
+def test_a_sampled_vocabulary_estimates_the_whole_one(criterion, cap):
     torch.manual_seed(0)
-    head = LinearHead(torch.randn(4000, 8) * 0.4, -torch.arange(1.0, 4001).log())
+    head = LinearHead(torch.randn(4000, 8) * 0.4, -torch.arange(1.0, 4001).log(), cap=cap)
     dense, rows = Predictions(head, torch.randn(8, 30, 8)), make_rows(8, 30)
     batches = [(torch.arange(8), dense.hidden + 0.5 * torch.randn(8, 30, 8))]
     objective = Objective(head, rows, dense if criterion == "kl" else None)
@@ -38,3 +38,16 @@ def test_a_head_that_is_inexact_on_one_unusual_row_is_not_narrowed(monkeypatch):
     assert cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), rows)
     hidden[30, :, 0] += 300
     assert not cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), rows)
+
+
+def test_a_capped_head_has_the_models_logits_and_their_gradients():
+    model = make_model("gemma2").cpu()
+    hidden, upstream = torch.randn(5, 16) * 3, torch.randn(5, model.config.vocab_size)
+    head, inside = find_head(model), ModelHead(model, model.config.vocab_size)
+    assert head.cap == 2
+    with torch.no_grad():
+        (logits, pull_back), (wanted, theirs) = head.differentiate(hidden), inside.differentiate(hidden)
+        torch.testing.assert_close(logits, wanted)
+        torch.testing.assert_close(pull_back(upstream), theirs(upstream))
+        torch.testing.assert_close(head.in_bfloat16(hidden.mean(0)).logits(hidden), wanted, atol=0.05, rtol=0)
+    assert isinstance(find_head(make_model("granite")), ModelHead)

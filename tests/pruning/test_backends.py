@@ -10,7 +10,7 @@ from hf_ladder.pruning.backends.magnitude import Magnitude
 from hf_ladder.pruning.backends.selection import Lowest, drop_lowest
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from hf_ladder.pruning.backends.wanda import Wanda
-from hf_ladder.utils.linalg import apportion
+from hf_ladder.utils.linalg import Gram, apportion
 from tests.support.check_values import INPUTS, WEIGHT, factors_for
 from tests.support.tiny import BACKENDS, block_matrices, make_model, prune
 
@@ -121,3 +121,23 @@ def test_sparsegpt_leaves_no_extra_zeros_where_inputs_are_dead():
     model.model.layers[0].post_attention_layernorm.weight.data.zero_()
     matrices = block_matrices(prune(model, sparsities=0.5, allocation="uniform", backend="sparsegpt")).values()
     assert 2 * sum(int((matrix == 0).sum()) for matrix in matrices) == sum(matrix.numel() for matrix in matrices)
+
+
+def test_wide_inputs_are_factorised_in_blocks_as_if_h_were_zero_outside_them(monkeypatch):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(6, 22), torch.randn(90, 22) @ torch.randn(22, 22)
+    gram = Gram((22,), inputs.device, widest_block=8)
+    gram.add(inputs)
+    hessian = gram.total()
+    torch.testing.assert_close(hessian, torch.block_diag(*(each.T @ each for each in inputs.split(8, 1))))
+    outputs = factors_for(Fisher(), inputs, torch.randn(90, 6))[1]
+
+    def pruned():
+        factors = Fisher().factor_inputs(hessian)
+        return Fisher().prune(weight, torch.ones(6, 22, dtype=torch.bool), Lowest(60), factors, outputs)
+
+    whole, widths, eigh = pruned(), [], torch.linalg.eigh
+    monkeypatch.setattr(Fisher, "widest_block", 8)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda matrix: widths.append(len(matrix)) or eigh(matrix))
+    torch.testing.assert_close(pruned(), whole, atol=1e-4, rtol=1e-3)
+    assert widths == [8, 8, 6]

@@ -153,3 +153,33 @@ def test_pruning_resumes_with_its_own_rows(tmp_path, monkeypatch):
         LadderPruner(config, callbacks=[stop], checkpoint_dir=tmp_path).prune(make_model())
     write_other_rows(monkeypatch)
     assert same_rungs(LadderPruner(config, checkpoint_dir=tmp_path).prune(make_model()), expected)
+
+
+def test_slow_checkpoints_are_spaced_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_QUICK_SECONDS", 1e-9)
+    run(tmp_path, sparsities=(0.2, 0.3, 0.4, 0.5), allocation="uniform")
+    index = json.loads((tmp_path / "checkpoint.json").read_text())
+    assert (index["serial"], len(index["rung_files"])) == (2, 4)  # the first rung's and the last's
+
+
+@pytest.mark.parametrize("has_checkpoints", [False, True])
+def test_running_out_of_memory_halves_the_batch(has_checkpoints, tmp_path):
+    def fail_after_a_rung(progress):
+        events.append(progress.event)
+        if events.count("rung") and progress.event == "step" and "failed" not in events:
+            events.append("failed")
+            raise torch.OutOfMemoryError
+
+    def prune_in_batches_of(rows, *callbacks):
+        config = LadderPruningConfig(sparsities=(0.3, 0.6), allocation="uniform", backend="wanda", batch_size=rows)
+        folder = tmp_path / f"{rows}-{len(callbacks)}" if has_checkpoints else None
+        return LadderPruner(config, callbacks=callbacks, checkpoint_dir=folder).prune(make_model(), make_rows())
+
+    events = []
+    model = prune_in_batches_of(4, fail_after_a_rung)
+    assert model.ladder.report["runs"][0]["settings"]["batch_size"] == 2
+    assert events.count("rung") == (2 if has_checkpoints else 3)
+    assert same_rungs(model, prune_in_batches_of(2))
+    events = []
+    with pytest.raises(torch.OutOfMemoryError):
+        prune_in_batches_of(1, fail_after_a_rung)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hf_ladder import LadderError, load_ladder, quantize_ladder
+from hf_ladder import LadderError, evaluate_ladder, load_ladder, quantize_ladder
 from hf_ladder.family.family import Family
 from hf_ladder.runtime.products import Products
 from hf_ladder.runtime.step import Step
@@ -216,3 +216,8 @@ def test_selecting_the_current_rung_decodes_nothing(runtime, folder, monkeypatch
     monkeypatch.delattr(Family, "packed_mask")
     model.ladder.select(0.6)
     assert model.ladder.sparsity == 0.6
+
+
+def test_a_rung_with_a_quantized_head_is_scored_alike(model, folder):
+    ours, theirs = (evaluate_ladder(each, make_rows(), dense_model=False) for each in (model, load_ladder(folder)))
+    assert [row["loss"] for row in ours.losses] == pytest.approx([row["loss"] for row in theirs.losses], rel=1e-3)

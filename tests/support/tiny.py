@@ -40,6 +40,8 @@ ARCHITECTURES = {
     "mixtral": ("mixtral", _GATED | {"num_local_experts": 4}),
     # Experts that are stored as (inputs, outputs).
     "gpt_oss": ("gpt_oss", _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    # Scaled logits, for which the head has to run inside the model.
+    "granite": ("granite", _GATED | {"logits_scaling": 2.0}),
     # Capped logits, and blocks that get different attention masks.
     "gemma2": ("gemma2", _GATED | {"final_logit_softcapping": 2.0, "sliding_window": 4}),
 }

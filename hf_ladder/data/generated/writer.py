@@ -17,6 +17,8 @@ from hf_ladder.utils.seeds import draw, keyed_uniforms
 
 #: More rows at once use the processor better, but each holds a cache of keys and values.
 ROWS_AT_ONCE = 32
+#: Those caches may take this share of a device's free memory.
+CACHE_SHARE = 0.5
 
 
 @dataclass(frozen=True)

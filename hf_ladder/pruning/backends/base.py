@@ -41,6 +41,8 @@ class Backend(ABC, Generic[Inputs, Outputs]):
 
     #: How much of H = (2 / sequences)·XᵀX `factor_inputs` is given. With "none", it is not called.
     input_statistic: ClassVar[Literal["none", "diagonal", "full"]] = "none"
+    #: If it reads only diagonal blocks of a full H, their greatest width. The rest of H is then left zero.
+    widest_block: ClassVar[int | None] = None
     #: Whether `factor_outputs` is called.
     needs_output_statistic: ClassVar[bool] = False
     costs: ClassVar[Costs] = Costs()

@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_ladder.pruning.backends.admm import Schedule, solve
 from hf_ladder.pruning.backends.base import Costs, RepairingBackend
 from hf_ladder.pruning.backends.selection import Selection
-from hf_ladder.utils.linalg import matmul
+from hf_ladder.utils.linalg import diagonal_blocks, matmul
 
 #: A share of the usual variance. It keeps a channel that calibration barely reached from being given a huge weight.
 _VARIANCE_FLOOR = 0.01
@@ -26,12 +26,15 @@ class Eigenbasis(TypedDict):
 
     scale: Tensor
     spectrum: Tensor
+    #: Of each diagonal block. G's are a stack, and H's lie one under the other.
     basis: Tensor
 
 
 @dataclass(frozen=True)
 class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     input_statistic = "full"
+    # cuSOLVER refuses much more than 26,000 columns, and the time grows with their cube.
+    widest_block = 8192
     needs_output_statistic = True
     costs = Costs(passes=220, matmuls=20, factorising=8, follows_dtype=True)
 
@@ -50,8 +53,13 @@ class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     def factor_inputs(self, hessian: Tensor) -> Eigenbasis:
         variances = hessian.diagonal()
         usual = variances.masked_fill(variances == 0, torch.nan).nanmedian()
-        scale, spectrum, basis = _decompose(hessian, _VARIANCE_FLOOR * usual)
-        return {"scale": scale, "spectrum": spectrum + self.input_damping, "basis": basis.to(self.matmul_dtype)}
+        blocks = diagonal_blocks(len(hessian), self.widest_block)
+        scale, spectrum = torch.empty_like(variances), torch.empty_like(variances)
+        basis = hessian.new_zeros(len(hessian), blocks[0].stop, dtype=self.matmul_dtype)
+        for block in blocks:
+            scale[block], spectrum[block], vectors = _decompose(hessian[block, block], _VARIANCE_FLOOR * usual)
+            basis[block, : len(vectors)] = vectors
+        return {"scale": scale, "spectrum": spectrum + self.input_damping, "basis": basis}
 
     def factor_outputs(self, fisher_blocks: Tensor) -> Eigenbasis:
         usual = fisher_blocks.diagonal(0, 1, 2).mean()
@@ -80,11 +88,20 @@ def responder(inputs: Eigenbasis, outputs: Eigenbasis, penalty: float) -> Callab
     def respond(pull: Tensor) -> Tensor:
         rows, columns = pull.shape
         padding = (0, 0, 0, len(outputs["scale"]) - rows)
-        rotated = torch.nn.functional.pad(matmul(pull.to(right.dtype), right), padding)
+        rotated = torch.nn.functional.pad(rotate(pull.to(right.dtype), right), padding)
         rotated = left @ (left.mT @ rotated.view_as(gain)).mul_(gain)
-        return matmul(rotated.view(-1, columns)[:rows], right.T)
+        return rotate(rotated.view(-1, columns)[:rows], right, back=True)
 
     return respond
+
+
+def rotate(rows: Tensor, basis: Tensor, back: bool = False) -> Tensor:
+    """Into H's eigenbasis, or `back` from it."""
+    pieces = []
+    for columns, vectors in zip(rows.split(basis.shape[1], 1), basis.split(basis.shape[1]), strict=True):
+        vectors = vectors[:, : len(vectors)]
+        pieces.append(matmul(columns, vectors.T if back else vectors))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 def _decompose(moments: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

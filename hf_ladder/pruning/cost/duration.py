@@ -74,7 +74,7 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
     # A weight takes two operations in a pass, of which about half may be approximate.
     per_weight = speeds.exact + speeds.approximate
     forward = active * per_weight
-    grams = sum(target.matrix.shape[-1] ** 2 for target in run.distinct_inputs())
+    grams = sum(target.matrix.shape[-1] * run.factorised_width(target) for target in run.distinct_inputs())
     solves = _solve_seconds(run, speeds, run.backend)
     costs = {
         "write": (active + head) * (2 * speeds.exact + speeds.element / ROWS_AT_ONCE),
@@ -102,7 +102,7 @@ def _solve_seconds(run: Workload, speeds: Speeds, backend: type[AnyBackend]) -> 
     costs, seconds = backend.costs, 0.0
     operation = speeds.approximate if costs.follows_dtype else speeds.exact
     for target in run.targets:
-        outputs, width = target.matrix.shape[-2:]
+        outputs, width = target.matrix.shape[-2], run.factorised_width(target)
         if backend.needs_output_statistic:
             width += output_blocks(outputs)[1]
         seconds += target.size * (2 * costs.matmuls * width * operation + costs.passes * speeds.element)
@@ -178,7 +178,8 @@ def _fast_search(run: Workload, start: float, rungs: Sequence[float]) -> list[Wo
 
 
 def _factor_units(run: Workload) -> int:
-    return sum(len(target.parts) * target.matrix.shape[-1] ** 3 for target in run.distinct_inputs())
+    inputs = run.distinct_inputs()
+    return sum(len(target.parts) * target.matrix.shape[-1] * run.factorised_width(target) ** 2 for target in inputs)
 
 
 @cache

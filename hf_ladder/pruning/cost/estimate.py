@@ -4,9 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 
@@ -14,19 +12,19 @@ from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_model
+from hf_ladder.models.memory import capacity
 from hf_ladder.models.placement import head_device, with_offloaded_weights
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
 from hf_ladder.pruning.cost.memory import peak_memory
-from hf_ladder.pruning.cost.workload import HOST, Workload
+from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.plan import Plan, pruning_plan
 from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.settings import calibration_size, resolve
+from hf_ladder.runtime.size import held_bytes
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.sizes import show_bytes
 from hf_ladder.utils.tensor_store import Workspace
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,19 @@ class Estimate:
     @property
     def seconds(self) -> float | None:
         """Rough, and for one process. None if the device is not here to be timed."""
-        return expected_seconds(self._run) if _capacity(self._run.targets[0].device) else None
+        return expected_seconds(self._run) if capacity(self._run.targets[0].device) else None
+
+    @property
+    def batch_size(self) -> int:
+        return self._run.settings.batch_size
+
+    def room_for_weights(self, gpu_bytes: int) -> int:
+        """How much of a GPU a device map may fill with the model, and leave what the run needs beside it."""
+        parts = peak_memory(self._run)[self._run.targets[0].device]
+        # Every GPU needs the whole working space, but only the stores of its own matrices.
+        fixed = parts["libraries"] + parts["working space"]
+        following = parts.total() - fixed - parts["writing text"]
+        return max(0, (gpu_bytes - fixed) * held_bytes(self._run.model) // following)
 
     def require_fit(self) -> None:
         """Raise an error that names the settings that would fit, unless these do."""
@@ -67,7 +77,7 @@ class Estimate:
         for rung, budget in self._plan.budgets.items():
             lines.append(f"{'rung ' + percent(rung):13}{self._size(rung, budget)}")
         for device, parts in peak_memory(self._run).items():
-            room = f" of {_gigabytes(capacity)}" if (capacity := _capacity(device)) else ""
+            room = f" of {_gigabytes(most)}" if (most := capacity(device)) else ""
             lines.append(f"{device!s:13}about {_gigabytes(parts.total())}{room}: {_largest(parts)}")
         seconds = self.seconds
         lines.append("time         " + (f"roughly {_duration(seconds)}" if seconds else "unknown without the device"))
@@ -145,24 +155,12 @@ def meter_for(estimate: Estimate, start: float, rungs: Sequence[float]) -> Meter
 
 def _shortage(run: Workload) -> str | None:
     for device, parts in peak_memory(run).items():
-        if (capacity := _capacity(device)) and parts.total() > capacity:
+        if (most := capacity(device)) and parts.total() > most:
             return (
                 f"The run needs about {_gigabytes(parts.total())} on {device} ({_largest(parts)}), and only "
-                f"{_gigabytes(capacity)} can be had."
+                f"{_gigabytes(most)} can be had."
             )
     return None
-
-
-def _capacity(device: torch.device) -> int | None:
-    """What this process holds, and what else it could get."""
-    if device != HOST:
-        if not torch.cuda.is_available():
-            return None
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    capacity = psutil.virtual_memory().available // sharers + psutil.Process().memory_info().rss
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return capacity if limit == "max" else min(capacity, int(limit) // sharers)
 
 
 def _largest(parts: Counter[str]) -> str:

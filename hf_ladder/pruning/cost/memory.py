@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from hf_ladder.data.generated.writer import CACHE_SHARE, ROWS_AT_ONCE
+from hf_ladder.models.memory import cache_values, capacity
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target, find_ends
@@ -31,7 +33,20 @@ def peak_memory(run: Workload) -> dict[torch.device, Counter[str]]:
         parts[device]["working space"] = _working_space(run, device)
     if run.workspace.offloads and run.targets[0].device != HOST:
         parts[HOST]["working space"] = _saved_activations(run, run.targets)
+    device = run.targets[0].device
+    # Text is written before the stores fill, so only what it needs beyond them adds to the peak.
+    later = parts[device].total() - parts[device]["weights"] - parts[device]["libraries"]
+    parts[device]["writing text"] = max(0, _writing_bytes(run, parts[device].total() - later) - later)
     return dict(parts)
+
+
+def _writing_bytes(run: Workload, held: int) -> int:
+    device = run.targets[0].device
+    rows = run.settings.seeded_rows + run.settings.num_samples * run.is_self_calibrated
+    row_bytes = run.settings.seq_len * cache_values(run.model) * working_dtype(run.model.dtype, device).itemsize
+    wanted = min(rows, ROWS_AT_ONCE) * row_bytes
+    room = capacity(device)
+    return wanted if room is None else min(wanted, max(row_bytes, int(CACHE_SHARE * (room - held))))
 
 
 def _add_weights(run: Workload, parts: dict[torch.device, Counter[str]]) -> None:
@@ -81,7 +96,7 @@ def _add_stores(run: Workload, parts: dict[torch.device, Counter[str]]) -> None:
             home(target)["statistics"] += len(target.parts) * count * width**2 * item_bytes
     for target in run.distinct_inputs():
         if settings.uses_fast_search or target.block == run.targets[-1].block:
-            home(target)["statistics"] += _moments(target) * run.factor_dtype(target.device).itemsize
+            home(target)["statistics"] += _factors(run, target) * run.factor_dtype(target.device).itemsize
 
 
 def _working_space(run: Workload, device: torch.device) -> int:
@@ -99,7 +114,7 @@ def _working_space(run: Workload, device: torch.device) -> int:
     factor = 0
     if run.backend.input_statistic == "full":
         block = sum(_moments(target) for target in run.distinct_inputs() if target.block == here[-1].block)
-        factor = 4 * (block + _FACTOR_COPIES * max(target.matrix.shape[-1] for target in here) ** 2)
+        factor = 4 * (block + _FACTOR_COPIES * max(map(run.factorised_width, here)) ** 2)
     is_parked = run.workspace.offloads and device != HOST
     passes = _saved_activations(run, last_block if is_parked else here)
     if device == HOST:  # its allocator keeps the small blocks of a pass while the large ones of a solve come and go
@@ -128,6 +143,10 @@ def _saved_activations(run: Workload, targets: Sequence[Target]) -> int:
             saved += outputs * run.matmul_dtype(device).itemsize
         per_token += min(len(target.parts), experts_per_token or len(target.parts)) * saved
     return int(per_token * run.batch_tokens)
+
+
+def _factors(run: Workload, target: Target) -> int:
+    return len(target.parts) * target.matrix.shape[-1] * run.factorised_width(target)
 
 
 def _moments(target: Target) -> int:

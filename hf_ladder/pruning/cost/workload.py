@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.settings import Settings
-from hf_ladder.utils.linalg import has_fast_bfloat16
+from hf_ladder.utils.linalg import block_width, has_fast_bfloat16
 from hf_ladder.utils.tensor_store import Workspace
 
 HOST = torch.device("cpu")
@@ -50,6 +50,9 @@ class Workload:
 
     def factor_dtype(self, device: torch.device) -> torch.dtype:
         return self.matmul_dtype(device) if self.backend.costs.follows_dtype else torch.float32
+
+    def factorised_width(self, target: Target) -> int:
+        return block_width(target.matrix.shape[-1], self.backend.widest_block)
 
     def distinct_inputs(self) -> list[Target]:
         """A target for each H that is held whole.

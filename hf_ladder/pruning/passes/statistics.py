@@ -8,14 +8,14 @@ from torch import Tensor
 
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.passes.runner import Cursor
-from hf_ladder.utils.linalg import Gram, require_finite
+from hf_ladder.utils.linalg import Gram, block_width, require_finite
 
 #: G is kept as diagonal blocks of at most this width, so it grows with the outputs and not their square.
 FISHER_BLOCK = 512
 
 
 def input_moments(
-    cursor: Cursor, targets: Sequence[Target], diagonal: bool, advance: bool = False
+    cursor: Cursor, targets: Sequence[Target], diagonal: bool, advance: bool = False, widest_block: int | None = None
 ) -> dict[Target, Tensor]:
     """H = (2 / sequences)·XᵀX, or its diagonal, for targets in the cursor's next block.
 
@@ -26,7 +26,7 @@ def input_moments(
     # With the outputs' axis taken out, a matrix's shape is that of H's diagonal.
     shapes = {owner: owner.matrix.select(-2, 0).shape for owner in owners}
     squares = {owner: torch.zeros(shape, device=owner.device) for owner, shape in shapes.items() if diagonal}
-    grams = {owner: Gram(shape, owner.device) for owner, shape in shapes.items() if not diagonal}
+    grams = {owner: Gram(shape, owner.device, widest_block) for owner, shape in shapes.items() if not diagonal}
 
     def accumulate(target: Target, part: Part, inputs: Tensor) -> None:
         if diagonal:
@@ -53,8 +53,7 @@ def input_moments(
 
 def output_blocks(outputs: int) -> tuple[int, int]:
     """How many diagonal blocks of G are kept, and their width."""
-    count = math.ceil(outputs / FISHER_BLOCK)
-    return count, math.ceil(outputs / count)
+    return math.ceil(outputs / FISHER_BLOCK), block_width(outputs, FISHER_BLOCK)
 
 
 def output_moments(gradient: Tensor) -> Tensor:

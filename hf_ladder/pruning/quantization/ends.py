@@ -14,7 +14,7 @@ from hf_ladder.losses.objective import Objective
 from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.sensitivity import SLICE_TOKENS, sweep_order
-from hf_ladder.pruning.backends.fisher import Eigenbasis, Fisher
+from hf_ladder.pruning.backends.fisher import Eigenbasis, Fisher, rotate
 from hf_ladder.pruning.quantization.grid import Rounder, as_scales, fit_levels, outer, profile
 from hf_ladder.pruning.quantization.rounding import Curvature, round_matrix
 from hf_ladder.pruning.state import SearchState
@@ -100,7 +100,8 @@ def _responders(inputs: Eigenbasis) -> Callable[[float], Callable[[Tensor], Tens
     @cache
     def responder(penalty: float) -> Callable[[Tensor], Tensor]:
         gain = (inputs["spectrum"] / penalty + 1).reciprocal()
-        return partial(matmul, right=matmul(inputs["basis"] * gain, inputs["basis"].T))
+        basis = rotate(torch.eye(len(gain), device=gain.device), inputs["basis"])
+        return partial(matmul, right=matmul(basis * gain, basis.T))
 
     return responder
 

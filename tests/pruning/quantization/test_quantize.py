@@ -109,7 +109,7 @@ def test_a_huge_weight_stays_exact():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "llama"])
+@pytest.mark.parametrize("architecture", ["qwen3", "granite", "llama"])
 def test_the_reported_kl_is_from_the_dense_model_with_its_own_head(architecture):
     def dense():
         return sharp_model(architecture)
