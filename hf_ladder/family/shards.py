@@ -131,8 +131,11 @@ class StoredShards:
                     self._open[name] = safe_open(self._fetch(name), framework="pt")
 
     def __getstate__(self) -> dict[str, object]:
-        tensors = {"_checked": self._checked} if self._open else {}
-        return vars(self) | tensors | {"_open": {}}  # an open file cannot be pickled
+        if not self._open:
+            return vars(self)
+        # An open file cannot be pickled. An empty tensor has the address of the next, which torch.save refuses.
+        tensors = {name: tensor if tensor.numel() else tensor.clone() for name, tensor in self._checked.items()}
+        return vars(self) | {"_checked": tensors, "_open": {}}
 
     @cached_property
     def _checked(self) -> Tensors:
@@ -171,7 +174,7 @@ class StoredSections:
 
 
 def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
-    """With `eagerly`, every file is mapped now, so the family survives its folder being replaced."""
+    """With `eagerly`, every file is mapped now, so the family survives its files being deleted or saved over."""
     sections = StoredSections(manifest, fetch)
     if eagerly:
         for files in sections.shards.values():

@@ -5,12 +5,15 @@ still runs for prompts, and whenever the block or its arguments are not the plai
 """
 
 import operator
+import sys
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from transformers import DynamicCache, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ladder.runtime.compressed import Compressed
 
@@ -78,29 +81,52 @@ class _Watch:
     """Notices what has been done to a block. It is asked for every token, so it keeps flat lists and loops in C."""
 
     def __init__(self, block: Any) -> None:
-        places = [(vars(block), "training"), (vars(block.self_attn.config), "_attn_implementation_internal")]
+        attention = block.self_attn
+        places = [(vars(block), "training"), (vars(attention.config), "_attn_implementation_internal")]
+        places += [(vars(attention), name) for name in ("layer_idx", "scaling", "head_dim")]
         self._hooks = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
         self._tensors: list[Tensor] = list(block.parameters())
-        self._has_other_code = False
+        layers = [module for module in block.modules() if module is not block and not isinstance(module, Compressed)]
         for module in block.modules():
             if isinstance(module, Compressed):
-                places.append((vars(module), "_products"))
+                places += [
+                    (vars(module), "_buffers"),
+                    (module._buffers, module.products.largest),
+                    (module._buffers, "like"),
+                ]
                 self._tensors.append(module.products.largest_part)
-                continue
-            places += [(held, name) for held in (module._modules, module._parameters) for name in held]
-            if module is not block:
-                places += [(vars(module), "forward"), (vars(module), "weight")]
-                self._hooks += [module._forward_hooks, module._forward_pre_hooks]
-                self._has_other_code |= "forward" in vars(module)
+            else:
+                places += [(held, name) for held in (module._modules, module._parameters) for name in held]
+        for layer in layers:
+            places += [(vars(layer), name) for name in ("weight", "variance_epsilon") if name in vars(layer)]
+            places.append((vars(layer), "forward"))
+            self._hooks += [layer._forward_hooks, layer._forward_pre_hooks]
+        places.append((vars(sys.modules[type(block).__module__]), "apply_rotary_pos_emb"))
+        self._classes = list(dict.fromkeys(map(type, (block, *layers))))
+        self._code = self._current_code()
+        functions = [*self._code, dict.get(*places[-1])]
+        self._is_patched = any("forward" in vars(layer) for layer in layers) or not all(map(_is_stock, functions))
         self._holders, self._names = zip(*places, strict=True)
         self._objects = list(map(dict.get, self._holders, self._names))
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def has_changed(self) -> bool:
-        """Whether a module, a tensor or its memory has been replaced."""
+        """Whether a module, a setting, a function, a tensor or its memory has been replaced."""
         is_the_same = all(map(operator.is_, map(dict.get, self._holders, self._names), self._objects))
-        return not is_the_same or list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+        addresses = list(map(Tensor.data_ptr, self._tensors))
+        return not is_the_same or addresses != self._addresses or self._current_code() != self._code
 
     def is_intercepted(self) -> bool:
         """Whether a hook or a patch expects the block's modules to run."""
-        return self._has_other_code or any(self._hooks)
+        return self._is_patched or any(self._hooks)
+
+    def _current_code(self) -> list[object]:
+        return [*map(operator.attrgetter("forward"), self._classes), ALL_ATTENTION_FUNCTIONS["sdpa"]]
+
+
+def _is_stock(function: object) -> bool:
+    """A wrapper takes on the `__module__` of what it wraps, but its globals show where it was written."""
+    module = (
+        function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else type(function).__module__
+    )
+    return module.partition(".")[0] in ("torch", "transformers", "kernels")

@@ -15,10 +15,11 @@ from hf_ladder.utils.tensor_store import Tensors
 class Products:
     """`rows` are always of one expert."""
 
-    def __init__(self, parts: Tensors, columns: int, dtype: torch.dtype) -> None:
-        self.parts, self.columns, self.dtype = parts, columns, dtype
+    def __init__(self, parts: Tensors, columns: int) -> None:
+        self.parts, self.columns, self.like, self.dtype = parts, columns, parts["like"], parts["like"].dtype
         self.is_dense = "mask" not in parts and "codes" not in parts
-        self.largest_part = parts["codes" if "codes" in parts else "values"]
+        self.largest = "codes" if "codes" in parts else "values"
+        self.largest_part = parts[self.largest]
 
     def decompress(self, rows: range) -> Tensor:
         if "codes" in self.parts:

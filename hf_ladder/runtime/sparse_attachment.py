@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib import import_module
 from typing import NoReturn
 
 import torch
@@ -18,12 +19,17 @@ from hf_ladder.runtime.compressed import Compressed
 from hf_ladder.runtime.fused import fuse_blocks
 from hf_ladder.runtime.size import held_bytes
 from hf_ladder.runtime.weights import Weight
+from hf_ladder.utils.heap import release_freed_memory
 
 DeviceMap = str | int | torch.device | dict[str, str | int | torch.device] | None
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise LadderError(INFERENCE_ONLY)
+
+
+def _stay_tied(*args: object, **kwargs: object) -> None:
+    """The embeddings and the head share one compressed matrix. transformers can tie only parameters."""
 
 
 class SparseAttachment(Attachment):
@@ -57,6 +63,8 @@ class SparseAttachment(Attachment):
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.save_pretrained = _refuse
+        if self._compressed.keys() & set(model.all_tied_weights_keys.values()):
+            model.tie_weights = _stay_tied
         fuse_blocks(model)
 
     def _write(self, rung: float) -> None:
@@ -64,6 +72,7 @@ class SparseAttachment(Attachment):
         for name, compressed in self._compressed.items():
             like = compressed.like
             compressed.hold(build_parts(self.family, rung, name, compressed, like.device, like.dtype), like.dtype)
+        release_freed_memory()
 
     def _targets(self) -> list[Target]:
         dtypes = {name: compressed.like.dtype for name, compressed in self._compressed.items()}
@@ -87,10 +96,19 @@ def sparse_device(device_map: DeviceMap) -> torch.device:
         raise LadderError('runtime="sparse" runs on one device: give device_map one, such as "cpu" or "cuda".')
     device = torch.device("cpu" if place is None else place)
     if device.type == "cpu":
-        require_extra("numba")
+        _import_kernels()
     elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise LadderError(f"There is no device {device} here.")
     return device
+
+
+def _import_kernels() -> None:
+    """Now, and not on first use: that also prepares for a fork, which may come before it."""
+    require_extra("numba")
+    try:
+        import_module("hf_ladder.runtime.kernels.threads")
+    except RuntimeError as error:
+        raise LadderError(f"Numba needs a folder that it can write to: name one in NUMBA_CACHE_DIR. {error}") from error
 
 
 def _swap_in(model: nn.Module, by_parameter_id: Mapping[int, Compressed]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_ladder.errors import INFERENCE_ONLY, LadderError
 from hf_ladder.runtime.compressed import Compressed
@@ -52,6 +52,7 @@ class Weight(Tensor):
     def dense(self) -> Tensor:
         source = self.source
         matrix = source.products.decompress(self.rows or range(source.rows))
+        matrix = matrix.clone() if source.products.is_dense else matrix
         if self.rows is None:
             matrix = matrix.view(source.experts or 1, -1, source.columns)
         return (matrix.mT if self.flipped else matrix).reshape(self.shape)
@@ -65,8 +66,8 @@ class Weight(Tensor):
         if func is nn.functional.embedding and _is_a_table(args[1], args[0], kwargs):
             table = args[1].source
             return table.products.look_up(args[0].flatten()).view(*args[0].shape, table.columns)
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
         if args and isinstance(args[0], Weight):
-            name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
             if name in _OF_THE_SHAPE:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
@@ -74,8 +75,10 @@ class Weight(Tensor):
                 return func(args[0].source.like, *args[1:], **kwargs)
             if (view := args[0]._view(name, args[1:])) is not None:
                 return view
-            if name in _CHANGES or (name.endswith("_") and not name.endswith("__")):
-                raise LadderError(f"A compressed weight cannot be changed. {INFERENCE_ONLY}")
+        is_in_place = name in _CHANGES or (name.endswith("_") and not name.endswith("__"))
+        written = (args[0] if args else kwargs.get("tensor")) if is_in_place else kwargs.get("out")
+        if any(isinstance(each, Weight) for each in tree_leaves(written)):
+            raise LadderError(f"A compressed weight cannot be changed. {INFERENCE_ONLY}")
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
@@ -85,7 +88,7 @@ class Weight(Tensor):
 
     def _view(self, name: str, arguments: tuple[Any, ...]) -> "Weight | None":
         """The result of an operation, if that can stay compressed."""
-        if name in ("data", "detach"):
+        if name in ("data", "detach") or (name == "requires_grad_" and arguments == (False,)):
             return self
         if name in ("T", "mT", "t") and self.rows is not None:
             return self._kept_view(self.rows, not self.flipped)
@@ -114,13 +117,16 @@ def _product(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
     if type(weight) is not Weight or weight.rows is None or weight.flipped == (func is nn.functional.linear):
         return None
     source = weight.source
+    is_autocast = type(inputs) is Tensor and torch.is_autocast_enabled(source.like.device.type)
+    inputs = inputs.to(source.like.dtype) if is_autocast else inputs
     if not is_plain(inputs, source.like) or inputs.shape[-1:] != (source.columns,):
         return None
     if inputs.requires_grad and torch.is_grad_enabled():
         outputs = _NoGradient.apply(inputs, source, weight.rows)
     else:
         outputs = source.products.multiply(inputs, weight.rows)
-    return outputs if bias is None else outputs + bias
+    outputs = outputs if bias is None else outputs + bias
+    return outputs.to(torch.get_autocast_dtype(outputs.device.type)) if is_autocast else outputs
 
 
 def is_plain(tensor: object, like: Tensor) -> bool:

@@ -196,7 +196,7 @@ def test_fewer_rows_are_written_at_once_when_memory_is_short(monkeypatch):
     wanted = Author(model, None, 0, "test").from_start_token(7, 10)
     cache = model(wanted.ids[:1].to(model.device), use_cache=True)[1]
     row_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    monkeypatch.setattr("hf_ladder.data.generated.author.free_bytes", lambda device: 2 * 3 * row_bytes)
+    monkeypatch.setattr("hf_ladder.data.generated.writer.free_bytes", lambda device: 2 * 3 * row_bytes)
     model.lm_head.register_forward_pre_hook(lambda module, inputs: batches.append(len(inputs[0])))
     assert torch.equal(Author(model, None, 0, "test").from_start_token(7, 10).ids, wanted.ids)
     assert max(batches) == 3

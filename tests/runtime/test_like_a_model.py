@@ -115,12 +115,17 @@ def patch_a_forward(block):
     block.mlp.forward = torch.cos
 
 
+def change_a_setting(block):
+    block.self_attn.scaling *= 4
+
+
 def replace_a_weight(block):
     block.mlp.up_proj.weight = torch.nn.Parameter(block.mlp.up_proj.weight * 3)
 
 
 @pytest.mark.parametrize(
-    "change", [add_a_hook, replace_a_norms_memory, replace_a_module, patch_a_forward, replace_a_weight]
+    "change",
+    [add_a_hook, replace_a_norms_memory, replace_a_module, patch_a_forward, change_a_setting, replace_a_weight],
 )
 def test_a_change_to_a_block_that_has_run_takes_effect(change, model, folder):
     before, dense = logits_of(model), load_ladder(folder)
@@ -128,6 +133,42 @@ def test_a_change_to_a_block_that_has_run_takes_effect(change, model, folder):
         change(each.model.layers[0])
     assert_alike(model, dense)
     assert (logits_of(model) - before).norm() > 0.02 * before.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "patch"),
+    [
+        ("LlamaMLP.forward", lambda self, inputs: inputs),
+        ("apply_rotary_pos_emb", lambda queries, keys, *_: (queries, keys)),
+    ],
+)
+def test_a_patch_to_transformers_takes_effect(name, patch, model, folder, monkeypatch):
+    logits_of(model)
+    monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{name}", patch)
+    assert_alike(model, load_ladder(folder))
+
+
+def test_replaced_buffers_are_followed_and_another_rungs_state_is_refused(model, folder):
+    wanted = logits_of(model)
+    clones = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    torch.func.functional_call(model, clones, make_rows(1, 1))
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    for clone in clones.values():
+        clone.zero_()
+    with pytest.raises(LadderError, match="cannot be loaded over"):
+        model.load_state_dict(load_ladder(folder, 0.02, runtime="sparse").state_dict())
+    assert torch.equal(logits_of(model), wanted)
+
+
+def test_autocast_tying_and_torch_save(tmp_path, monkeypatch):
+    model = load_ladder(family_of("qwen3", tmp_path / "family", True, tie_word_embeddings=True), runtime="sparse")
+    wanted = logits_of(model)
+    model.tie_weights()
+    torch.save(model, tmp_path / "model.pt")
+    assert torch.equal(logits_of(torch.load(tmp_path / "model.pt", weights_only=False)), wanted)
+    monkeypatch.delattr(Products, "decompress")
+    with torch.autocast("cpu"):
+        assert (logits_of(model) - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_a_static_cache_and_attention_weights(folder):
@@ -148,7 +189,13 @@ def test_a_weight_is_a_tensor_that_describes_itself_without_decompressing(model,
     assert (weight.T.shape, weight.numel(), weight.requires_grad) == (dense.T.shape, dense.numel(), False)
     model.half()
     assert (weight.dtype, weight.data.dtype, weight.device.type) == (torch.float16, torch.float16, "cpu")
-    for change in (lambda: weight.zero_(), lambda: weight.data.mul_(2), lambda: weight.__setitem__(0, 1)):
+    for change in (
+        lambda: weight.zero_(),
+        lambda: weight.data.mul_(2),
+        lambda: weight.__setitem__(0, 1),
+        lambda: torch.nn.init.normal_(weight),
+        lambda: torch.mul(dense, 0, out=weight),
+    ):
         with pytest.raises(LadderError, match="cannot be changed"):
             change()
 

@@ -48,7 +48,7 @@ def one_of_each_layout():
     codes = [random_codes((1, 32, 2048), 3, density, torch.bfloat16) for density in (0.4, 1)]
     held = [*map(held_values, matrices), *(held_codes(each, torch.bfloat16) for each in codes)]
     assert len({tuple(each.products.parts) for each in held}) == 4
-    return [gpu.GpuProducts(each.products.parts, 2048, torch.bfloat16) for each in held]
+    return [gpu.GpuProducts(each.products.parts, 2048) for each in held]
 
 
 @pytest.mark.parametrize("capability", [80, 90])

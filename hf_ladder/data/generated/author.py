@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_ladder.data.chats import ChatFormat, find_chat_format
 from hf_ladder.data.generated.conversations import converse
 from hf_ladder.data.generated.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
-from hf_ladder.data.generated.writer import CACHE_SHARE, ROWS_AT_ONCE, Sample, Script, Writer, go_on_from
+from hf_ladder.data.generated.writer import ROWS_AT_ONCE, Sample, Script, Writer, go_on_from
 from hf_ladder.data.rows import Kinds, Rows
 from hf_ladder.data.vocabulary import (
     SIGNS,
@@ -28,7 +28,6 @@ from hf_ladder.data.vocabulary import (
 from hf_ladder.errors import LadderError
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.forward import run_to_head
-from hf_ladder.models.memory import cache_values, free_bytes
 from hf_ladder.models.placement import input_device
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.linalg import fast_matmuls
@@ -243,12 +242,10 @@ class Author:
         most = ROWS_AT_ONCE * pieces  # shorter samples have smaller caches
         if self._model.num_parameters() < _SMALL_MODEL:
             most *= 2
-        device, row_bytes = input_device(self._model), length * cache_values(self._model) * self._model.dtype.itemsize
-        most = max(1, min(most, int(CACHE_SHARE * free_bytes(device)) // max(1, row_bytes)))
         # So that the last batch is no small remainder.
         batches = math.ceil(len(scripts) / (most * self._ranks.count))
         at_once = math.ceil(len(scripts) / (batches * self._ranks.count))
-        with fast_matmuls(device):
+        with fast_matmuls(input_device(self._model)):
             return self._writer.write(scripts, length, self._purpose, kind, at_once=at_once)
 
 

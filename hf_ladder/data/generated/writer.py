@@ -9,6 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_ladder.data.rows import Rows
 from hf_ladder.errors import LadderError
+from hf_ladder.models.memory import cache_values, free_bytes
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.placement import input_device
 from hf_ladder.utils.distributed import ALONE, Ranks
@@ -74,6 +75,9 @@ class Writer:
         rows = torch.zeros(len(scripts), length, dtype=torch.long)
         is_prompt = torch.zeros_like(rows)
         own = self.ranks.share(torch.arange(len(scripts)))
+        row_bytes = length * cache_values(self.model) * self.model.dtype.itemsize
+        room = int(CACHE_SHARE * free_bytes(input_device(self.model)))
+        at_once = max(1, min(at_once, room // max(1, row_bytes)))
         for start in range(0, len(own), at_once):
             numbers = own[start : start + at_once]
             uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))

@@ -2,7 +2,6 @@
 
 import numba
 import numpy
-import torch
 from torch import Tensor
 
 from hf_ladder.runtime.bitmask import padded
@@ -17,8 +16,8 @@ from hf_ladder.utils.tensor_store import Tensors
 class CpuProducts(KernelProducts):
     tile_bytes = 2 << 20
 
-    def __init__(self, parts: Tensors, columns: int, dtype: torch.dtype) -> None:
-        super().__init__(parts, columns, dtype)
+    def __init__(self, parts: Tensors, columns: int) -> None:
+        super().__init__(parts, columns)
         self._layout = codes if "codes" in parts else values
         self.direct_tokens = self._layout.direct_tokens(columns)
         self._address = 0
@@ -42,8 +41,9 @@ class CpuProducts(KernelProducts):
 
     def expand(self, tile: Tensor, rows: range) -> None:
         task = self.task(rows, expands=True)
+        no_tokens, row_bytes = (0, 0), tile.nbytes // len(tile)
         with pool as threads:
-            run((task, 0, 0), (0, 0, tile.data_ptr(), tile.nbytes // len(tile), 0), threads)
+            run((task, 0, 0), (*no_tokens, tile.data_ptr(), row_bytes, 0), threads)
 
     def look_up(self, numbers: Tensor) -> Tensor:
         numbers, task = numbers.long().contiguous(), self.task(range(self.parts["row_scales"].numel()), expands=True)

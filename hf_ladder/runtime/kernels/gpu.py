@@ -22,7 +22,7 @@ class GpuProducts(KernelProducts):
     tile_bytes = 32 << 20
 
     def multiply(self, inputs: Tensor, rows: range) -> Tensor:
-        if self.is_dense or not self._is_trusted:
+        if self.is_dense or not self._is_trusted or not all(_verdicts.values()):
             return Products.multiply(self, inputs, rows)
         return super().multiply(inputs, rows)
 
@@ -69,7 +69,7 @@ class GpuProducts(KernelProducts):
     def _is_trusted(self) -> bool:
         parts = self.parts
         sizes = self.columns, len(parts.get("levels", ())), len(parts.get("exact_places", ())) > 0
-        kind = self.largest_part.device, self.dtype, *parts, *sizes
+        kind = self.largest_part.device, *((name, part.dtype) for name, part in parts.items()), *sizes
         if kind not in _verdicts:
             _verdicts[kind] = all(_verdicts.values()) and self._passes_its_check()
         return _verdicts[kind]
@@ -92,7 +92,9 @@ class GpuProducts(KernelProducts):
     def _compare_with_torch(self) -> None:
         parts = self.parts
         height = parts["row_scales"].shape[1] if "codes" in parts else len(parts["starts"]) - 1
-        rows = range(min(height, 3 * ROWS_PER_START))
+        # Some rows of one expert, from the first that has an exact weight.
+        first = int(parts["exact_places"][0]) // self.columns if len(parts.get("exact_places", ())) else 0
+        rows = range(first, min(first + 3 * ROWS_PER_START, (first // height + 1) * height))
         wanted = self.decompress(rows).float()
         inputs = torch.arange(2 * self.columns, device=wanted.device).sin().view(2, -1).to(self.dtype)
         tile, outputs = inputs.new_empty(len(rows), padded(self.columns)), inputs.new_empty(2, len(rows))
