@@ -27,8 +27,10 @@ def commands(page):
 
 
 @pytest.fixture
-def files(hub, workspace):
-    """What the pages take for granted."""
+def files(hub, workspace, monkeypatch):
+    """What the pages take for granted. The default amounts of text are cut, since they would take most of the time."""
+    monkeypatch.setattr("hf_ladder.pruning.settings._DEFAULT_ROWS", {"cpu": 6, "cuda": 6})
+    monkeypatch.setattr("hf_ladder.pruning.settings._LEAST_WITH_SEEDED_ROWS", 6)
     wide_model(max_position_embeddings=256).save_pretrained("tiny")
     chat_tokenizer().save_pretrained("tiny")
     hub.create(MODEL, files={path.name: path.read_bytes() for path in Path("tiny").iterdir()})

@@ -12,6 +12,7 @@ from accelerate.state import AcceleratorState
 from torch import distributed
 
 from hf_ladder import LadderCallback, LadderDistiller, LadderError, LadderPruner, LadderPruningConfig, load_ladder
+from hf_ladder.data.generated import author
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from hf_ladder.utils.distributed import Ranks
 from tests.support.distilling import (
@@ -193,6 +194,7 @@ CHECKS = [
 if __name__ == "__main__":
     assert distributed.get_world_size() == 2
     transformers.logging.disable_progress_bar()
+    author._HELD_OUT_LENGTHS = (24, *author._HELD_OUT_LENGTHS)  # as in conftest.py
     for check in CHECKS:
         check()
         print(f"passed {check.__name__} in {RANKS.index}", flush=True)

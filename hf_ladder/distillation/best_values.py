@@ -48,17 +48,19 @@ class BestValues:
         return [rung for rung in self.rungs if self.has_shared_values or str(rung) in self._kept]
 
     def mask(self, rung: float, name: str) -> Tensor:
-        return unpack(self.bits(rung)[name], self.shapes[name]).cpu()
+        return unpack(self.bits(rung)[name], self.shapes[name])
 
     def tensor(self, rung: float, name: str) -> Tensor:
-        """In the checkpoint's dtype, on the CPU."""
+        """In the checkpoint's dtype. Values wait on the CPU, and are decoded on the training device."""
+        device = self._device
         if (own := self._kept.get(str(rung), {}).get(name)) is not None:
-            return spread(own, self.mask(rung, name)) if name in self.shapes else own
+            return spread(own.to(device), self.mask(rung, name)) if name in self.shapes else own.to(device)
         if (shared := self._kept.get(SHARED, {}).get(name)) is not None:
+            shared = shared.to(device)
             return shared.masked_fill(~self.mask(rung, name), 0) if name in self.shapes else shared
         if name in self._families[rung].names:
-            return self._families[rung].tensor(rung, name).to(self.dtypes[name])
-        return self._inputs[rung][name].cpu()
+            return self._families[rung].tensor(rung, name, device).to(self.dtypes[name])
+        return self._inputs[rung][name].to(device)
 
     def merged(self, name: str) -> Tensor:
         """A start for shared values: each weight as the densest rung that keeps it has it."""
@@ -77,9 +79,10 @@ class BestValues:
 
     def keep(self, rung: float | None, tensors: Tensors) -> None:
         """With no `rung`, for all of them."""
+        kept = self._kept[SHARED if rung is None else str(rung)] = dict(tensors)
         if rung is not None:
-            tensors = {n: t.masked_select(self.mask(rung, n)) if n in self.shapes else t for n, t in tensors.items()}
-        self._kept[SHARED if rung is None else str(rung)] = tensors
+            for name in (name for name in tensors if name in self.shapes):
+                kept[name] = tensors[name].to(self._device).masked_select(self.mask(rung, name)).cpu()
 
     def family(self, rungs: Sequence[float]) -> tuple[Family, Tensors]:
         """One model's new family, and the new values of the tensors that are the same in all its rungs."""
@@ -92,7 +95,7 @@ class BestValues:
         for name in sorted(others - self.shapes.keys()):
             tensors = [self.tensor(rung, name) for rung in rungs]
             if all(tensor is tensors[0] or torch.equal(tensor, tensors[0]) for tensor in tensors):
-                base[name] = tensors[0]
+                base[name] = tensors[0].cpu()
             else:
                 for rung, tensor in zip(rungs, tensors, strict=True):
                     builder.add(rung, name, tensor, None)

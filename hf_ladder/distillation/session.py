@@ -186,8 +186,12 @@ class Session:
         """Measure the stage's rungs as they would be saved, and keep their values if they are good enough."""
         names, log = self._trained_in(stage), self.log
         parameters = self._parameters
-        exact = {name: whole(parameters[name]).to("cpu", copy=True) for name in names}
-        rounded = {name: self._rounded(name, tensor, update) for name, tensor in exact.items()}
+        exact, rounded = {}, {}
+        for name in names:  # one at a time on the device, where rounding is quick but room is short
+            tensor = whole(parameters[name])
+            exact[name] = rounded[name] = tensor.to("cpu", copy=True)
+            if tensor.dtype != self.best.dtypes[name]:
+                rounded[name] = self._rounded(name, tensor, update).cpu()
         self._write(rounded)
         losses = {}
         affected = self.best.rungs if stage.kind == "shared" else stage.rungs
@@ -225,9 +229,8 @@ class Session:
 
     def _rounded(self, name: str, tensor: Tensor, update: int) -> Tensor:
         dtype = self.best.dtypes[name]
-        if dtype == tensor.dtype:
-            return tensor
-        drawn = round_at_random(tensor, dtype, keyed_generator(self._args.seed, "rounding", update, name))
+        generator = keyed_generator(self._args.seed, "rounding", update, name, device=tensor.device)
+        drawn = round_at_random(tensor, dtype, generator)
         return torch.where(tensor.to(dtype) == tensor, tensor.to(dtype), drawn)
 
     def _run_teacher(self, ids: Tensor) -> Predictions:
