@@ -16,7 +16,7 @@ from hf_ladder.models.targets import Target
 from hf_ladder.runtime.attachment import Attachment
 from hf_ladder.runtime.building import build_parts
 from hf_ladder.runtime.compressed import Compressed
-from hf_ladder.runtime.fused import fuse_blocks
+from hf_ladder.runtime.fused import forget_steps, fuse_blocks
 from hf_ladder.runtime.size import held_bytes
 from hf_ladder.runtime.weights import Weight
 from hf_ladder.utils.heap import release_freed_memory
@@ -69,6 +69,7 @@ class SparseAttachment(Attachment):
 
     def _write(self, rung: float) -> None:
         super()._write(rung)
+        forget_steps(self.model)
         for name, compressed in self._compressed.items():
             like = compressed.like
             compressed.hold(build_parts(self.family, rung, name, compressed, like.device, like.dtype), like.dtype)

@@ -62,7 +62,7 @@ def products(tasks: tuple[int, int, int], given: numpy.ndarray, threads: int) ->
             total += stop - start
     results = numpy.empty((len(given), total), numpy.float32)
     run(tasks, (address_of(given), len(given), address_of(results), numpy.int64(4), 4 * total), threads)
-    return results[: len(given)]  # which keeps `given` alive until here
+    return results
 
 
 @numba.njit(cache=True)
