@@ -12,6 +12,7 @@ from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import Report, StartEntry
 from hf_ladder.family.report import with_quantization, with_run
 from hf_ladder.ladder import Ladder
+from hf_ladder.losses.heads import LinearHead
 from hf_ladder.models.base_checkpoint import read_original
 from hf_ladder.models.placement import head_device
 from hf_ladder.pruning.checkpoint import Checkpoint
@@ -75,15 +76,19 @@ class Run:
             reporter = self.new_reporter()
             stack.callback(reporter.close)
             stack.enter_context(working_mode(model, targets))
-            if inputs.dense:
-                stack.enter_context(working_mode(*inputs.dense))
             if not plan.prunes:  # with no dense model, the densest rung is what the others should stay close to
                 stack.enter_context(standing_on(model, targets, attached(model).family, start.sparsity))
 
-            rows = self._rows()
-            state = prepare_search(
-                model, inputs.dense, targets, rows, plan.config, self.workspace, inputs.ranks, self.meter
-            )
+            with ExitStack() as dense_mode:
+                if inputs.dense:
+                    dense_mode.enter_context(working_mode(*inputs.dense))
+                rows = self._rows()
+                state = prepare_search(
+                    model, inputs.dense, targets, rows, plan.config, self.workspace, inputs.ranks, self.meter
+                )
+                # From here on, only the dense model's head runs. A plain one needs no working copy of the rest.
+                if not isinstance(state.dense.head, LinearHead):
+                    stack.enter_context(dense_mode.pop_all())
             for target in targets:
                 state.set_mask(target, target.orient(start.mask(target)))
             first = StartEntry(masked=state.masked, calibration_loss=state.initial_loss)

@@ -1,5 +1,6 @@
 """Quantizing the rung that a search stands on: the embeddings and the head, then the targets, then a repair."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,7 @@ from hf_ladder.pruning.stores import Stores
 from hf_ladder.runtime.codes import exact_bytes
 from hf_ladder.runtime.size import quantized_bytes
 from hf_ladder.sparsity import share_of
+from hf_ladder.utils.heap import release_freed_memory
 
 #: Of the solver. A rough rounding is enough to compare the matrices by.
 ITERATIONS, TRIAL_ITERATIONS = 16, 3
@@ -52,7 +54,10 @@ class QuantizedRung:
 def quantized(state: SearchState, ends: Sequence[Target], budget: Budget) -> Iterator[QuantizedRung]:
     """Have the model hold the quantized rung for as long as the block lasts. Its targets are then left so."""
     state = _with_fisher(state)
+    # Each step has temporaries of other sizes than the last, so it could not use the gaps that the last one left.
+    release_freed_memory()
     refresh_statistics(state)
+    release_freed_memory()
     with ExitStack() as stack:
         end_codes = {}
         state.meter.count("round")
@@ -61,6 +66,7 @@ def quantized(state: SearchState, ends: Sequence[Target], budget: Budget) -> Ite
             stack.enter_context(holding({end.parameter: values_of(end, end_codes[end])}))
         state = state.with_current_head()
         _quantize_targets(state, budget, sum(map(quantized_bytes, end_codes.values())))
+        release_freed_memory()
         if state.settings.repair_passes:
             repair(state, along_scales)
             for target in state.targets:
@@ -107,7 +113,9 @@ def _quantize_targets(state: SearchState, budget: Budget, end_bytes: int) -> Non
 
     for target, packed in quantize_all(dict.fromkeys(costs, trial_width), TRIAL_ITERATIONS):
         state.stores.codes[target.name] = packed
+    release_freed_memory()
     damages = _trial_damages(state)
+    release_freed_memory()
     options = {
         target: _options(state, target, profiles[target], trial_width, damages[target], byte_limit is not None)
         for target in state.targets
@@ -123,7 +131,10 @@ def _trial_damages(state: SearchState) -> dict[Target, float]:
         return _stored_codes(state, target).weights().view(target.matrix.shape).sub_(target.read())
 
     rows = sweep_order(state)[: math.ceil(TRIAL_TOKENS / state.runner.rows.shape[1])]
-    return estimate_damage(state, rows, error, is_noise=True)[1]
+    # The rounded ends and the codes are held by now, and half a batch's activations make room for them.
+    runner = copy.copy(state.runner)
+    runner.batch_size = max(1, runner.batch_size // 2)
+    return estimate_damage(replace(state, runner=runner), rows, error, is_noise=True)[1]
 
 
 def _options(
