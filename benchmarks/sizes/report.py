@@ -63,6 +63,7 @@ def _kind_table(rows: list[Row]) -> str:
 def _plot(rows: list[Row], dense: Row, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    rows = [row for row in rows if row["bits"] < 8]  # 8 bits is as good as dense, and would squeeze the rest
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for method, name in NAMES.items():

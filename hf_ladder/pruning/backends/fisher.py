@@ -33,8 +33,8 @@ class Eigenbasis(TypedDict):
 @dataclass(frozen=True)
 class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     input_statistic = "full"
-    # cuSOLVER refuses much more than 26,000 columns, and the time grows with their cube.
-    widest_block = 8192
+    # cuSOLVER refuses much more than 26,000 columns.
+    widest_block = 24576
     needs_output_statistic = True
     costs = Costs(passes=220, matmuls=20, factorising=8, follows_dtype=True)
 
