@@ -3,6 +3,8 @@
 import copy
 import multiprocessing
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -241,6 +243,19 @@ def test_forked_children_and_threads_can_generate(model, request):
         results = [*children.map_async(in_a_child, range(2)).get(60), *threads.map(in_a_child, range(4))]
     for got in results:
         torch.testing.assert_close(torch.tensor(got), wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_fork_may_come_before_the_first_product(folder, request):
+    script = f"""
+import multiprocessing, torch
+from hf_ladder import load_ladder
+torch.set_num_threads(2)
+model = load_ladder({str(folder)!r}, runtime="sparse")
+torch.ones(1 << 22).exp()  # starts torch's threads, as loading a larger model does
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(eval, ["float(__import__('torch').ones(1 << 22).sum())"]).get(20) == 1 << 22
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=request.config.rootpath, check=True)
 
 
 def test_torch_compile(model):
