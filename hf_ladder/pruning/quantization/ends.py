@@ -96,11 +96,11 @@ def _at_width(state: SearchState, end: Target, width: int, inputs: Eigenbasis | 
 
 def _responders(inputs: Eigenbasis) -> Callable[[float], Callable[[Tensor], Tensor]]:
     """G is the identity, so each is one matrix, which serves all the pieces."""
+    basis = rotate(torch.eye(len(inputs["basis"]), device=inputs["basis"].device), inputs["basis"])
 
     @cache
     def responder(penalty: float) -> Callable[[Tensor], Tensor]:
         gain = (inputs["spectrum"] / penalty + 1).reciprocal()
-        basis = rotate(torch.eye(len(gain), device=gain.device), inputs["basis"])
         return partial(matmul, right=matmul(basis * gain, basis.T))
 
     return responder
