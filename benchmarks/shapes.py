@@ -19,6 +19,7 @@ SHAPES = {
     # Llama-3.1
     "8B": llama(4096, 14336, 32, 32, 8, 128256),
     "70B": llama(8192, 28672, 80, 64, 8, 128256),
+    "two 1B blocks": llama(2048, 8192, 2, 32, 8, 512, tie_word_embeddings=True),
     # Three of Llama-3.2-1B's blocks, with a small vocabulary. At 90% they still exceed a 32 MB cache.
     "1B blocks": llama(2048, 8192, 3, 32, 8, 512, tie_word_embeddings=True),
     # Four, so that even at 2 bits they are twice such a cache.

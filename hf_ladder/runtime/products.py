@@ -41,6 +41,10 @@ class KernelProducts(Products, ABC):
     #: Rows are expanded this many bytes at a time, so that the product finds them in the cache.
     tile_bytes: int
 
+    @property
+    def uses_kernels(self) -> bool:
+        return not self.is_dense
+
     @abstractmethod
     def multiply_directly(self, inputs: Tensor, outputs: Tensor, tokens: int, rows: range) -> None:
         """Both tensors are contiguous."""
@@ -50,7 +54,7 @@ class KernelProducts(Products, ABC):
         """Write the rows with their zeros, each padded to whole words."""
 
     def multiply(self, inputs: Tensor, rows: range) -> Tensor:
-        if self.is_dense:
+        if not self.uses_kernels:
             return super().multiply(inputs, rows)
         tokens, shape = inputs.numel() // self.columns, (*inputs.shape[:-1], len(rows))
         if tokens > self.direct_tokens:

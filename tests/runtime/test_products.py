@@ -42,6 +42,13 @@ def test_in_tritons_interpreter(request):
     run("check_triton()", request, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
 
 
+@pytest.mark.skipif(not torch.version.cuda or not torch.cuda.is_available(), reason="this needs a real GPU")
+@pytest.mark.parametrize(("check", "kinds"), [(check_values, 6), (check_codes, 10)])
+def test_on_a_gpu(check, kinds):
+    assert len(check(28, device="cuda")) >= kinds
+    assert set(gpu._verdicts.values()) == {True}
+
+
 def one_of_each_layout():
     torch.manual_seed(0)
     matrices = [(torch.randn(32, 2048) * (torch.rand(32, 2048) < density)).bfloat16() for density in (0.5, 0.02)]
@@ -63,11 +70,14 @@ def test_the_triton_kernel_compiles(capability, tmp_path, monkeypatch):
     tokens = torch.empty(1, dtype=torch.bfloat16)
     for products in one_of_each_layout():
         for inputs in (tokens, None):
-            given = products.arguments(inputs, tokens, range(32))
-            constants = {name: value for name, value in given.items() if value is None or name in ("columns", "width")}
+            given = {"inputs": inputs, "outputs": tokens, "start": 0, "stop": 32} | products.arguments
+            assert list(given) == decode_rows.arg_names
+            fixed = {each.name for each in decode_rows.params if each.is_constexpr}
+            constants = {name: value for name, value in given.items() if value is None or name in fixed}
             types = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in given}
-            source = triton.compiler.ASTSource(decode_rows, {n: types[n] for n in decode_rows.arg_names}, constants)
-            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
+            source = triton.compiler.ASTSource(decode_rows, types, constants)
+            options = {"num_warps": products.tiling.warps, "enable_fp_fusion": True}
+            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
             assert f"sm_{capability}" in compiled.asm["ptx"]
             assert compiled.asm["cubin"]
 

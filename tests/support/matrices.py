@@ -43,44 +43,45 @@ def held_values(matrix):
     return compressed
 
 
-def check_codes(trials):
+def check_codes(trials, heights=(1, 7, 16, 65), device="cpu"):
     """Every width and layout, odd shapes, empty matrices, and experts that begin inside a block of rows."""
     draws, seen = random.Random(0), set()
     torch.manual_seed(0)
     for trial in range(trials):
-        shape = draws.choice([1, 3]), draws.choice([1, 7, 16, 65]), draws.choice([1, 15, 63, 64, 65, 513])
+        shape = draws.choice([1, 3]), draws.choice(heights), draws.choice([1, 15, 63, 64, 65, 513])
         width, dtype, density = 2 + trial % 7, draws.choice(DTYPES), draws.choice([0, 0.1, 0.5, 0.9, 1])
         codes = random_codes(
             shape, width, density, dtype, draws.random() < 0.3, draws.choice([torch.int32, torch.long])
         )
-        compressed, expert = held_codes(codes, dtype), draws.randrange(shape[0])
+        compressed, expert = held_codes(codes, dtype).to(device), draws.randrange(shape[0])
         seen.add((width, "mask" in compressed.products.parts))
         matrix = codes.weights()[expert].double()
         for tokens in (0, 1, 2, 5, 40):
             inputs = torch.randn(shape[2], tokens).to(dtype).T
-            got = torch.nn.functional.linear(inputs, Weight.of(compressed)[expert])
+            got = torch.nn.functional.linear(inputs.to(device), Weight.of(compressed)[expert]).cpu()
             # Both the weights and the result may be rounded to the dtype, and the inputs to 16 bits.
             allowed = 2 * max(torch.finfo(dtype).eps, 1e-4) * (inputs.double().abs() + 1) @ (matrix.abs() + 0.01).T
             assert ((got - inputs.double() @ matrix.T).abs() <= allowed).all(), (trial, tokens)
     return seen
 
 
-def check_values(trials):
+def check_values(trials, heights=(1, 2, 7, 65, 130), device="cpu"):
     """Odd shapes, empty rows and matrices, and every layout, against float64."""
     draws, layouts = random.Random(0), set()
     torch.manual_seed(0)
     for _ in range(trials):
-        rows, columns = draws.choice([1, 2, 7, 65, 130]), draws.choice([1, 15, 63, 64, 65, 513, 1100])
+        rows, columns = draws.choice(heights), draws.choice([1, 15, 63, 64, 65, 513, 1100])
         dtype, density = draws.choice(DTYPES), draws.choice([0, 0.02, 0.1, 0.5, 0.9, 1])
         matrix = (torch.randn(rows, columns) * (torch.rand(rows, columns) < density)).to(dtype)
         matrix[draws.randrange(rows)] *= draws.random() < 0.5
-        compressed = held_values(matrix)
+        compressed = held_values(matrix.to(device))
         layouts.add((len(compressed.products.parts), dtype))
-        assert torch.equal(Weight.of(compressed).dense(), matrix)
+        assert torch.equal(Weight.of(compressed).dense().cpu(), matrix)
         assert sum(part.nbytes for part in compressed.buffers()) <= matrix.nbytes
         for tokens in (0, 1, 3, 6, 20):
             inputs = torch.randn(columns, tokens).to(dtype).T
-            got, exact = torch.nn.functional.linear(inputs, Weight.of(compressed)), inputs.double() @ matrix.double().T
+            got = torch.nn.functional.linear(inputs.to(device), Weight.of(compressed)).cpu()
+            exact = inputs.double() @ matrix.double().T
             torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-4)
     return layouts
 
@@ -89,6 +90,6 @@ def check_triton():
     """For a process in which Triton interprets its kernels, which then take tensors on the CPU."""
     Compressed._kernels = lambda self: gpu.GpuProducts
     gpu.GpuProducts.tile_bytes = 1
-    assert {parts for parts, _ in check_values(24)} == {2, 4, 6}
-    assert {has_mask for _, has_mask in check_codes(28)} == {True, False}
+    assert {parts for parts, _ in check_values(12, heights=(1, 3))} == {2, 4, 6}
+    assert {has_mask for _, has_mask in check_codes(7, heights=(1, 3))} == {True, False}
     assert set(gpu._verdicts.values()) == {True}

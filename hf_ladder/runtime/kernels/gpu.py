@@ -1,15 +1,18 @@
 """Products with a compressed matrix on CUDA. Triton compiles the kernel on first use, and caches the result."""
 
 import logging
+import math
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_ladder.family.quantized import width_of
-from hf_ladder.runtime.bitmask import padded
-from hf_ladder.runtime.codes import ROWS_PER_START
-from hf_ladder.runtime.products import KernelProducts, Products
+from hf_ladder.runtime.bitmask import padded, with_slack
+from hf_ladder.runtime.products import KernelProducts
+from hf_ladder.utils.bits import ones_before
+from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -17,52 +20,86 @@ logger = logging.getLogger(__name__)
 _verdicts: dict[tuple[object, ...], bool] = {}
 
 
+class Tiling(NamedTuple):
+    """How the kernel shares a matrix among its programs and their threads."""
+
+    rows_at_once: int
+    run_bytes: int
+    runs: int
+
+    @property
+    def warps(self) -> int:
+        return min(32, self.runs // 32)
+
+
 class GpuProducts(KernelProducts):
     direct_tokens = 4
     tile_bytes = 32 << 20
 
-    def multiply(self, inputs: Tensor, rows: range) -> Tensor:
-        if self.is_dense or not self._is_trusted or not all(_verdicts.values()):
-            return Products.multiply(self, inputs, rows)
-        return super().multiply(inputs, rows)
+    def __init__(self, parts: Tensors, columns: int) -> None:
+        super().__init__(parts, columns)
+        #: The compiled kernel for products, and for expanding, by whether it takes inputs.
+        self._kernels: dict[bool, Any] = {}
+
+    @property
+    def uses_kernels(self) -> bool:
+        return not self.is_dense and self._is_trusted and all(_verdicts.values())
 
     def multiply_directly(self, inputs: Tensor, outputs: Tensor, tokens: int, rows: range) -> None:
-        self._launch(inputs, outputs, tokens, rows)
+        # The kernel is compiled for aligned tensors, which a view need not be.
+        self._launch(inputs.clone() if inputs.data_ptr() % 16 else inputs, outputs, tokens, rows)
 
     def expand(self, tile: Tensor, rows: range) -> None:
         self._launch(None, tile, 1, rows)
 
-    def arguments(self, inputs: Tensor | None, outputs: Tensor, rows: range) -> dict[str, object]:
-        """Of the kernel."""
+    @cached_property
+    def tiling(self) -> Tiling:
+        run_bytes = 4
+        return Tiling(4, run_bytes, max(32, 2 ** math.ceil(math.log2(padded(self.columns) / (8 * run_bytes)))))
+
+    @cached_property
+    def arguments(self) -> dict[str, object]:
+        """Those of the kernel that describe the matrix, in its order."""
         parts, is_quantized = self.parts, "codes" in self.parts
         has_exact = is_quantized and len(parts["exact_places"]) > 0
-        expert = rows.start // parts["row_scales"].shape[1] if is_quantized else 0
         return {
-            "inputs": inputs,
-            "outputs": outputs,
             "survivors": self.largest_part,
-            **{name: parts.get(name) for name in ("mask", "starts", "outer", "mask_starts", "levels", "row_scales")},
-            "column_scales": parts["column_scales"][expert] if is_quantized else None,
+            "starts": self._starts() if is_quantized and "mask" in parts else parts.get("starts"),
+            **{name: parts.get(name) for name in ("mask", "outer", "mask_starts")},
+            "levels": with_slack(parts["levels"]) if is_quantized else None,
+            **{name: parts.get(name) for name in ("row_scales", "column_scales")},
             **{name: parts[name] if has_exact else None for name in ("exact_places", "exact_values")},
-            "exact_starts": self._exact_starts if has_exact else None,
-            "start": rows.start,
-            "stop": rows.stop,
+            "exact_starts": self._exact_starts() if has_exact else None,
+            "height": parts["row_scales"].shape[1] if is_quantized else 0,
             "columns": self.columns,
             "width": width_of(parts["levels"]) if is_quantized else 0,
+            "rows_at_once": self.tiling.rows_at_once,
+            "runs": self.tiling.runs,
+            "run_bytes": self.tiling.run_bytes,
         }
 
     def _launch(self, inputs: Tensor | None, outputs: Tensor, tokens: int, rows: range) -> None:
-        from hf_ladder.runtime.kernels.gpu_code import decode_rows  # torch comes without Triton on Windows
-
-        blocks = (rows.stop - 1) // ROWS_PER_START - rows.start // ROWS_PER_START + 1
+        step, has_inputs = self.tiling.rows_at_once, inputs is not None
+        grid = (rows.stop - 1) // step - rows.start // step + 1, tokens, 1
+        arguments = inputs, outputs, rows.start, rows.stop, *self.arguments.values()
         with torch.cuda.device_of(outputs):
-            decode_rows[blocks, tokens](**self.arguments(inputs, outputs, rows), num_warps=8)
+            if (kernel := self._kernels.get(has_inputs)) is not None:
+                kernel[grid](*arguments)  # for Triton to find it again would take longer than the product
+                return
+            from hf_ladder.runtime.kernels.gpu_code import decode_rows  # torch comes without Triton on Windows
 
-    @cached_property
+            launch = decode_rows[grid]
+            self._kernels[has_inputs] = launch(*arguments, num_warps=self.tiling.warps, enable_fp_fusion=True)
+
+    def _starts(self) -> Tensor:
+        """How many codes lie before each row. The layout itself says so for only some rows."""
+        mask = self.parts["mask"]
+        return ones_before(mask.flatten(), torch.arange(len(mask), device=mask.device) * padded(self.columns))
+
     def _exact_starts(self) -> Tensor:
-        """How many exact weights lie before each block of rows."""
-        places, rows = self.parts["exact_places"], self.parts["row_scales"].numel()
-        firsts = torch.arange(0, rows + ROWS_PER_START, ROWS_PER_START, device=places.device) * self.columns
+        """How many exact weights lie before each program's rows."""
+        places, rows, step = self.parts["exact_places"], self.parts["row_scales"].numel(), self.tiling.rows_at_once
+        firsts = torch.arange(0, rows + step, step, device=places.device) * self.columns
         return torch.searchsorted(places.long(), firsts)
 
     @cached_property
@@ -94,7 +131,7 @@ class GpuProducts(KernelProducts):
         height = parts["row_scales"].shape[1] if "codes" in parts else len(parts["starts"]) - 1
         # Some rows of one expert, from the first that has an exact weight.
         first = int(parts["exact_places"][0]) // self.columns if len(parts.get("exact_places", ())) else 0
-        rows = range(first, min(first + 3 * ROWS_PER_START, (first // height + 1) * height))
+        rows = range(first, min(first + 3 * self.tiling.rows_at_once, (first // height + 1) * height))
         wanted = self.decompress(rows).float()
         inputs = torch.arange(2 * self.columns, device=wanted.device).sin().view(2, -1).to(self.dtype)
         tile, outputs = inputs.new_empty(len(rows), padded(self.columns)), inputs.new_empty(2, len(rows))

@@ -1,45 +1,93 @@
-"""The Triton kernel. One program decodes a block of rows, a strip of columns at a time, in any of the layouts."""
+"""The Triton kernel. One program decodes a few rows, one after another, in any of the layouts.
+
+A thread takes the same *run* of neighbouring columns in every row, so it reads its inputs only once. When a running sum
+over the row has told it where its survivors begin, it walks through them by itself.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import tensor as Value
 
-from hf_ladder.runtime.codes import ROWS_PER_START
-
-ROWS, STRIP, EXACT_AT_ONCE = tl.constexpr(ROWS_PER_START), tl.constexpr(256), tl.constexpr(64)
+EXACT_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
-def _ones_in(byte: Value) -> Value:
-    pairs = byte - (byte >> 1 & 0x55)
-    fours = (pairs & 0x33) + (pairs >> 2 & 0x33)
-    return (fours + (fours >> 4)) & 15
+def _ones_in(bits: Value) -> Value:
+    """The compiler knows this form, and makes one instruction of it. Triton's own popc has no interpreter."""
+    word = bits.to(tl.uint32)
+    pairs = word - (word >> 1 & 0x55555555)
+    fours = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
+    return (((fours + (fours >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
 
 
 @triton.jit
-def _ranks(mask: Value, cursor: Value) -> tuple[Value, Value, Value]:
-    """For each bit of some rows' mask bytes: if it is set, and its survivor's number. And the cursors after them."""
-    counts, bits = _ones_in(mask), tl.arange(0, 8)[None, None, :]
-    before = cursor[:, None] + tl.cumsum(counts, 1) - counts
-    kept = (mask[:, :, None] >> bits & 1) != 0
-    ranks = before[:, :, None] + _ones_in(mask[:, :, None] & ((1 << bits) - 1))
-    places: tl.constexpr = 8 * mask.shape[1]
-    return tl.reshape(kept, (ROWS, places)), tl.reshape(ranks, (ROWS, places)), cursor + tl.sum(counts, 1)
+def _ones_before(bits: Value) -> Value:
+    counts = _ones_in(bits)
+    return tl.cumsum(counts, 0) - counts
 
 
 @triton.jit
-def _mask_bytes(mask: Value, row: Value, is_there: Value, row_bytes: Value, first: Value, count: tl.constexpr) -> Value:
-    byte = first + tl.arange(0, count)[None, :]
-    return tl.load(mask + row[:, None] * row_bytes + byte, is_there[:, None] & (byte < row_bytes), 0).to(tl.int32)
+def _mask_runs(
+    mask: Value, outer: Value, mask_starts: Value, row: Value, first_byte: Value, row_bytes: int, run_bytes: tl.constexpr
+) -> Value:
+    """Each run's bits of a row's mask. They are 0 past its end."""
+    is_inside = first_byte < row_bytes
+    if outer is None:
+        word: tl.constexpr = tl.uint8 if run_bytes == 1 else tl.uint16 if run_bytes == 2 else tl.uint32
+        bits = tl.load((mask + row * row_bytes + first_byte).to(tl.pointer_type(word)), is_inside, 0).to(tl.int32)
+    else:
+        held = tl.load(outer + row * ((row_bytes + 63) // 64 * 8) + (first_byte >> 3), is_inside, 0).to(tl.int32)
+        held = held >> (first_byte & 7) & ((1 << run_bytes) - 1)
+        bits, place = tl.zeros_like(held), mask + tl.load(mask_starts + row) + _ones_before(held)
+        for byte in tl.static_range(run_bytes):
+            bits |= tl.load(place, (held >> byte & 1) != 0, 0).to(tl.int32) << 8 * byte
+            place += held >> byte & 1
+    return bits
 
 
-@triton.jit(do_not_specialize=["start", "stop"])
+@triton.jit
+def _side_by_side(eight: tl.tuple) -> Value:
+    """As one tensor with a last axis of eight."""
+    even = tl.join(tl.join(eight[0], eight[4]), tl.join(eight[2], eight[6]))
+    odd = tl.join(tl.join(eight[1], eight[5]), tl.join(eight[3], eight[7]))
+    return tl.reshape(tl.join(even, odd), (eight[0].shape[0], 8))
+
+
+@triton.jit
+def _eight_values(values: Value, rank: Value, bits: Value) -> Value:
+    found: tl.tuple = ()
+    for place in tl.static_range(8):
+        kept = (bits >> place & 1) != 0
+        found += (tl.load(values + rank, kept, 0).to(tl.float32),)
+        rank = tl.where(kept, rank + 1, rank)
+    return _side_by_side(found)
+
+
+@triton.jit
+def _eight_levels(words: Value, first_bit: Value, bits: Value, levels: Value, table: Value, width: tl.constexpr) -> Value:
+    """`table` holds the first eight of the `levels`."""
+    found: tl.tuple = ()
+    for place in tl.static_range(8):
+        if place == 0 or (place == 4 and width > 4):  # 32 bits hold eight narrow codes, or four wide ones
+            bit = first_bit + width * _ones_in(bits & ((1 << place) - 1))
+            low, high = tl.load(words + (bit >> 5)), tl.load(words + (bit >> 5) + 1)
+            codes = ((high.to(tl.uint64) << 32 | low.to(tl.uint64)) >> (bit & 31).to(tl.uint64)).to(tl.uint32)
+        kept, code = (bits >> place & 1) != 0, codes & ((1 << width) - 1)
+        level = (table >> (8 * code).to(tl.int64)).to(tl.int8) if width <= 3 else tl.load(levels + code)
+        found += (tl.where(kept, level.to(tl.float32), 0),)
+        codes = tl.where(kept, codes >> width, codes)
+    return _side_by_side(found)
+
+
+@triton.jit(do_not_specialize=["start", "stop"], do_not_specialize_on_alignment=["mask", "outer"])
 def decode_rows(
     inputs: Value,
     outputs: Value,
+    start: Value,
+    stop: Value,
     survivors: Value,
-    mask: Value,
     starts: Value,
+    mask: Value,
     outer: Value,
     mask_starts: Value,
     levels: Value,
@@ -48,80 +96,74 @@ def decode_rows(
     exact_places: Value,
     exact_values: Value,
     exact_starts: Value,
-    start: Value,
-    stop: Value,
+    height: tl.constexpr,
     columns: tl.constexpr,
     width: tl.constexpr,
+    rows_at_once: tl.constexpr,
+    runs: tl.constexpr,
+    run_bytes: tl.constexpr,
 ) -> None:
     """Write the products of the rows from `start` to `stop` with each token. With no `inputs`, write those rows.
 
-    A part that the layout lacks is None. `survivors` are codes of `width` bits, or values if that is 0. The first
-    index of a program is its block's, and the second its token's.
+    A part that the layout lacks is None. `survivors` are codes of `width` bits, or values if that is 0, and `starts`
+    has the number of each row's first. An expert has `height` rows. The first index of a program is its rows', and
+    the second its token's. A run has as many columns as `run_bytes` of the mask have bits.
     """
-    block, token = start // ROWS + tl.program_id(0), tl.program_id(1)
-    top = block.to(tl.int64) * ROWS
-    row = top + tl.arange(0, ROWS)
-    is_there = row < stop
-    is_wanted = is_there & (row >= start)
-    mask_bytes: tl.constexpr = (columns + 63) // 64 * 8
-    padded: tl.constexpr = 8 * mask_bytes
-
-    # Survivors are numbered from the block's first, so that 32 bits will do.
-    if width == 0:
-        survivors += tl.load(starts + top)
-        cursor = (tl.load(starts + row, is_there, 0) - tl.load(starts + top)).to(tl.int32)
-    elif mask is None:
-        survivors += top * ((columns + 7) // 8 * width)
-        cursor = tl.arange(0, ROWS) * ((columns + 7) // 8 * 8)
-    else:
-        counts = tl.zeros((ROWS,), tl.int32)
-        for first in range(0, mask_bytes, STRIP):
-            counts += tl.sum(_ones_in(_mask_bytes(mask, row, is_there, mask_bytes, first, STRIP)), 1)
-        survivors += tl.load(starts + block) // 8 * width
-        cursor = (tl.load(starts + block) % 8).to(tl.int32) + tl.cumsum(counts, 0) - counts
-    if outer is not None:
-        mask += tl.load(mask_starts + top)
-        mask_cursor = (tl.load(mask_starts + row, is_there, 0) - tl.load(mask_starts + top)).to(tl.int32)
+    padded: tl.constexpr = (columns + 63) // 64 * 64
+    block, token = start // rows_at_once + tl.program_id(0), tl.program_id(1)
+    numbers = block * rows_at_once + tl.arange(0, rows_at_once)
+    first_byte = tl.arange(0, runs) * run_bytes
+    first_columns = 8 * first_byte[:, None] + tl.arange(0, 8)[None, :]
     if width != 0:
-        row_scale = tl.load(row_scales + row, is_there, 0).to(tl.float32)
+        table = tl.load(levels.to(tl.pointer_type(tl.int64)))
+        column_scales += (start // height).to(tl.int64) * columns
 
-    sums = tl.zeros((ROWS, STRIP), tl.float32)
-    for first in range(0, padded, STRIP):
-        column = first + tl.arange(0, STRIP)
-        is_inside = column < columns
+    # What the weights are multiplied by, for each eight columns of a run.
+    factors: tl.tuple = ()
+    for byte in tl.static_range(run_bytes):
+        column, factor = first_columns + 8 * byte, tl.full(first_columns.shape, 1, tl.float32)
+        if width != 0:
+            factor *= tl.load(column_scales + column, column < columns, 0).to(tl.float32)
+        if inputs is not None:
+            factor *= tl.load(inputs + token * columns + column, column < columns, 0).to(tl.float32)
+        factors += (factor,)
+
+    results = tl.zeros((rows_at_once,), tl.float32)
+    for number in range(tl.maximum(start, block * rows_at_once), tl.minimum(stop, (block + 1) * rows_at_once)):
+        row = tl.cast(number, tl.int64)
+        # Survivors are numbered from their row's first, so that 32 bits will do.
         if mask is None:
-            kept, ranks = is_there[:, None] & is_inside[None, :], cursor[:, None] + column[None, :]
+            first, bits = row * ((columns + 7) // 8 * 8), tl.full((runs,), -1, tl.int32)
+            rank = tl.minimum(8 * first_byte, columns)
         else:
-            if outer is None:
-                bits = _mask_bytes(mask, row, is_there, mask_bytes, first // 8, STRIP // 8)
+            bits = _mask_runs(mask, outer, mask_starts, row, first_byte, padded // 8, run_bytes)
+            first, rank = tl.load(starts + row), _ones_before(bits)
+        row_scale = tl.load(row_scales + row).to(tl.float32) if width != 0 else 1.0
+        sums = tl.zeros((runs,), tl.float32)
+        for byte in tl.static_range(run_bytes):
+            if width == 0:
+                weights = _eight_values(survivors + first, rank, bits >> 8 * byte)
             else:
-                outer_bits = _mask_bytes(outer, row, is_there, (mask_bytes + 63) // 64 * 8, first // 64, STRIP // 64)
-                is_held, held_ranks, mask_cursor = _ranks(outer_bits, mask_cursor)
-                bits = tl.load(mask + held_ranks, is_held, 0).to(tl.int32)
-            kept, ranks, cursor = _ranks(bits, cursor)
-        if width == 0:
-            weights = tl.load(survivors + ranks, kept, 0).to(tl.float32)
-        else:
-            byte = survivors + (ranks * width >> 3)
-            pair = tl.load(byte, kept, 0).to(tl.int32) | tl.load(byte + 1, kept, 0).to(tl.int32) << 8
-            weights = tl.load(levels + (pair >> (ranks * width & 7) & ((1 << width) - 1)), kept, 0).to(tl.float32)
-            weights *= row_scale[:, None] * tl.load(column_scales + column, is_inside, 0).to(tl.float32)[None, :]
-        if inputs is None:
-            places = outputs + (row - start)[:, None] * padded + column[None, :]
-            tl.store(places, weights, is_wanted[:, None] & (column < padded)[None, :])
-        else:
-            sums += weights * tl.load(inputs + token * columns + column, is_inside, 0).to(tl.float32)[None, :]
-    results = tl.sum(sums, 1)
+                words = survivors.to(tl.pointer_type(tl.uint32)) + (first * width >> 5)
+                first_bit = (first * width & 31).to(tl.int32) + rank * width
+                weights = _eight_levels(words, first_bit, bits >> 8 * byte, levels, table, width)
+            rank += _ones_in(bits >> 8 * byte & 255)
+            if inputs is None:
+                column = first_columns + 8 * byte
+                tl.store(outputs + (row - start) * padded + column, weights * row_scale * factors[byte], column < padded)
+            else:
+                sums += tl.sum(weights * factors[byte], 1)
+        results = tl.where(numbers == number, row_scale * tl.sum(sums, 0), results)
 
     if exact_places is not None:
         tl.debug_barrier()  # an exact weight must be written after the level in its place
         reached, last = tl.load(exact_starts + block), tl.load(exact_starts + block + 1)
         while reached < last:
-            number = reached + tl.arange(0, EXACT_AT_ONCE)
-            place = tl.load(exact_places + number, number < last, 0).to(tl.int64)
+            exact = reached + tl.arange(0, EXACT_AT_ONCE)
+            place = tl.load(exact_places + exact, exact < last, 0).to(tl.int64)
             its_row, its_column = place // columns, place % columns
-            is_exact = (number < last) & (its_row >= start) & (its_row < stop)
-            value = tl.load(exact_values + number, is_exact, 0).to(tl.float32)
+            is_exact = (exact < last) & (its_row >= start) & (its_row < stop)
+            value = tl.load(exact_values + exact, is_exact, 0).to(tl.float32)
             if inputs is None:
                 tl.store(outputs + (its_row - start) * padded + its_column, value, is_exact)
             else:
@@ -129,7 +171,7 @@ def decode_rows(
                 counted *= tl.load(row_scales + its_row, is_exact, 0).to(tl.float32)
                 counted *= tl.load(column_scales + its_column, is_exact, 0).to(tl.float32)
                 change = (value - counted) * tl.load(inputs + token * columns + its_column, is_exact, 0).to(tl.float32)
-                results += tl.sum(tl.where(row[:, None] == its_row[None, :], change[None, :], 0), 1)
+                results += tl.sum(tl.where(numbers[:, None] == its_row[None, :], change[None, :], 0), 1)
             reached += EXACT_AT_ONCE
     if inputs is not None:
-        tl.store(outputs + token * (stop - start) + row - start, results, is_wanted)
+        tl.store(outputs + token * (stop - start) + numbers - start, results, (numbers >= start) & (numbers < stop))
