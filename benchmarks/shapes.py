@@ -33,6 +33,26 @@ SHAPES = {
         vocab_size=1001,
         dtype="bfloat16",
     ),
+    # Three that the simulated GPU can run in minutes: a deep one, one with a large vocabulary, and one with experts.
+    "small deep": llama(256, 896, 12, 8, 2, 1024),
+    "small wordy": GPTNeoXConfig(
+        hidden_size=384,
+        intermediate_size=1536,
+        num_hidden_layers=3,
+        num_attention_heads=6,
+        vocab_size=12000,
+        dtype="float16",
+    ),
+    "small experts": Qwen3MoeConfig(
+        hidden_size=256,
+        moe_intermediate_size=384,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_experts=8,
+        num_experts_per_tok=2,
+        vocab_size=1024,
+        dtype="bfloat16",
+    ),
     # Qwen3-30B-A3B's experts, but 16 in a block in place of 128, of which a token takes 4.
     "experts": Qwen3MoeConfig(
         hidden_size=2048,

@@ -5,7 +5,7 @@ import torch
 import transformers
 from accelerate import dispatch_model
 
-from hf_ladder import LadderDistiller, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
+from hf_ladder import LadderDistiller, LadderPruner, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
 from tests.support.distilling import arguments, distil
 from tests.support.rows import chat_tokenizer, exchanges
@@ -38,6 +38,7 @@ def test_the_commands_from_a_checkpoint_to_an_export(dtype, workspace, capsys):
         f"prune base --output family --sparsities 0.3 0.6 --num-samples 6 --dtype {dtype}",
         "prune family --output further --sparsities 0.8 --calibration text.txt --seq-len 16",
         "distill further --output distilled --max-steps 6 --num-samples 16 --bf16",
+        "distill further --output lean --max-steps 6 --num-samples 16 --memory lean --activation-checkpointing",
         "eval distilled --data text.txt --seq-len 16 --max-windows 2 --generate --save",
         "bench distilled --sparsities 0.8 --new-tokens 2 --repeats 1",
         "export distilled --sparsity 0.8 --output plain",
@@ -65,6 +66,14 @@ def test_a_model_with_a_device_map_is_pruned_and_scored_the_same(name):
         results = evaluate_ladder(model, exchanges(3), dense_model=place(make_model()), generate=True)
         found.append((model.ladder.report["rungs"], results.to_dict()))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral", "gemma2"])
+def test_offloading_runs_the_blocks_again_for_the_same_family(architecture):
+    config = LadderPruningConfig(sparsities=[0.5, 0.7], batch_size=4)
+    offloaded = LadderPruner(config, offload="cpu").prune(make_model(architecture), make_rows())
+    assert offloaded.ladder.report["runs"][0]["repairs"]
+    assert same_rungs(offloaded, LadderPruner(config).prune(make_model(architecture), make_rows()))
 
 
 def test_no_logits_are_kept_for_a_backward_pass_that_never_comes(tmp_path):

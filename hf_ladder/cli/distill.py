@@ -52,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from hf_ladder.data.names import require_present
     from hf_ladder.distillation.distiller import LadderDistiller, family_folders
+    from hf_ladder.distillation.memory import choose_footprint, wanted_footprint
     from hf_ladder.distillation.progress import show_only_a_bar
     from hf_ladder.distillation.resuming import unfinished_checkpoint
     from hf_ladder.distillation.teacher import find_teacher
@@ -69,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = settings.resume_from_checkpoint or unfinished_checkpoint(args.output)
     if args.dry_run:
         print(_describe(models, teacher, settings, checkpoint))
+        print(choose_footprint(wanted_footprint(models, teacher, settings)))
         return
 
     distiller = LadderDistiller(models, teacher, settings, eval_dataset=args.eval_data)

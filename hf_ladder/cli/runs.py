@@ -71,6 +71,7 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
     """All that can be checked before any weights are downloaded. With --dry-run, print the estimate."""
     from hf_ladder.data.names import require_present
     from hf_ladder.loading.checkpoints import load_config
+    from hf_ladder.pruning.cost.disk import require_room
 
     require_present(config.calibration)
     if args.max_memory and (args.device != "auto" or parse_size(args.max_memory).is_per_weight):
@@ -81,13 +82,15 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
         load_config(args.dense_model, dataclasses.replace(load_options(args), revision=None))
     if args.output is not None:
         _check_folders(args)
-    if args.dry_run:
-        print(expected := estimate())
-        expected.require_fit()
-    elif args.output is None:
+    if args.output is None and not args.dry_run:
         raise LadderError("Say where the family goes, with --output DIR.")
-    elif _usable_device(args) != "auto" and not args.no_memory_check:
-        estimate().require_fit()
+    if args.dry_run or (_usable_device(args) != "auto" and not args.no_memory_check):
+        expected = estimate()
+        if args.dry_run:
+            print(expected)
+        expected.require_fit()
+        if args.output is not None:  # a checkpoint that does not fit only gets a warning
+            require_room(args.output, expected.disk.family, "the family")
 
 
 def _check_folders(args: argparse.Namespace) -> None:

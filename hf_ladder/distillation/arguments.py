@@ -25,6 +25,7 @@ PAPER: dict[str, Any] = {
     "varied_text": False,
     "keep_best": False,
     "precision": "full",
+    "memory": "full",
     "learning_rate": 1e-4,
     "vector_rate_factor": 1.0,
     "adam_beta1": 0.9,
@@ -74,6 +75,12 @@ class LadderDistillationArguments(TrainingArguments):
     precision: str = flag_field(
         "auto", "auto samples a large vocabulary, and takes some products in bfloat16", choices=("auto", "full")
     )
+    memory: str = flag_field(
+        "auto",
+        "full trains in float32 with Adam; lean in 16 bits with Adafactor; auto is lean only if full would not fit",
+        choices=("auto", "full", "lean"),
+    )
+    check_memory: bool = flag_field(True, "refuse a run that is not expected to fit")
     data: str = flag_field(
         "self", "without a train_dataset: self, c4, wikitext2, a file, a folder or a Hub data set id"
     )
@@ -98,7 +105,7 @@ class LadderDistillationArguments(TrainingArguments):
     save_steps: float = flag_field(200, "updates between checkpoints")
     save_total_limit: int | None = flag_field(2, "the most checkpoints to keep")
     activation_checkpointing: bool | None = flag_field(
-        None, "run each block again for the backward pass, to save memory"
+        None, "run each block again for the backward pass (where memory is short)"
     )
     use_cpu: bool = flag_field(False, "use the CPU even if there is a GPU")
     hub_strategy: str = flag_field("end", "only the finished family is pushed", choices=("end",))
@@ -121,6 +128,10 @@ class LadderDistillationArguments(TrainingArguments):
         self.dataloader_pin_memory &= self.device.type == "cuda"
 
     @property
+    def has_default_optimizer(self) -> bool:
+        return self.optim == self.__dataclass_fields__["optim"].default
+
+    @property
     def place_model_on_device(self) -> bool:
         """The distiller moves a copy of the weights, for as long as it trains."""
         return False
@@ -131,7 +142,7 @@ class LadderDistillationArguments(TrainingArguments):
         return cls(output_dir, **PAPER | overrides)
 
     def _check_own(self) -> None:
-        for name in ("values", "start", "rung_weights", "precision", "hub_strategy"):
+        for name in ("values", "start", "rung_weights", "precision", "memory", "hub_strategy"):
             if (value := getattr(self, name)) not in (choices := self.__dataclass_fields__[name].metadata["choices"]):
                 raise LadderError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
         for name in _POSITIVE:

@@ -16,7 +16,7 @@ from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.family import Family
 from hf_ladder.family.shards import read_shards, write_shards
 from hf_ladder.runtime.attachment import attached
-from hf_ladder.utils.bits import pack, spread, unpack
+from hf_ladder.utils.bits import spread, unpack
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
 SHARED = "shared"
@@ -38,7 +38,9 @@ class BestValues:
         self._device = device
         #: By rung, or SHARED. A rung holds only the survivors of its targets.
         self._kept: dict[str, Tensors] = {}
-        self.bits = lru_cache(maxsize=None)(self._bits)
+        self._waiting_bits = lru_cache(maxsize=None)(self._decode_bits)
+        #: A rung's packed masks, on the device. Those of nine rungs would take over a byte for each weight there.
+        self.bits = lru_cache(maxsize=1)(self._fetch_bits)
 
     @property
     def has_shared_values(self) -> bool:
@@ -48,7 +50,7 @@ class BestValues:
         return [rung for rung in self.rungs if self.has_shared_values or str(rung) in self._kept]
 
     def mask(self, rung: float, name: str) -> Tensor:
-        return unpack(self.bits(rung)[name], self.shapes[name])
+        return unpack(self._waiting_bits(rung)[name].to(self._device), self.shapes[name])
 
     def tensor(self, rung: float, name: str) -> Tensor:
         """In the checkpoint's dtype. Values wait on the CPU, and are decoded on the training device."""
@@ -79,10 +81,12 @@ class BestValues:
 
     def keep(self, rung: float | None, tensors: Tensors) -> None:
         """With no `rung`, for all of them."""
-        kept = self._kept[SHARED if rung is None else str(rung)] = dict(tensors)
-        if rung is not None:
-            for name in (name for name in tensors if name in self.shapes):
-                kept[name] = tensors[name].to(self._device).masked_select(self.mask(rung, name)).cpu()
+        kept = self._kept[SHARED if rung is None else str(rung)] = {}
+        for name, tensor in tensors.items():
+            if rung is not None and name in self.shapes:
+                kept[name] = tensor.to(self._device).masked_select(self.mask(rung, name)).cpu()
+            else:
+                kept[name] = tensor.to("cpu", copy=True)
 
     def family(self, rungs: Sequence[float]) -> tuple[Family, Tensors]:
         """One model's new family, and the new values of the tensors that are the same in all its rungs."""
@@ -115,8 +119,11 @@ class BestValues:
         self._kept = {key: dict(_copies(read_shards(folder.joinpath, files))) for key, files in index["files"].items()}
         return index["log"]
 
-    def _bits(self, rung: float) -> Tensors:
-        return {name: pack(self._families[rung].mask(rung, name, self._device)) for name in self.shapes}
+    def _decode_bits(self, rung: float) -> Tensors:
+        return {name: self._families[rung].packed_mask(rung, name, self._device).cpu() for name in self.shapes}
+
+    def _fetch_bits(self, rung: float) -> Tensors:
+        return {name: bits.to(self._device) for name, bits in self._waiting_bits(rung).items()}
 
 
 def read_index(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:

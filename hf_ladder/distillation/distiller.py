@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ from hf_ladder.data.names import DataSource
 from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
 from hf_ladder.distillation.best_values import BestValues
 from hf_ladder.distillation.choices import chosen_rungs, settle_length, trained_names, trains_shared_values
+from hf_ladder.distillation.memory import Footprint, choose_footprint, settle_memory, wanted_footprint
+from hf_ladder.distillation.optimizer import LeanAdafactor
 from hf_ladder.distillation.plan import DEFAULT_RATE, Plan
 from hf_ladder.distillation.resuming import (
     find_checkpoint,
@@ -116,8 +118,13 @@ class LadderDistiller(Trainer):
         self.teacher = find_teacher(teacher, first)
         self._trained = trained_names(first, self.teacher, args)
         tokenizer = first.ladder.tokenizer if processing_class is None else processing_class
-        with teacher_mode(self.teacher, args.device), torch.no_grad():
+        has_optimizer = kwargs.get("optimizer_cls_and_kwargs") or kwargs.get("optimizers", (None, None)) != (None, None)
+        wanted = wanted_footprint(self.models, self.teacher, args, train_dataset, bool(has_optimizer))
+        with teacher_mode(self.teacher, args.device, self._choose_footprint(wanted).is_lean), torch.no_grad():
             self._data = prepare_data(self.teacher, tokenizer, args, train_dataset, eval_dataset, self._ranks)
+        # Some data sets have rows of a length of their own.
+        self._footprint = self._choose_footprint(replace(wanted, length=self._data.training.ids.shape[1]))
+        settle_memory(args, self._footprint)
         settle_length(args, self._data)
         self._scales_rate = args.learning_rate is None
         args.learning_rate = DEFAULT_RATE if self._scales_rate else args.learning_rate
@@ -125,6 +132,8 @@ class LadderDistiller(Trainer):
             logger.warning("Only one GPU is used. To use them all, start with accelerate launch or torchrun.")
             args._n_gpu = 1
         args.use_cache = getattr(first.config, "use_cache", True)  # Trainer writes this into the model's config
+        if self._footprint.is_lean:
+            kwargs["optimizer_cls_and_kwargs"] = LeanAdafactor, {"lr": args.learning_rate}
         kwargs.setdefault("data_collator", default_data_collator)
         super().__init__(
             first,
@@ -289,6 +298,12 @@ class LadderDistiller(Trainer):
             with swapped_generation_config(self.model, GenerationConfig()):
                 self.model.save_pretrained(output_dir, state_dict=state_dict, save_original_format=False)
 
+    def _choose_footprint(self, wanted: Footprint) -> Footprint:
+        """The processes must agree, and the one with the least memory decides."""
+        chosen = choose_footprint(wanted)
+        is_lean, recomputes = max(self._ranks.gather((chosen.is_lean, chosen.recomputes)))
+        return replace(chosen, is_lean=is_lean, recomputes=recomputes)
+
     @property
     def _has_bfloat16_backward(self) -> bool:
         """Checkpointing would run the forward pass in bfloat16 too, which some models do not survive."""
@@ -319,11 +334,13 @@ class LadderDistiller(Trainer):
         student, home = (detached_copy(first), first.device) if sharded else (first, args.device)
         given = self.optimizer, self.lr_scheduler
         speed_up = nullcontext() if sharded or args.torch_compile else fast_matmuls(args.device)
+        is_lean, rows = self._footprint.is_lean, self._data.validation
+        training = training_copy(student, self._trained, attached(first).family.shapes, home, is_lean)
         try:
-            with training_copy(student, self._trained, home) as own, teacher_mode(self.teacher, args.device), speed_up:
+            with training as own, teacher_mode(self.teacher, args.device, is_lean), speed_up:
                 self.model = self.model_wrapped = student
                 best = BestValues(self.models, own, args.device)
-                self._session = Session(student, self.teacher, best, self._data.validation, args, self._ranks, sharded)
+                self._session = Session(student, self.teacher, best, rows, args, self._ranks, sharded or is_lean)
                 self._session.log.identity = identity
                 yield self._session
         finally:

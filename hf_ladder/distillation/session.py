@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_ladder.data.rows import Kinds, Rows
@@ -68,7 +69,7 @@ class Session:
         validation_rows: Rows,
         args: LadderDistillationArguments,
         ranks: Ranks,
-        sharded: bool,
+        remakes_masked_weights: bool,
     ) -> None:
         """Call this before the student is wrapped or sharded."""
         self.best = best
@@ -80,10 +81,10 @@ class Session:
         self._args = args
         self._ranks = ranks
         self._rows = validation_rows.to(args.device)
-        self._masker = Masker(student, best.shapes, recomputes=sharded)
+        self._masker = Masker(student, best.shapes, recomputes=remakes_masked_weights)
         self._trained = [name for name, parameter in student.named_parameters() if parameter.requires_grad]
         self._vectors = [name for name in self._trained if student.get_parameter(name).ndim < 2]
-        with torch.no_grad():
+        with torch.no_grad(), self._masker.masking({}):  # which widens a lean student's targets
             head, self._teacher_head = find_head(student.eval()), find_head(teacher)
         if isinstance(self._teacher_head, LinearHead):  # a device map may have put it elsewhere
             self._teacher_head = self._teacher_head.to(args.device)
@@ -188,11 +189,13 @@ class Session:
         parameters = self._parameters
         exact, rounded = {}, {}
         for name in names:  # one at a time on the device, where rounding is quick but room is short
-            tensor = whole(parameters[name])
-            exact[name] = rounded[name] = tensor.to("cpu", copy=True)
+            tensor = rounded[name] = whole(parameters[name])
             if tensor.dtype != self.best.dtypes[name]:
+                exact[name] = tensor.to("cpu", copy=True)
                 rounded[name] = self._rounded(name, tensor, update).cpu()
-        self._write(rounded)
+                self._write({name: rounded[name]})
+            elif isinstance(parameters[name], DTensor):  # whole, they would not fit
+                rounded[name] = tensor.cpu()
         losses = {}
         affected = self.best.rungs if stage.kind == "shared" else stage.rungs
         for rung in affected:

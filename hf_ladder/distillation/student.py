@@ -1,4 +1,4 @@
-"""The model that is trained: the caller's own, holding float32 copies of its weights for a while."""
+"""The model that is trained: the caller's own, holding copies of its weights for a while."""
 
 import copy
 import re
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.models.modes import borrowed
+from hf_ladder.models.modes import borrowed, working_dtype
 from hf_ladder.models.placement import is_spread
 from hf_ladder.runtime.attachment import attached, require_dense_runtime
 from hf_ladder.utils.tensor_store import Tensors
@@ -19,21 +19,39 @@ from hf_ladder.utils.tensor_store import Tensors
 _NOISE = re.compile(r"dropout|layerdrop|jitter_noise")
 
 
-@contextmanager
-def training_copy(model: PreTrainedModel, trained: Collection[str], device: torch.device) -> Iterator[Tensors]:
-    """Yield the model's own tensors, while it holds float32 copies. On exit, it is as it was.
+def training_dtype(dtype: torch.dtype, device: torch.device, is_lean: bool, is_target: bool) -> torch.dtype:
+    """In a 16-bit dtype most updates would be rounded away, but for the lean optimiser."""
+    if not is_lean:
+        return torch.float32 if dtype.is_floating_point else dtype
+    return dtype if is_target else working_dtype(dtype, device)
 
-    In a 16-bit dtype most updates would be rounded away. Dropout is off: the teacher has none to imitate.
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Most gradients are too small for float16."""
+    return torch.bfloat16 if dtype == torch.float16 else dtype
+
+
+@contextmanager
+def training_copy(
+    model: PreTrainedModel, trained: Collection[str], targets: Collection[str], device: torch.device, is_lean: bool
+) -> Iterator[Tensors]:
+    """Yield the model's own tensors, while it holds copies to train. On exit, it is as it was.
+
+    Dropout is off: the teacher has none to imitate.
     """
+    target_ids = {id(model.get_parameter(name)) for name in targets}
     trained_ids = {id(parameter) for name, parameter in model.named_parameters() if name in trained}
 
     def convert(tensor: Tensor) -> Tensor:
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        dtype = training_dtype(tensor.dtype, device, is_lean, id(tensor) in target_ids)
         return tensor.to(device, dtype, copy=id(tensor) in trained_ids)
 
     with borrowed(model, convert, wait_on_cpu=True) as own, ExitStack() as undo:
         for parameter in model.parameters():
             parameter.requires_grad_(id(parameter) in trained_ids)
+            if parameter.dtype != gradient_dtype(parameter.dtype):
+                undo.callback(setattr, parameter, "grad_dtype", parameter.dtype)
+                parameter.grad_dtype = gradient_dtype(parameter.dtype)
         undo.callback(model.zero_grad)
         # Trainer also leaves activation checkpointing on, and autocast around the model.
         for holder in (*model.modules(), model.config, model.config.get_text_config()):

@@ -1,7 +1,8 @@
 """Finding the teacher, and borrowing it."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from hf_ladder.errors import LadderError
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model
 from hf_ladder.models.checks import check_model
+from hf_ladder.models.masking import Masker
 from hf_ladder.models.modes import borrowed, working_dtype
+from hf_ladder.models.targets import find_targets
 from hf_ladder.models.tokenizers import tokenizer_of
 from hf_ladder.utils.hub_source import Name
 
@@ -41,11 +44,24 @@ def find_teacher(
     return teacher
 
 
-def teacher_mode(teacher: PreTrainedModel, device: torch.device) -> AbstractContextManager[object]:
+@contextmanager
+def teacher_mode(teacher: PreTrainedModel, device: torch.device, is_lean: bool) -> Iterator[None]:
     """Have the teacher on `device`, unless accelerate has placed it, in a dtype that is safe and quick there."""
-    is_placed = hasattr(teacher, "hf_device_map")
+    dtypes = teaching_dtypes(teacher, device, is_lean)
+    by_id = {id(teacher.get_parameter(name)): dtype for name, dtype in dtypes.items()}
 
     def convert(tensor: Tensor) -> Tensor:
-        return tensor if is_placed else tensor.to(device, working_dtype(tensor.dtype, device))
+        return tensor.to(device, by_id.get(id(tensor), working_dtype(tensor.dtype, device))) if dtypes else tensor
 
-    return borrowed(teacher, convert)
+    with borrowed(teacher, convert), ExitStack() as stack:
+        if narrow := [name for name, dtype in dtypes.items() if dtype != working_dtype(dtype, device)]:
+            stack.enter_context(Masker(teacher, narrow, recomputes=False).masking({}))
+        yield
+
+
+def teaching_dtypes(teacher: PreTrainedModel, device: torch.device, is_lean: bool) -> dict[str, torch.dtype]:
+    """For each parameter, or none if accelerate has placed them. A lean run widens a matrix only while it is used."""
+    if hasattr(teacher, "hf_device_map"):
+        return {}
+    dtypes = {name: working_dtype(parameter.dtype, device) for name, parameter in teacher.named_parameters()}
+    return dtypes | {target.name: target.dtype for target in (find_targets(teacher) if is_lean else ())}

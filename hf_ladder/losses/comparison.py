@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from hf_ladder.losses.heads import Head, Pullback
@@ -15,6 +16,8 @@ from hf_ladder.losses.heads import Head, Pullback
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 #: With fewer positions than this, reading the head's weights takes longer than multiplying by them.
 _FEWEST_POSITIONS = 128
+#: Both models' logits and probabilities, a logarithm, and a difference.
+_CHUNK_COPIES = 7
 
 
 @dataclass(frozen=True)
@@ -79,14 +82,22 @@ class Chunk:
         return self.pull_back(gradient)
 
 
+def positions_at_once(width: int, device: torch.device) -> int:
+    return max(_FEWEST_POSITIONS, _LOGITS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"] // width)
+
+
+def logits_bytes(positions: int, width: int, device: torch.device, are_all_held: bool = False) -> int:
+    """What a loss and its gradient hold at once, for a head with this many outputs."""
+    return 4 * width * (_CHUNK_COPIES * min(positions, positions_at_once(width, device)) + 2 * positions * are_all_held)
+
+
 def chunks(
     predicted: Predictions, dense: Predictions | None = None, with_gradients: bool = False, temperature: float = 1.0
 ) -> Iterator[Chunk]:
     """Go through all the positions, row after row. Gradients are with respect to the logits over the temperature."""
     hidden = predicted.hidden.detach().flatten(0, -2)
     dense_hidden = hidden if dense is None else dense.hidden.flatten(0, -2)
-    budget = _LOGITS_AT_ONCE["cuda" if hidden.is_cuda else "cpu"]
-    step = max(_FEWEST_POSITIONS, budget // predicted.head.width)
+    step = positions_at_once(predicted.head.width, hidden.device)
 
     def heated(logits: Tensor) -> Tensor:
         return logits if temperature == 1 else logits / temperature

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ladder.models.architecture import find_blocks
+from hf_ladder.models.modes import working_dtype
 from hf_ladder.utils.bits import unpack
 
 
@@ -18,7 +19,7 @@ class _Recipe(NamedTuple):
     """How to make again a view of weight × mask that the backward pass needs."""
 
     weight: Tensor
-    bits: Tensor
+    bits: Tensor | None
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -30,14 +31,16 @@ class Masker:
     While a block or a layer runs, the product shadows the parameter as a plain attribute. The parameters and their
     names stay as they are, which DDP, FSDP and checkpoints rely on, and a recomputed block is masked again.
 
-    With `recomputes`, the backward pass makes each product afresh. Kept, they would add up to the whole model that
-    FSDP has sharded.
+    The product has the `working_dtype`, so a 16-bit weight is widened only while it is used. For a weight that is
+    given no mask, that is all that happens.
+
+    With `recomputes`, the backward pass makes each product afresh. Kept, they would add up to another whole model.
     """
 
     def __init__(self, model: PreTrainedModel, names: Collection[str], recomputes: bool) -> None:
         self._recomputes = recomputes
         #: The weight and the mask behind each product that is in use, by its address.
-        self._factors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._factors: dict[int, tuple[Tensor, Tensor | None]] = {}
         wanted = {id(model.get_parameter(name)): name for name in names}
         self._places: dict[nn.Module, list[tuple[nn.Module, str, str]]] = defaultdict(list)
         for block in find_blocks(model):
@@ -55,14 +58,14 @@ class Masker:
         """The backward pass belongs inside too: under checkpointing it runs the blocks again."""
         with ExitStack() as hooks:
             for module in self._places:
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._cover, bits.__getitem__)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._cover, bits.get)))
                 hooks.enter_context(module.register_forward_hook(self._uncover, always_call=True))
                 hooks.callback(self._uncover, module)
             if self._recomputes:
                 hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             yield
 
-    def _cover(self, bits: Callable[[str], Tensor], module: nn.Module, args: object) -> None:
+    def _cover(self, bits: Callable[[str], Tensor | None], module: nn.Module, args: object) -> None:
         for owner, attribute, name in self._places[module]:
             if attribute not in vars(owner):
                 weight = getattr(owner, attribute)
@@ -91,7 +94,7 @@ class _Masked(torch.autograd.Function):
     """Keeps a bit for each weight until the backward pass, not a byte."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, bits: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, bits: Tensor | None) -> Tensor:
         ctx.bits = bits
         return _times_mask(weight, bits)
 
@@ -100,5 +103,8 @@ class _Masked(torch.autograd.Function):
         return _times_mask(gradient, ctx.bits), None
 
 
-def _times_mask(tensor: Tensor, bits: Tensor) -> Tensor:
-    return unpack(bits.to(tensor.device), tensor.shape).view(torch.uint8).to(tensor.dtype).mul_(tensor)
+def _times_mask(tensor: Tensor, bits: Tensor | None) -> Tensor:
+    dtype = working_dtype(tensor.dtype, tensor.device)
+    if bits is None:
+        return tensor.to(dtype, copy=True)
+    return unpack(bits.to(tensor.device), tensor.shape).view(torch.uint8).to(dtype).mul_(tensor)

@@ -1,11 +1,21 @@
-"""How much memory a device can give, and how much of it a model's cache of keys and values takes."""
+"""How much memory a device can give, what a model's passes take of it, and how to say that a run will not fit."""
 
 import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 import torch
 from transformers import PreTrainedModel
+
+from hf_ladder.models.targets import Target
+
+HOST = torch.device("cpu")
+#: What torch, transformers and, on a GPU, the driver take for themselves.
+LIBRARY_BYTES = {"cpu": 550_000_000, "cuda": 600_000_000}
+#: For each device, the bytes of each part of its peak.
+Peaks = dict[torch.device, Counter[str]]
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -36,3 +46,37 @@ def cache_values(model: PreTrainedModel) -> int:
         return 0
     head_width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
     return 2 * getattr(config, "num_hidden_layers", 0) * shared * head_width
+
+
+def channels_by_block(model: PreTrainedModel, targets: Sequence[Target], inputs: bool = True) -> list[int]:
+    """How many values a token puts into and takes out of each block's targets. Activations are in proportion."""
+    experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    channels: Counter[int] = Counter()
+    for target in targets:
+        experts, height, width = target.stack_shape
+        channels[target.block] += min(experts, experts_per_token or experts) * (height + width * inputs)
+    return list(channels.values())
+
+
+def shortage(peaks: Peaks) -> str | None:
+    for device, parts in peaks.items():
+        if (most := capacity(device)) and parts.total() > most:
+            return (
+                f"The run needs about {gigabytes(parts.total())} on {device} ({largest_parts(parts)}), and only "
+                f"{gigabytes(most)} can be had."
+            )
+    return None
+
+
+def describe_peaks(peaks: Peaks) -> Iterator[str]:
+    for device, parts in peaks.items():
+        room = f" of {gigabytes(most)}" if (most := capacity(device)) else ""
+        yield f"{device!s:13}about {gigabytes(parts.total())}{room}: {largest_parts(parts)}"
+
+
+def largest_parts(parts: Counter[str]) -> str:
+    return ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.most_common() if size >= 0.05e9)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -4,9 +4,11 @@ import re
 
 import torch
 from accelerate.state import AcceleratorState
+from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import TrainingArguments
 
 from hf_ladder.errors import LadderError
 
@@ -20,6 +22,11 @@ def check_strategy(accelerator_state: AcceleratorState) -> None:
         raise LadderError("Masks cannot be kept under DeepSpeed or FSDP1: use DDP or FSDP2.")
     if fsdp is not None and fsdp.cpu_ram_efficient_loading:
         raise LadderError("Every process needs the whole family: turn fsdp_cpu_ram_efficient_loading off.")
+
+
+def is_sharded(args: TrainingArguments) -> bool:
+    """Whether a Trainer will use FSDP. It can be asked before there is one."""
+    return bool(args.fsdp) or parse_flag_from_env("ACCELERATE_USE_FSDP")
 
 
 def parameters_at_rest(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -70,12 +70,12 @@ class Target:
         self.matrix.copy_(saturate(weight, self.dtype))
 
     def add(self, change: Tensor, generator: torch.Generator, part: Part = ...) -> None:
-        """Add a float32 change that may be finer than the parameter's dtype. Call `settle` after the last."""
+        """Add a change that may be finer than the parameter's dtype. Call `settle` after the last."""
         matrix = self.matrix[part]
         if self.parameter.dtype == torch.float32:
             matrix.add_(change.to(matrix.device))
         else:
-            matrix.copy_(round_at_random(matrix.to(self.device) + change, self.dtype, generator))
+            matrix.copy_(round_at_random(matrix.to(self.device).float().add_(change), self.dtype, generator))
 
     def settle(self, generator: torch.Generator) -> None:
         """Round a parameter that is held wider than the checkpoint's dtype."""

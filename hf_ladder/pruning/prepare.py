@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.losses.cheap_heads import VocabularySampler, sample_size
+from hf_ladder.losses.cheap_heads import VocabularySampler, head_survives_bfloat16, sample_size
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.losses.objective import Objective
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.passes.precision import Bfloat16Use, predictions, try_bfloat16
+from hf_ladder.pruning.passes.precision import predictions, try_bfloat16, with_bfloat16_head
 from hf_ladder.pruning.passes.runner import Runner
+from hf_ladder.pruning.passes.taps import Precision
 from hf_ladder.pruning.run_rows import RunRows
 from hf_ladder.pruning.settings import Settings, resolve
 from hf_ladder.pruning.state import SearchState
@@ -46,18 +47,20 @@ def prepare_search(
     """With no `dense` model and its targets, the model as it stands is what the rungs should stay close to."""
     count, length = rows.calibration.ids.shape
     ids, meter = rows.fitted, meter or Meter()
-    settings = replace(resolve(config, targets, count, length), seeded_rows=len(ids) - count)
+    settings = replace(resolve(config, targets, count, length, workspace.offloads), seeded_rows=len(ids) - count)
 
     meter.count("predict")
     runner = Runner(model, targets, ids, settings.batch_size, ranks, workspace.offloads, meter)
     if not runner.can_skip_blocks:
         logger.warning("This model's blocks cannot be skipped, so block-by-block passes will be slower.")
-    own = predictions(runner)
     # The processes must agree, so the first decides.
-    bfloat16 = ranks.gather(try_bfloat16(runner, own))[0] if settings.allows_approximation else Bfloat16Use()
-    own = bfloat16.apply(own)
+    precision = ranks.gather(try_bfloat16(runner))[0] if settings.allows_approximation else Precision()
+    own = predictions(runner, precision)
     dense_runner = Runner(*dense, ids, settings.batch_size, ranks, meter=meter) if dense else runner
-    goal = bfloat16.apply(predictions(dense_runner)) if dense else own
+    goal = predictions(dense_runner, precision) if dense else own
+    if settings.allows_approximation and ranks.gather(head_survives_bfloat16(own, runner.rows))[0]:
+        own = with_bfloat16_head(own)
+        goal = with_bfloat16_head(goal) if dense else own
     held_out = HeldOut(rows.held_out, dense_runner.hidden, settings.batch_size * length, ranks, runner.rows.device)
     meter.count("predict", held_out.tokens)
 
@@ -73,7 +76,7 @@ def prepare_search(
     return SearchState(
         settings=settings,
         runner=runner,
-        backend=settings.backend.for_dtype(bfloat16.precision.backward or torch.float32),
+        backend=settings.backend.for_dtype(precision.backward or torch.float32),
         objective=divergence if settings.criterion == "kl" else log_loss,
         sampler=divergence_sampler if settings.criterion == "kl" else sampler(log_loss),
         divergence=divergence_sampler,
@@ -83,7 +86,7 @@ def prepare_search(
         validation_rows=validation_rows,
         held_out=held_out,
         dense=goal,
-        precision=bfloat16.precision,
+        precision=precision,
         workspace=workspace,
         stores=Stores.create(workspace),
     )

@@ -18,6 +18,7 @@ from hf_ladder.losses.objective import Objective
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.backends.base import RepairingBackend
 from hf_ladder.pruning.passes.runner import Cursor
+from hf_ladder.pruning.settings import Settings
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.seeds import keyed_generator
@@ -26,8 +27,8 @@ from hf_ladder.utils.seeds import keyed_generator
 _KL_FOR_ONE_PASS = 0.35
 #: Below this, a repair would gain too little for its time.
 _NEGLIGIBLE_KL = 0.1
-#: Fewer tokens in a step fit better, but each step also costs a pass over all the weights.
-_STEP_TOKENS = 256
+#: Each step costs a pass over all the weights, so it takes as many tokens as a full step allows, between these.
+_FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 256, 2048
 #: Steps of up to this size gain more, since the curvature is below what the diagonals give. But a few directions are
 #: far steeper, and overshoot once a step times its tokens passes the share of the survivors that is given below.
 _LONGEST_STEP = 2.5
@@ -73,8 +74,14 @@ def repair(state: SearchState, project: Projection | None = None) -> None:
     backup.clear()
 
 
+def rows_per_step(settings: Settings, survivors: int) -> int:
+    tokens = min(_MOST_STEP_TOKENS, _MOST_TOKENS_PER_SURVIVOR * survivors / _LONGEST_STEP)
+    fewest = math.ceil(_FEWEST_STEP_TOKENS / settings.seq_len)
+    return max(fewest, min(settings.batch_size, int(tokens / settings.seq_len)))
+
+
 def _first_step(state: SearchState) -> float:
-    tokens = max(_STEP_TOKENS, state.runner.rows.shape[1])
+    tokens = rows_per_step(state.settings, state.total - state.masked) * state.settings.seq_len
     return min(_LONGEST_STEP, max(1.0, _MOST_TOKENS_PER_SURVIVOR * (state.total - state.masked) / tokens))
 
 
@@ -97,8 +104,8 @@ def _descend(state: SearchState, scales: Scales, passes: float, step: float, pro
             weight = target.matrix[part].to(change.device, torch.float32)
             change = project(change.float(), weight, by_output[part], by_input[part])
         else:
-            survives = mask_of(target)[part].view(torch.uint8).float()  # bytes convert far more quickly than booleans
-            change = change.float().mul_(survives)
+            # Bytes convert far more quickly than booleans.
+            change *= mask_of(target)[part].view(torch.uint8).to(change.dtype)
         target.add(change, rounding[target.device], part)
 
     steps = _own_steps(state, passes)
@@ -129,7 +136,7 @@ def _own_steps(state: SearchState, passes: float) -> list[Tensor]:
     laps = range(math.ceil(last / len(numbers)))
     generators = (keyed_generator(state.settings.seed, "repair order", ranks.index // 2, lap) for lap in laps)
     order = torch.cat([torch.randperm(len(numbers), generator=generator) for generator in generators])[first:last]
-    steps = numbers[order].split(math.ceil(_STEP_TOKENS / runner.rows.shape[1]))
+    steps = numbers[order].split(rows_per_step(state.settings, state.total - state.masked))
     stride = min(ranks.count, 2)
     # With an odd number of steps, the second process takes the first one again, so that both make as many.
     return [steps[(start + ranks.index % 2) % len(steps)] for start in range(0, len(steps), stride)]

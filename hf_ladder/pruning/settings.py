@@ -1,5 +1,6 @@
 """A run's settings as they are used. `LadderPruningConfig` has them as they were asked for, with some left open."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ _DEFAULT_ROWS = {"cpu": 32, "cuda": 128}
 _LEAST_WITH_SEEDED_ROWS = 96
 #: Tokens in a forward pass. More are quicker, but their activations are kept for the backward pass.
 _BATCH_TOKENS = 1024
+#: Offloading keeps those of only one block, but fetches every matrix's state for each batch.
+_OFFLOADING_BATCH_TOKENS = 8192
 #: A CPU keeps activations in float32, which for so many target weights would rival the model itself.
 _LARGE_FOR_A_CPU, _SMALL_BATCH_TOKENS = 300_000_000, 256
 #: Longer steps take fewer sweeps, but the estimates of their damage are worse. The second is the paper's.
@@ -28,6 +31,9 @@ _DEFAULT_STEP = {"fast": 0.3, "exact": 0.2}
 _DEFAULT_REPAIR_PASSES = 2
 #: A quantized rung has only its scales to fit, and those need few rows.
 _SCALE_REPAIR_PASSES = 0.4
+
+#: A narrower H than the first is quick to factorise whole. The second is well within what cuSOLVER accepts.
+_BLOCK_LIMITS = 2048, 8192
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Settings:
     seed: int
     #: Whether passes may use bfloat16 products, and a sample of the vocabulary.
     allows_approximation: bool
+    #: Of the diagonal blocks that a wide H is kept as. None if the backend needs all of it.
+    widest_block: int | None
 
     # The user may leave these open.
     num_samples: int
@@ -62,11 +70,16 @@ class Settings:
         return {name: getattr(self, name) for name in names}
 
 
-def resolve(config: LadderPruningConfig, targets: Sequence[Target], count: int, length: int) -> Settings:
+def resolve(
+    config: LadderPruningConfig, targets: Sequence[Target], count: int, length: int, offloads: bool = False
+) -> Settings:
     """For a calibration set of `count` rows of `length` tokens."""
     backend = backend_class(config.backend)
-    is_large = targets[0].device.type == "cpu" and sum(target.size for target in targets) > _LARGE_FOR_A_CPU
-    batch_tokens = _SMALL_BATCH_TOKENS if is_large else _BATCH_TOKENS
+    if targets[0].device.type != "cpu":
+        batch_tokens = _OFFLOADING_BATCH_TOKENS if offloads else _BATCH_TOKENS
+    else:
+        is_large = sum(target.size for target in targets) > _LARGE_FOR_A_CPU
+        batch_tokens = _SMALL_BATCH_TOKENS if is_large else _BATCH_TOKENS
     return Settings(
         sparsities=config.rungs,
         group=config.group,
@@ -79,6 +92,7 @@ def resolve(config: LadderPruningConfig, targets: Sequence[Target], count: int, 
         min_step=config.min_step,
         seed=config.seed,
         allows_approximation=config.precision == "auto" and not config.uses_exact_search,
+        widest_block=widest_block(targets) if backend.takes_blocks else None,
         num_samples=count,
         seq_len=length,
         seeded_rows=seeded_count(config, count, length),
@@ -106,6 +120,12 @@ def seeded_count(config: LadderPruningConfig, count: int, length: int) -> int:
     if not config.covers_all_text:
         return 0
     return default_added_count(count, length) if config.seeded_rows is None else config.seeded_rows
+
+
+def widest_block(targets: Sequence[Target]) -> int:
+    """The model's own width, so that only its MLPs' wider inputs are split. Those are the least correlated."""
+    width = statistics.mode(target.matrix.shape[-1] for target in targets)
+    return min(max(width, _BLOCK_LIMITS[0]), _BLOCK_LIMITS[1])
 
 
 def _repair_passes(config: LadderPruningConfig, backend: type[AnyBackend], rows: int) -> int:

@@ -28,7 +28,7 @@ from hf_ladder.pruning.stores import Solution, Stores
 from hf_ladder.sparsity import share_of
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.distributed import Ranks
-from hf_ladder.utils.linalg import block_width, require_finite
+from hf_ladder.utils.linalg import require_finite
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
@@ -47,6 +47,8 @@ class SearchLog:
     round: int = 0
     #: Masked weights at the last refresh of the statistics.
     refreshed_at: int | None = None
+    #: The same at the last one that factorised them anew.
+    factorised_at: int | None = None
     #: The damage that each sweep has estimated for a matrix's waiting candidate.
     estimates: dict[str, list[float]] = field(default_factory=dict)
     #: The report's entry for each finished rung.
@@ -165,22 +167,22 @@ class SearchState:
         statistic = self.backend.input_statistic
         if statistic == "none":
             return {}
-        return input_moments(cursor, targets, statistic == "diagonal", advance, self.backend.widest_block)
+        return input_moments(cursor, targets, statistic == "diagonal", advance, self.settings.widest_block)
 
-    def factor_inputs(self, moments: dict[Target, Tensor], ranks: Ranks) -> None:
-        """Refresh the backend's view of some inputs. `moments` is used up."""
+    def factor_inputs(self, moments: dict[Target, Tensor], ranks: Ranks, updates: bool = False) -> None:
+        """Refresh the backend's view of some inputs: with `updates`, from the one it has. `moments` is used up."""
 
         def factor(owner: Target) -> Tensors:
-            return self.backend_for(owner).factor_inputs(moments.pop(owner))
+            backend, moment = self.backend_for(owner), moments.pop(owner)
+            return backend.update_inputs(moment, self.factors(owner)[0]) if updates else backend.factor_inputs(moment)
 
-        widths = {owner: block_width(moment.shape[-1], self.backend.widest_block) for owner, moment in moments.items()}
-        costs = {owner: moment.numel() // moment.shape[-1] * widths[owner] ** 2 for owner, moment in moments.items()}
+        costs = {owner: moment.numel() * moment.shape[-1] for owner, moment in moments.items()}
         for owner, factors in ranks.compute(costs, factor):
             if extra := round(float(factors.pop("extra_damping", 0)), 6):
                 logger.warning("The statistics of %s needed extra damping of %g.", owner.name, extra)
                 self.note_damping(owner.name, extra)
             self.stores.input_factors[owner.name] = factors
-            if self.settings.uses_fast_search:
+            if self.settings.uses_fast_search and not updates:
                 self.meter.count("factor", costs[owner])
         moments.clear()
 

@@ -68,35 +68,36 @@ def block_width(size: int, widest: int | None) -> int:
     return math.ceil(size / math.ceil(size / (widest or size)))
 
 
-def diagonal_blocks(size: int, widest: int | None) -> list[slice]:
-    width = block_width(size, widest)
-    return [slice(start, min(size, start + width)) for start in range(0, size, width)]
+def square_blocks(stacked: Tensor) -> list[Tensor]:
+    """Views of a matrix's diagonal blocks, if it is held as those alone, one under the other."""
+    return [block[..., : block.shape[-2]] for block in stacked.split(stacked.shape[-1], -2)]
 
 
 class Gram:
-    """The running sum XᵀX in float32, or a stack of them. With `widest_block`, it is zero outside diagonal blocks."""
+    """The running sum XᵀX in float32, or a stack of them. With `widest_block`, only its `square_blocks` are held."""
 
     def __init__(self, diagonal: Sequence[int], device: torch.device, widest_block: int | None = None) -> None:
-        self._upper = torch.zeros(*diagonal, diagonal[-1], device=device)
-        self._blocks = diagonal_blocks(diagonal[-1], widest_block)
+        self._upper = torch.zeros(*diagonal, block_width(diagonal[-1], widest_block), device=device)
 
     def add(self, rows: Tensor, part: int | EllipsisType = ...) -> None:
-        for block in self._blocks:
-            self._add_upper_triangle(self._upper[part][block, block], rows[:, block])
+        for upper, columns in zip(square_blocks(self._upper[part]), rows.split(self._upper.shape[-1], 1), strict=True):
+            self._add_upper_triangle(upper, columns)
 
     @staticmethod
     def _add_upper_triangle(upper: Tensor, rows: Tensor) -> None:
         if rows.is_cuda and rows.element_size() == 2 and has_fast_bfloat16(rows.device):
             upper += torch.mm(rows.T, rows, out_dtype=torch.float32)
             return
-        columns = rows.T.float().contiguous()
+        columns = rows.T.contiguous().float()
         for start in range(0, len(columns), _GRAM_STRIP):
             strip = slice(start, start + _GRAM_STRIP)
             upper[strip, start:] += matmul(columns[strip], columns[start:].T)
 
     def total(self) -> Tensor:
         """The sum is used up."""
-        return self._upper.triu_().add_(self._upper.triu(1).mT)
+        for upper in square_blocks(self._upper):
+            upper.triu_().add_(upper.triu(1).mT)
+        return self._upper
 
 
 class _FastMatmuls(TorchDispatchMode):

@@ -1,5 +1,7 @@
 """From float32 to a checkpoint's dtype."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Right on average, where rounding to the nearest would drop every small change. Zeros stay zero."""
+    if dtype == torch.bfloat16:
+        return _truncated_with_noise(weight, generator)
     spacing = weight.abs().log2_().floor_().exp2_().mul_(torch.finfo(dtype).eps)
     noise = torch.rand(weight.shape, generator=generator, device=weight.device).sub_(0.5)
     return saturate(weight.addcmul(noise, spacing), dtype)
+
+
+def _truncated_with_noise(weight: Tensor, generator: torch.Generator) -> Tensor:
+    """A bfloat16 is the upper half of a float32, so random bits in the lower half carry over with the right chance."""
+
+    def random_bits(shape: Sequence[int]) -> Tensor:
+        return torch.randint(1 << 16, shape, generator=generator, dtype=torch.int32, device=weight.device)
+
+    # Any two weights get independent bits this way, and drawing for each would take longer than all the rest.
+    noise = random_bits((*weight.shape[:-1], 1)) ^ random_bits(weight.shape[-1:])
+    return noise.add_(weight.view(torch.int32)).view(torch.bfloat16)[..., 1::2]

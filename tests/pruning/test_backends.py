@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_ladder import LadderError
-from hf_ladder.pruning.backends import backend_class
+from hf_ladder.pruning.backends import backend_class, selection
 from hf_ladder.pruning.backends.admm import Admm, Schedule
 from hf_ladder.pruning.backends.cholesky import cholesky, invert_upper
 from hf_ladder.pruning.backends.fisher import Fisher
@@ -10,7 +10,7 @@ from hf_ladder.pruning.backends.magnitude import Magnitude
 from hf_ladder.pruning.backends.selection import Lowest, drop_lowest
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from hf_ladder.pruning.backends.wanda import Wanda
-from hf_ladder.utils.linalg import Gram, apportion
+from hf_ladder.utils.linalg import Gram, apportion, square_blocks
 from tests.support.check_values import INPUTS, WEIGHT, factors_for
 from tests.support.tiny import BACKENDS, block_matrices, make_model, prune
 
@@ -123,21 +123,40 @@ def test_sparsegpt_leaves_no_extra_zeros_where_inputs_are_dead():
     assert 2 * sum(int((matrix == 0).sum()) for matrix in matrices) == sum(matrix.numel() for matrix in matrices)
 
 
-def test_wide_inputs_are_factorised_in_blocks_as_if_h_were_zero_outside_them(monkeypatch):
+def test_wide_inputs_are_factorised_in_blocks_as_if_h_were_zero_outside_them():
     torch.manual_seed(0)
     weight, inputs = torch.randn(6, 22), torch.randn(90, 22) @ torch.randn(22, 22)
     gram = Gram((22,), inputs.device, widest_block=8)
     gram.add(inputs)
-    hessian = gram.total()
-    torch.testing.assert_close(hessian, torch.block_diag(*(each.T @ each for each in inputs.split(8, 1))))
+    blocks, whole = gram.total(), torch.block_diag(*(each.T @ each for each in inputs.split(8, 1)))
+    assert blocks.shape == (22, 8)
+    torch.testing.assert_close(torch.block_diag(*square_blocks(blocks)), whole)
     outputs = factors_for(Fisher(), inputs, torch.randn(90, 6))[1]
 
-    def pruned():
+    def pruned(hessian):
         factors = Fisher().factor_inputs(hessian)
         return Fisher().prune(weight, torch.ones(6, 22, dtype=torch.bool), Lowest(60), factors, outputs)
 
-    whole, widths, eigh = pruned(), [], torch.linalg.eigh
-    monkeypatch.setattr(Fisher, "widest_block", 8)
-    monkeypatch.setattr(torch.linalg, "eigh", lambda matrix: widths.append(len(matrix)) or eigh(matrix))
-    torch.testing.assert_close(pruned(), whole, atol=1e-4, rtol=1e-3)
-    assert widths == [8, 8, 6]
+    torch.testing.assert_close(pruned(blocks), pruned(whole), atol=1e-4, rtol=1e-3)
+
+
+def test_an_update_keeps_the_basis_and_measures_the_variance_along_it():
+    torch.manual_seed(0)
+    first, second = (torch.randn(90, 12) @ torch.randn(12, 12) for _ in range(2))
+    earlier = Fisher().factor_inputs(first.T @ first)
+    torch.testing.assert_close(Fisher().update_inputs(first.T @ first, earlier), earlier, atol=1e-4, rtol=1e-4)
+    basis, updated = earlier["basis"].clone(), Fisher().update_inputs(second.T @ second, earlier)
+    assert torch.equal(updated["basis"], basis)
+    variances = (second / second.norm(dim=0) @ basis).square().sum(0)
+    torch.testing.assert_close(updated["spectrum"], variances + Fisher.input_damping, atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize("margin", [1, 256])
+@pytest.mark.parametrize("decimals", [0, 5])
+def test_the_lowest_of_many_scores_are_those_of_a_full_sort(decimals, margin, monkeypatch):
+    monkeypatch.setattr(selection, "_SAMPLE_MARGIN", margin)
+    torch.manual_seed(0)
+    scores, mask = torch.randn(400, 500).abs().round(decimals=decimals), torch.rand(400, 500) < 0.6
+    order = scores.masked_fill(~mask, torch.inf).flatten().argsort(stable=True)
+    for count in (1, 777, 60_000, int(mask.sum()) - 1, int(mask.sum())):
+        assert torch.equal(drop_lowest(scores, mask, count).flatten(), mask.flatten().index_fill(0, order[:count], 0))

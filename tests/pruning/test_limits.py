@@ -1,11 +1,14 @@
 """Offloaded models, the memory estimate, and hard numerics."""
 
 import copy
+import shutil
+from types import SimpleNamespace
 
 import accelerate
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from benchmarks.shapes import SHAPES
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
@@ -94,7 +97,7 @@ def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monkeypatch, capsys):
     SHAPES["1.1B"].save_pretrained("large")
-    monkeypatch.setattr(planning, "capacity", lambda device: 11 * 10**9)
+    monkeypatch.setattr(planning, "capacity", lambda device: 85 * 10**8)
     assert main("prune large --output out --device cpu".split()) == 1
     assert "It would fit with LadderPruner(offload=DIR)" in capsys.readouterr().err
     assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0
@@ -104,6 +107,18 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monke
     with pytest.raises(LadderError, match="No setting would fit"):
         prune()
     assert LadderPruner(check_memory=False).prune(make_model(), make_rows()).ladder.sparsity == 0.9
+
+
+def test_a_disk_without_room_is_refused(workspace, monkeypatch, capsys):
+    expected = estimate_pruning(make_model("qwen3", torch.bfloat16), LadderPruningConfig(sparsities=[0.3, 0.6]))
+    command = "prune base --output out --sparsities 0.3 0.6 --num-samples 4"
+    monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=expected.disk.family - 1))
+    for flags, what in (("", "for the family"), ("--offload scratch", "for offloading")):
+        assert main(f"{command} {flags}".split()) == 1
+        assert what in capsys.readouterr().err
+    assert main(f"{command} --no-memory-check".split()) == 0
+    saved = sum(t.nbytes for file in workspace.glob("out/*/*.safetensors") for t in load_file(file).values())
+    assert expected.disk.family == pytest.approx(saved, rel=0.05)
 
 
 def dead_channels(model):

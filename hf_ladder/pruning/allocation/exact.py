@@ -23,7 +23,7 @@ class ExactSearch(Allocation):
         super().__init__(state)
         self._candidates = state.stores.exact_candidates
         # Each process builds, keeps and measures its own candidates, on all the rows.
-        self._ranks, self._runner = state.runner.ranks, state.runner.alone()
+        self._ranks, self._runner = state.runner.ranks, state.runner.changed(ranks=ALONE)
         self._owners = self._ranks.deal({target: solve_cost(target) for target in state.targets})
 
     def advance(self, budget: int) -> Iterator[float | None]:

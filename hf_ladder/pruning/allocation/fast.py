@@ -14,7 +14,7 @@ from hf_ladder.pruning.allocation.sensitivity import (
     SLICE_TOKENS,
     estimate_damage,
     refresh_statistics,
-    sweep_order,
+    slice_of_rows,
 )
 from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.pruning.stores import FastCandidate
@@ -27,6 +27,8 @@ ACCEPTED_SHARE = 0.43
 #: The statistics are measured again once this share of the survivors is left. They change slowly, so the time is
 #: better spent on more rows than on more refreshes.
 REFRESH_AT_SHARE = 0.55
+#: Until this share is left, a backend that can will only update its factors.
+FACTORISE_AT_SHARE = 0.05
 
 #: Older estimates of a candidate were made on a model that has changed too much since.
 _AVERAGED_SWEEPS = 3
@@ -43,8 +45,9 @@ class FastSearch(Allocation):
     def advance(self, budget: int) -> Iterator[float | None]:
         state = self._state
         while state.masked < budget:
-            if self._statistics_are_stale():
-                refresh_statistics(state)
+            if self._share_left(state.log.refreshed_at) <= REFRESH_AT_SHARE:
+                are_near = self._share_left(state.log.factorised_at) > FACTORISE_AT_SHARE
+                refresh_statistics(state, updates=are_near and state.backend.updates_factors)
             yield self._sweep(budget)
         if budget == masked_count(state.settings.sparsities[-1], state.total):
             self._candidates.clear()  # no sweep follows, and the repair can use the room
@@ -57,7 +60,7 @@ class FastSearch(Allocation):
         for target, candidate in state.runner.ranks.compute(missing, self._candidate):
             self._candidates[target.name] = candidate
             state.meter.count("solve", missing[target])
-        criterion, damages = estimate_damage(state, self._slice(), self._change)
+        criterion, damages = estimate_damage(state, slice_of_rows(state, SLICE_SHARE, SLICE_TOKENS), self._change)
         damages = {target: self._averaged(target, damages.get(target, 0)) for target in steps}
 
         goal = self._goal(budget)
@@ -103,16 +106,7 @@ class FastSearch(Allocation):
             mask = unpack(candidate["bits"], target.matrix.shape)
             self._state.commit(target, (target.read() + candidate["change"]) * mask, mask, damage)
 
-    def _slice(self) -> Tensor:
-        """The next rows of a shuffled cycle through all of them."""
+    def _share_left(self, masked_then: int | None) -> float:
+        """Of the weights that had survived at some time, or 0 if that was never."""
         state = self._state
-        count, length = state.runner.rows.shape
-        size = min(count, math.ceil(max(SLICE_SHARE * count, SLICE_TOKENS / length)))
-        return sweep_order(state).roll(-size * state.log.round)[:size]
-
-    def _statistics_are_stale(self) -> bool:
-        state = self._state
-        if state.log.refreshed_at is None:
-            return True
-        share_left = (state.total - state.masked) / (state.total - state.log.refreshed_at)
-        return share_left <= REFRESH_AT_SHARE
+        return 0 if masked_then is None else (state.total - state.masked) / (state.total - masked_then)

@@ -28,6 +28,8 @@ SLICE_SHARE = 1 / 10
 SLICE_TOKENS = 2048
 #: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
 FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
+#: An update of H's factors measures only variances, for which this share of the rows will do.
+UPDATE_SHARE = 1 / 4
 #: Most of a block's factorising is for one wide input, so processes need several blocks to share.
 _MAX_PENDING_BLOCKS = 4
 
@@ -59,11 +61,12 @@ def estimate_damage(
     def first_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         if (shift := new_shift(target, part, inputs)) is not None:
             damages[target] += _row_dots(gradient, shift).sum().to(sums.device)
-            shifts[target, part].append(shift.cpu() if runner.offload else shift)
+            if not runner.offload:  # whose batches are so large that to fetch the change again moves less
+                shifts[target, part].append(shift)
 
     def second_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         waiting = shifts[target, part]
-        shift = waiting.popleft().to(gradient.device) if waiting else new_shift(target, part, inputs)
+        shift = waiting.popleft() if waiting else new_shift(target, part, inputs)
         if shift is not None:
             damages[target] += _row_dots(gradient, shift).square().sum().to(sums.device) / 2
         if fisher:
@@ -126,7 +129,7 @@ class _FisherUpdate:
         self._open.clear()
 
 
-def factor_outputs(state: SearchState, measure: bool) -> None:
+def factor_outputs(state: SearchState, measure: bool, updates: bool = False) -> None:
     """Refresh the backend's view of G; with `measure`, from a new pass over the calibration rows."""
     if not state.backend.needs_output_statistic:
         return
@@ -138,27 +141,43 @@ def factor_outputs(state: SearchState, measure: bool) -> None:
         sums = state.stores.fisher_sums[target.name]
         blocks = sums["blocks"] / sums["tokens"]
         require_finite(blocks, f"The gradients at {target.name}")
-        return state.backend_for(target).factor_outputs(blocks)
+        backend = state.backend_for(target)
+        if updates:
+            return backend.update_outputs(blocks, state.stores.output_factors[target.name])
+        return backend.factor_outputs(blocks)
 
     costs = {target: target.size / target.matrix.shape[-1] for target in state.targets}
     for target, factors in state.runner.ranks.compute(costs, factor):
         state.stores.output_factors[target.name] = factors
 
 
-def refresh_statistics(state: SearchState) -> None:
-    """Bring the backend's view of G and of every block's H up to date with the model."""
+def refresh_statistics(state: SearchState, updates: bool = False) -> None:
+    """Bring the backend's view of G and of every block's H up to date with the model.
+
+    With `updates`, the backend corrects the factors that it has, which takes fewer rows and no factorising.
+    """
     state.meter.count("inputs")
-    factor_outputs(state, measure=not state.stores.fisher_sums)
+    factor_outputs(state, not state.stores.fisher_sums, updates)
     if state.backend.input_statistic != "none":
-        cursor = Cursor(state.runner, state.precision)
+        numbers = slice_of_rows(state, UPDATE_SHARE, FIRST_TOKENS) if updates else torch.arange(len(state.runner.rows))
+        cursor = Cursor(state.runner, state.precision, numbers)
         ranks, last = state.runner.ranks, state.targets[-1].block
         moments: dict[Target, Tensor] = {}
         for block in range(last + 1):
             moments |= state.measure_inputs(cursor, state.runner.targets_in(block), advance=True)
-            state.meter.count("inputs", state.runner.rows.numel() / (last + 1))
+            state.meter.count("inputs", len(numbers) * state.settings.seq_len / (last + 1))
             if (block + 1) % min(ranks.count, _MAX_PENDING_BLOCKS) == 0 or block == last:
-                state.factor_inputs(moments, ranks)
+                state.factor_inputs(moments, ranks, updates)
     state.log.refreshed_at = state.masked
+    if not updates:
+        state.log.factorised_at = state.masked
+
+
+def slice_of_rows(state: SearchState, share: float, fewest_tokens: int) -> Tensor:
+    """The numbers of this round's rows, in a shuffled cycle through all of them."""
+    count, length = state.runner.rows.shape
+    size = min(count, math.ceil(max(share * count, fewest_tokens / length)))
+    return sweep_order(state).roll(-size * state.log.round)[:size]
 
 
 def _first_rows(state: SearchState) -> Tensor:

@@ -60,25 +60,29 @@ class Admm(Backend[AdmmFactors, NoFactors]):
 
 
 def solve(
-    start: Tensor, mask: Tensor, select: Selection, respond: Callable[[Tensor], Tensor], schedule: Schedule
+    start: Tensor,
+    mask: Tensor,
+    select: Selection,
+    respond: Callable[[Tensor], Tensor],
+    schedule: Schedule,
+    dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
     """Minimise a quadratic form A of V − `start`, over matrices V whose mask `select` allows.
 
-    `respond` applies (A + I)⁻¹. It only ever sees differences from `start`, so its rounding errors are
-    small beside the change being made, and it may use bfloat16.
+    `respond` applies (A + I)⁻¹. The iterations hold only differences from `start`, so their rounding errors are
+    small beside the change being made, and their `dtype` may be bfloat16.
     """
-    select_roughly = select.rough(mask)
-    total = start.clone()  # the fitted weights plus the dual variable
-    dual = torch.empty_like(start)
-    keep = torch.empty_like(start)  # a mask of floats: multiplying is many times quicker on a CPU than selecting
+    select_roughly, rough_start = select.rough(mask, dtype), start.to(dtype)
+    change = torch.zeros_like(rough_start)  # of the fitted weights plus the dual variable
+    total = torch.empty_like(change)
+    keep = torch.empty_like(change)  # a mask of floats: multiplying is many times quicker on a CPU than selecting
     for iteration in range(1, schedule.iterations + 1):
+        torch.add(rough_start, change, out=total)
         if iteration < schedule.mask_iterations:
             keep = select_roughly(torch.abs(total, out=keep), schedule.share_at(iteration))
         elif iteration == schedule.mask_iterations:
-            mask = select(total.abs(), mask)
-            keep.copy_(mask)
-        sparse = total.mul(keep)
-        torch.sub(total, sparse, out=dual)
-        pull = sparse.sub_(dual).sub_(start)
-        torch.add(start, dual, out=total).add_(respond(pull))
-    return total.mul_(keep), mask
+            mask = select(start.add(change).abs_(), mask)
+            keep.copy_(mask.view(torch.uint8))
+        dual = total.addcmul_(total, keep, value=-1)
+        torch.add(dual, respond(change.sub_(dual, alpha=2)), out=change)
+    return start.add(change).mul_(keep), mask

@@ -41,8 +41,10 @@ class Backend(ABC, Generic[Inputs, Outputs]):
 
     #: How much of H = (2 / sequences)·XᵀX `factor_inputs` is given. With "none", it is not called.
     input_statistic: ClassVar[Literal["none", "diagonal", "full"]] = "none"
-    #: If it reads only diagonal blocks of a full H, their greatest width. The rest of H is then left zero.
-    widest_block: ClassVar[int | None] = None
+    #: Whether a wide H may be given as its `square_blocks` alone, the rest being taken for zero.
+    takes_blocks: ClassVar[bool] = False
+    #: Whether `update_inputs` and `update_outputs` are called.
+    updates_factors: ClassVar[bool] = False
     #: Whether `factor_outputs` is called.
     needs_output_statistic: ClassVar[bool] = False
     costs: ClassVar[Costs] = Costs()
@@ -58,6 +60,14 @@ class Backend(ABC, Generic[Inputs, Outputs]):
 
     def factor_outputs(self, fisher_blocks: Tensor) -> Outputs:
         """`fisher_blocks` is (blocks, width, width): the diagonal blocks of G, padded with zeros."""
+        raise NotImplementedError
+
+    def update_inputs(self, hessian: Tensor, earlier: Inputs) -> Inputs:
+        """A quicker `factor_inputs`, for an H that is not far from the one that gave the `earlier` factors."""
+        raise NotImplementedError
+
+    def update_outputs(self, fisher_blocks: Tensor, earlier: Outputs) -> Outputs:
+        """The same for G."""
         raise NotImplementedError
 
     @abstractmethod

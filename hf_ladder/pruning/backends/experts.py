@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hf_ladder.pruning.backends.base import AnyBackend, Backend
 from hf_ladder.pruning.backends.selection import Selection
+from hf_ladder.utils.linalg import square_blocks
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Each expert's statistics get this share of the mean expert's diagonal. One that calibration hardly reached is
@@ -30,6 +31,16 @@ class PerExpert(Backend[Tensors, Tensors]):
         prior = _prior(fisher_blocks)
         return _stack([self._backend.factor_outputs(own + prior) for own in fisher_blocks])
 
+    def update_inputs(self, hessian: Tensor, earlier: Tensors) -> Tensors:
+        prior = _prior(hessian)
+        update = self._backend.update_inputs
+        return _stack([update(own + prior, of_expert(earlier, expert)) for expert, own in enumerate(hessian)])
+
+    def update_outputs(self, fisher_blocks: Tensor, earlier: Tensors) -> Tensors:
+        prior = _prior(fisher_blocks)
+        update = self._backend.update_outputs
+        return _stack([update(own + prior, of_expert(earlier, expert)) for expert, own in enumerate(fisher_blocks)])
+
     def prune(
         self, weight: Tensor, mask: Tensor, select: Selection, inputs: Tensors, outputs: Tensors
     ) -> tuple[Tensor, Tensor]:
@@ -42,7 +53,10 @@ class PerExpert(Backend[Tensors, Tensors]):
 
 
 def _prior(moments: Tensor) -> Tensor:
-    return torch.diag_embed(_PRIOR_SHARE * moments.diagonal(0, -2, -1).mean(0))
+    prior = torch.zeros_like(moments[0])
+    for block, of_experts in zip(square_blocks(prior), square_blocks(moments), strict=True):
+        block.diagonal(0, -2, -1).copy_(_PRIOR_SHARE * of_experts.diagonal(0, -2, -1).mean(0))
+    return prior
 
 
 def _stack(factors: list[Tensors]) -> Tensors:

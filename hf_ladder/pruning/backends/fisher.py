@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_ladder.pruning.backends.admm import Schedule, solve
 from hf_ladder.pruning.backends.base import Costs, RepairingBackend
 from hf_ladder.pruning.backends.selection import Selection
-from hf_ladder.utils.linalg import diagonal_blocks, matmul
+from hf_ladder.utils.linalg import matmul, square_blocks
 
 #: A share of the usual variance. It keeps a channel that calibration barely reached from being given a huge weight.
 _VARIANCE_FLOOR = 0.01
@@ -33,8 +33,8 @@ class Eigenbasis(TypedDict):
 @dataclass(frozen=True)
 class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     input_statistic = "full"
-    # cuSOLVER refuses much more than 26,000 columns.
-    widest_block = 24576
+    takes_blocks = True
+    updates_factors = True
     needs_output_statistic = True
     costs = Costs(passes=220, matmuls=20, factorising=8, follows_dtype=True)
 
@@ -51,19 +51,26 @@ class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
         return cls(matmul_dtype=dtype)
 
     def factor_inputs(self, hessian: Tensor) -> Eigenbasis:
-        variances = hessian.diagonal()
-        usual = variances.masked_fill(variances == 0, torch.nan).nanmedian()
-        blocks = diagonal_blocks(len(hessian), self.widest_block)
-        scale, spectrum = torch.empty_like(variances), torch.empty_like(variances)
-        basis = hessian.new_zeros(len(hessian), blocks[0].stop, dtype=self.matmul_dtype)
-        for block in blocks:
-            scale[block], spectrum[block], vectors = _decompose(hessian[block, block], _VARIANCE_FLOOR * usual)
-            basis[block, : len(vectors)] = vectors
-        return {"scale": scale, "spectrum": spectrum + self.input_damping, "basis": basis}
+        return self.update_inputs(hessian, None)
 
     def factor_outputs(self, fisher_blocks: Tensor) -> Eigenbasis:
-        usual = fisher_blocks.diagonal(0, 1, 2).mean()
-        scale, spectrum, basis = _decompose(fisher_blocks, _VARIANCE_FLOOR * usual)
+        return self.update_outputs(fisher_blocks, None)
+
+    def update_inputs(self, hessian: Tensor, earlier: Eigenbasis | None) -> Eigenbasis:
+        blocks, scales, spectra = square_blocks(hessian), [], []
+        variances = torch.cat([block.diagonal() for block in blocks])
+        floor = _VARIANCE_FLOOR * variances.masked_fill(variances == 0, torch.nan).nanmedian()
+        basis = earlier["basis"] if earlier else torch.zeros_like(hessian, dtype=self.matmul_dtype)
+        for block, vectors in zip(blocks, square_blocks(basis), strict=True):
+            scale, spectrum, found = _decompose(block, floor, vectors if earlier else None)
+            vectors.copy_(found)
+            scales.append(scale)
+            spectra.append(spectrum)
+        return {"scale": torch.cat(scales), "spectrum": torch.cat(spectra) + self.input_damping, "basis": basis}
+
+    def update_outputs(self, fisher_blocks: Tensor, earlier: Eigenbasis | None) -> Eigenbasis:
+        floor = _VARIANCE_FLOOR * fisher_blocks.diagonal(0, 1, 2).mean()
+        scale, spectrum, basis = _decompose(fisher_blocks, floor, earlier["basis"] if earlier else None)
         spectrum = (1 - self.output_shrinkage) * spectrum.flatten() + self.output_shrinkage
         return {"scale": scale.flatten(), "spectrum": spectrum, "basis": basis.to(self.matmul_dtype)}
 
@@ -72,7 +79,7 @@ class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     ) -> tuple[Tensor, Tensor]:
         scale = torch.outer(outputs["scale"][: len(weight)], inputs["scale"])
         respond = responder(inputs, outputs, self.penalty)
-        scaled, mask = solve(weight * scale, mask, select, respond, self.schedule)
+        scaled, mask = solve(weight * scale, mask, select, respond, self.schedule, self.matmul_dtype)
         return scaled.div_(scale), mask
 
     def inverse_curvatures(self, inputs: Eigenbasis, outputs: Eigenbasis) -> tuple[Tensor, Tensor]:
@@ -87,8 +94,9 @@ def responder(inputs: Eigenbasis, outputs: Eigenbasis, penalty: float) -> Callab
 
     def respond(pull: Tensor) -> Tensor:
         rows, columns = pull.shape
-        padding = (0, 0, 0, len(outputs["scale"]) - rows)
-        rotated = torch.nn.functional.pad(rotate(pull.to(right.dtype), right), padding)
+        rotated = rotate(pull.to(right.dtype), right)
+        if padding := len(outputs["scale"]) - rows:
+            rotated = torch.nn.functional.pad(rotated, (0, 0, 0, padding))
         rotated = left @ (left.mT @ rotated.view_as(gain)).mul_(gain)
         return rotate(rotated.view(-1, columns)[:rows], right, back=True)
 
@@ -98,18 +106,24 @@ def responder(inputs: Eigenbasis, outputs: Eigenbasis, penalty: float) -> Callab
 def rotate(rows: Tensor, basis: Tensor, back: bool = False) -> Tensor:
     """Into H's eigenbasis, or `back` from it."""
     pieces = []
-    for columns, vectors in zip(rows.split(basis.shape[1], 1), basis.split(basis.shape[1]), strict=True):
-        vectors = vectors[:, : len(vectors)]
+    for columns, vectors in zip(rows.split(basis.shape[1], 1), square_blocks(basis), strict=True):
         pieces.append(matmul(columns, vectors.T if back else vectors))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-def _decompose(moments: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Scales, eigenvalues and eigenvectors of the correlation matrix of `moments` + `floor`·I."""
+def _decompose(moments: Tensor, floor: Tensor, basis: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Scales, eigenvalues and eigenvectors of the correlation matrix of `moments` + `floor`·I.
+
+    Given an earlier `basis`, it keeps that, and measures only the variance along each vector (George et al., 2018).
+    """
     floor = torch.where(floor > 0, floor, 1.0)  # with no signal at all, this is magnitude pruning
     scale = (moments.diagonal(0, -2, -1) + floor).sqrt()
     correlation = (moments / scale[..., None]).div_(scale[..., None, :])
     correlation.diagonal(0, -2, -1).fill_(1)
+    if basis is not None:
+        vectors = basis.float()
+        product = matmul(correlation, vectors) if vectors.ndim == 2 else correlation @ vectors
+        return scale, product.mul_(vectors).sum(-2).clamp_(min=0), basis
     try:
         spectrum, basis = torch.linalg.eigh(correlation)
     except torch.linalg.LinAlgError:  # many equal eigenvalues can keep float32 from converging

@@ -1,5 +1,6 @@
 """Selections: which weights go, given a backend's scores."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from hf_ladder.utils.linalg import apportion
 
 #: How many survivors a rough selection takes its threshold from. More are slower, and hardly more exact.
 _THRESHOLD_SAMPLE = 1 << 14
+#: The true threshold seldom lies more places than this from the sample's: four standard deviations.
+_SAMPLE_MARGIN = 256
 
 #: Takes scores, which it may overwrite, and the share of the removal to make. Gives a mask of 1.0 and 0.0.
 RoughSelection = Callable[[Tensor, float], Tensor]
@@ -39,9 +42,9 @@ class Selection(ABC):
         """A selection for each of some parts of the matrix, such as groups of columns, that together do this one."""
         return [self for _ in masks]
 
-    def rough(self, mask: Tensor) -> RoughSelection:
-        """For a solver's provisional masks, which may be quick rather than exact."""
-        return lambda scores, share: self(scores, mask).float()
+    def rough(self, mask: Tensor, dtype: torch.dtype) -> RoughSelection:
+        """For a solver's provisional masks, which may be quick rather than exact. They have the scores' `dtype`."""
+        return lambda scores, share: self(scores, mask).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,13 @@ class Lowest(Selection):
         survivors = torch.stack([mask.sum() for mask in masks])
         return [Lowest(share) for share in apportion(self.count, survivors).tolist()]
 
-    def rough(self, mask: Tensor) -> RoughSelection:
-        alive, survivors, sample = mask.float(), mask.sum(), _sample_survivors(mask)
+    def rough(self, mask: Tensor, dtype: torch.dtype) -> RoughSelection:
+        survivors = int(mask.count_nonzero())
+        alive, sample = mask.view(torch.uint8).to(dtype), _sample_survivors(mask, survivors)
 
         def select(scores: Tensor, share: float) -> Tensor:
-            rank = int(self.count * share) * len(sample) // survivors
-            threshold = scores.take(sample).sort().values.take(rank.clamp(max=len(sample) - 1))
+            rank = int(self.count * share) * len(sample) // max(1, survivors)
+            threshold = scores.take(sample).sort().values[min(rank, len(sample) - 1)]
             return scores.ge_(threshold).mul_(alive)
 
         return select
@@ -87,15 +91,15 @@ class PerGroup(Selection):
         runs = mask.reshape(-1, self.group)
         return drop_lowest(scores.reshape(runs.shape), runs, runs.sum(1) - self.kept).view(mask.shape)
 
-    def rough(self, mask: Tensor) -> RoughSelection:
+    def rough(self, mask: Tensor, dtype: torch.dtype) -> RoughSelection:
         count = int(mask.count_nonzero()) - mask.numel() // self.group * self.kept
         if count == 0:
-            return super().rough(mask)
+            return super().rough(mask, dtype)
 
         def select(scores: Tensor, share: float) -> Tensor:
             """Of those that the rule would remove, the lowest go first."""
             kept = self(scores, mask)
-            return Lowest(count).rough(mask & ~kept)(scores, share).add_(kept)
+            return Lowest(count).rough(mask & ~kept, dtype)(scores, share).add_(kept)
 
         return select
 
@@ -105,26 +109,38 @@ def drop_lowest(scores: Tensor, mask: Tensor, count: int | Tensor) -> Tensor:
 
     A tensor `count` gives one count for each row; an integer is a count for the whole matrix.
     """
-    scores = scores.masked_fill(~mask, torch.inf)
-    if isinstance(count, Tensor):
-        count = count[:, None]
-        threshold = scores.sort(dim=1).values.gather(1, (count - 1).clamp_(min=0))
-    elif count == 0:
-        return mask.clone()
-    else:
-        scores = scores.reshape(1, -1)
-        threshold = scores.topk(count, largest=False, sorted=False).values.max()
+    if not isinstance(count, Tensor):
+        return _drop_lowest_of_all(scores.flatten(), mask.flatten(), count).view(mask.shape)
+    scores, count = scores.masked_fill(~mask, torch.inf), count[:, None]
+    threshold = scores.sort(dim=1).values.gather(1, (count - 1).clamp_(min=0))
     below = scores < threshold
-    tied = (scores == threshold) & mask.reshape(scores.shape)
+    tied = (scores == threshold) & mask
     tied &= tied.cumsum(1, dtype=torch.int32) <= count - below.sum(1, keepdim=True)
-    return mask & ~(below | tied).view(mask.shape)
+    return mask & ~(below | tied)
 
 
-def _sample_survivors(mask: Tensor) -> Tensor:
+def _drop_lowest_of_all(scores: Tensor, mask: Tensor, count: int) -> Tensor:
+    """A sample tells where the threshold lies, so that only the few scores near it need sorting."""
+    if count == 0:
+        return mask.clone()
+    survivors = int(mask.count_nonzero())
+    sample = scores[_sample_survivors(mask, survivors)].sort().values
+    middle, margin = count * len(sample) // survivors, _SAMPLE_MARGIN
+    while True:
+        low, high = middle - margin, middle + margin
+        kept = mask & ~(scores < sample[low]) if low > 0 else mask.clone()
+        near = (kept & (scores <= sample[high]) if high < len(sample) else kept).nonzero()[:, 0]
+        left = count - (survivors - int(kept.count_nonzero()))
+        if 0 <= left <= len(near):
+            return kept.index_fill_(0, near[scores[near].argsort(stable=True)[:left]], False)
+        margin *= 4
+
+
+def _sample_survivors(mask: Tensor, survivors: int) -> Tensor:
     """Flat positions of some survivors, or of all of them if they are few."""
-    positions = mask.flatten().nonzero()[:, 0]
-    if len(positions) <= _THRESHOLD_SAMPLE:
-        return positions
-    # Steps of the golden ratio cannot fall into step with the row length, as a fixed stride could.
-    picks = torch.arange(_THRESHOLD_SAMPLE, dtype=torch.float64, device=mask.device) * 0.6180339887498949 % 1
-    return positions[(picks * len(positions)).long()]
+    if survivors > 4 * _THRESHOLD_SAMPLE:
+        # Steps of the golden ratio cannot fall into step with the row length, as a fixed stride could.
+        steps = torch.arange(_THRESHOLD_SAMPLE * mask.numel() // survivors, dtype=torch.float64, device=mask.device)
+        places = (steps * 0.6180339887498949 % 1 * mask.numel()).long()
+        return places[mask.take(places)]
+    return mask.flatten().nonzero()[:, 0][:: math.ceil(survivors / _THRESHOLD_SAMPLE) or 1]

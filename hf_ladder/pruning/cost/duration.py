@@ -13,15 +13,17 @@ import torch
 from hf_ladder.data.generated.author import HELD_OUT_TOKENS
 from hf_ladder.data.generated.mixture import SCAN_SHARE
 from hf_ladder.data.generated.writer import ROWS_AT_ONCE
-from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, REFRESH_AT_SHARE
-from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS, SLICE_SHARE, SLICE_TOKENS
+from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, FACTORISE_AT_SHARE, REFRESH_AT_SHARE
+from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS, SLICE_SHARE, SLICE_TOKENS, UPDATE_SHARE
 from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.backends.fisher import Fisher
+from hf_ladder.pruning.cost.memory import store_bytes
 from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.prepare import SCORED_TOKENS
 from hf_ladder.pruning.quantization.ends import HEAD_ITERATIONS
 from hf_ladder.pruning.quantization.rung import ITERATIONS, TRIAL_ITERATIONS, TRIAL_TOKENS
+from hf_ladder.pruning.repair import rows_per_step
 from hf_ladder.pruning.state import solve_cost
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.progress import Meter
@@ -42,6 +44,8 @@ Work = Counter[str]
 
 #: A progress bar needs only the ratios, so it goes by these and times nothing.
 _TYPICAL_SPEEDS = {"cpu": Speeds(7e-12, 3.5e-12, 2e-10), "cuda": Speeds(3e-14, 3e-15, 6e-12)}
+#: Typical of a copy between a GPU and ordinary host memory, and of a solid-state disk.
+_HOST_BYTES_A_SECOND, _DISK_BYTES_A_SECOND = 6e9, 1.5e9
 
 
 def expected_seconds(run: Workload) -> float:
@@ -74,8 +78,9 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
     # A weight takes two operations in a pass, of which about half may be approximate.
     per_weight = speeds.exact + speeds.approximate
     forward = active * per_weight
-    grams = sum(target.matrix.shape[-1] * run.factorised_width(target) for target in run.distinct_inputs())
+    grams = sum(target.matrix.shape[-1] * run.factorised_width(target) for target in run.distinct_inputs)
     solves = _solve_seconds(run, speeds, run.backend)
+    step_tokens = rows_per_step(settings, weights // 3) * settings.seq_len
     costs = {
         "write": (active + head) * (2 * speeds.exact + speeds.element / ROWS_AT_ONCE),
         "scan": 2 * active * speeds.exact,
@@ -86,15 +91,34 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
         "solve": solves / sum(map(solve_cost, run.targets)),
         "round": _solve_seconds(run, speeds, Fisher) / weights / Fisher.schedule.iterations,
         "sweep": 4 * forward,
-        "repair": 2.5 * forward + 8 * weights * speeds.element / max(256, settings.seq_len),
+        "repair": 2.5 * forward + 8 * weights * speeds.element / step_tokens,
         "score": forward + head * per_weight,
     }
+    for kind, seconds in _offloading_costs(run, forward, step_tokens).items():
+        costs[kind] += seconds
     refresh = run.tokens * costs["inputs"] + _factor_units(run) * costs["factor"]
     if settings.uses_exact_search:  # on average, a round's passes start half-way up the model
         a_round = (refresh + solves + len(run.targets) * run.tokens * costs["score"]) / 2
         return costs | {"remove": a_round * len(run.targets) / settings.step_fraction / weights}
     a_rung = refresh + solves
     return costs | {"remove": a_rung * len(settings.sparsities) / max(1.0, settings.sparsities[-1] * weights)}
+
+
+def _offloading_costs(run: Workload, forward: float, step_tokens: int) -> dict[str, float]:
+    """What `_unit_costs` gain from moving state to and fro, and from running each block again."""
+    on_gpu = run.targets[0].device.type == "cuda"
+    if not (run.workspace.is_on_disk or (run.workspace.offloads and on_gpu)):
+        return {}
+    per_byte = 1 / _DISK_BYTES_A_SECOND if run.workspace.is_on_disk else 1 / _HOST_BYTES_A_SECOND
+    held: Counter[str] = sum((store_bytes(run, target) for target in run.targets), Counter())
+    inputs = run.block_input_bytes / run.batch_tokens / _HOST_BYTES_A_SECOND
+    again = (forward + 2 * inputs) * on_gpu
+    return {
+        "solve": per_byte * held.total() / sum(map(solve_cost, run.targets)),
+        "outputs": again + per_byte * held["statistics"] / run.batch_tokens,
+        "sweep": 2 * again + per_byte * ((1 + on_gpu) * held["candidates"] + held["statistics"]) / run.batch_tokens,
+        "repair": again + per_byte * held["masks"] / step_tokens,
+    }
 
 
 def _solve_seconds(run: Workload, speeds: Speeds, backend: type[AnyBackend]) -> float:
@@ -157,7 +181,7 @@ def _fast_search(run: Workload, start: float, rungs: Sequence[float]) -> list[Wo
     settings, plan = run.settings, []
     shrink = 1 - min(ACCEPTED_SHARE * settings.step_fraction, 0.99)
     solves = sum(map(solve_cost, run.targets))
-    refreshed_at = math.inf
+    refreshed_at = factorised_at = math.inf
     for now, then in pairwise([start, *rungs]):
         work: Work = Counter()
         left = (1 - then) / (1 - now)
@@ -169,7 +193,11 @@ def _fast_search(run: Workload, start: float, rungs: Sequence[float]) -> list[Wo
                     work["outputs"] += round(min(run.tokens, max(FIRST_SHARE * run.tokens, FIRST_TOKENS)))
             if (density := (1 - now) * left ** (sweep / sweeps)) <= REFRESH_AT_SHARE * refreshed_at:
                 refreshed_at = density
-                work.update(inputs=run.tokens, factor=_factor_units(run))
+                if run.backend.updates_factors and density > FACTORISE_AT_SHARE * factorised_at:
+                    work.update(inputs=round(min(run.tokens, max(UPDATE_SHARE * run.tokens, FIRST_TOKENS))))
+                else:
+                    factorised_at = density
+                    work.update(inputs=run.tokens, factor=_factor_units(run))
             work["solve"] += round(ACCEPTED_SHARE * solves)
             work["sweep"] += round(min(run.tokens, max(SLICE_SHARE * run.tokens, SLICE_TOKENS)))
 
@@ -178,7 +206,7 @@ def _fast_search(run: Workload, start: float, rungs: Sequence[float]) -> list[Wo
 
 
 def _factor_units(run: Workload) -> int:
-    inputs = run.distinct_inputs()
+    inputs = run.distinct_inputs
     return sum(len(target.parts) * target.matrix.shape[-1] * run.factorised_width(target) ** 2 for target in inputs)
 
 

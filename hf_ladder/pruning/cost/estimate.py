@@ -1,9 +1,9 @@
 """What a run will cost, and whether it fits, before any work is done."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
@@ -12,8 +12,9 @@ from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_model
-from hf_ladder.models.memory import capacity
+from hf_ladder.models.memory import capacity, describe_peaks, gigabytes, shortage
 from hf_ladder.models.placement import head_device, with_offloaded_weights
+from hf_ladder.pruning.cost.disk import DiskSpace, disk_space, require_room
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
 from hf_ladder.pruning.cost.memory import peak_memory
 from hf_ladder.pruning.cost.workload import Workload
@@ -40,6 +41,11 @@ class Estimate:
         return {str(device): parts.total() for device, parts in peak_memory(self._run).items()}
 
     @property
+    def disk(self) -> DiskSpace:
+        """The bytes of the family, of the checkpoints at their peak, and of what is offloaded to a folder."""
+        return disk_space(self._run)
+
+    @property
     def seconds(self) -> float | None:
         """Rough, and for one process. None if the device is not here to be timed."""
         return expected_seconds(self._run) if capacity(self._run.targets[0].device) else None
@@ -58,6 +64,8 @@ class Estimate:
 
     def require_fit(self) -> None:
         """Raise an error that names the settings that would fit, unless these do."""
+        if self._run.workspace.is_on_disk:
+            require_room(Path(self._run.workspace.offload or "").expanduser(), self.disk.offloaded, "offloading")
         if not (short := _shortage(self._run)):
             return
         fixes = [advice for advice, run in self._alternatives() if not _shortage(run)]
@@ -76,9 +84,9 @@ class Estimate:
         ]
         for rung, budget in self._plan.budgets.items():
             lines.append(f"{'rung ' + percent(rung):13}{self._size(rung, budget)}")
-        for device, parts in peak_memory(self._run).items():
-            room = f" of {_gigabytes(most)}" if (most := capacity(device)) else ""
-            lines.append(f"{device!s:13}about {_gigabytes(parts.total())}{room}: {_largest(parts)}")
+        lines += describe_peaks(peak_memory(self._run))
+        sizes = (f"{name} {gigabytes(size)}" for name, size in self.disk._asdict().items() if size)
+        lines.append(f"disk         {', '.join(sizes)}")
         seconds = self.seconds
         lines.append("time         " + (f"roughly {_duration(seconds)}" if seconds else "unknown without the device"))
         return "\n".join(lines)
@@ -95,11 +103,14 @@ class Estimate:
     def _alternatives(self) -> Iterator[tuple[str, Workload]]:
         """The least costly first."""
         run = self._run
-        on_disk = replace(run, workspace=Workspace("folder"))
-        yield "batch_size=1 (--batch-size 1)", replace(run, settings=replace(run.settings, batch_size=1))
-        yield "LadderPruner(offload='cpu') (--offload cpu)", replace(run, workspace=Workspace("cpu"))
-        yield "LadderPruner(offload=DIR) (--offload DIR)", on_disk
         count, length = run.settings.num_samples, run.settings.seq_len
+        offloading = replace(run, settings=resolve(self._plan.config, run.targets, count, length, offloads=True))
+        on_disk, one_row = replace(offloading, workspace=Workspace("folder")), replace(run.settings, batch_size=1)
+        yield "batch_size=1 (--batch-size 1)", replace(run, settings=one_row)
+        yield "LadderPruner(offload='cpu') (--offload cpu)", replace(offloading, workspace=Workspace("cpu"))
+        yield "LadderPruner(offload=DIR) (--offload DIR)", on_disk
+        advice = "LadderPruner(offload=DIR) and batch_size=1 (--offload DIR --batch-size 1)"
+        yield advice, replace(on_disk, settings=one_row)
         while (length := length // 2) >= 64:
             settings = resolve(replace(self._plan.config, batch_size=1), run.targets, count, length)
             advice = f"LadderPruner(offload=DIR), batch_size=1 and rows of {length} tokens"
@@ -138,7 +149,9 @@ def estimate_plan(
     run = Workload(
         model=model,
         targets=targets,
-        settings=resolve(config, targets, *calibration_size(model, used_on, config, data)),
+        settings=resolve(
+            config, targets, *calibration_size(model, used_on, config, data), offloads=offload is not None
+        ),
         workspace=Workspace(offload),
         device=place,
         dense_model=dense_model,
@@ -154,21 +167,7 @@ def meter_for(estimate: Estimate, start: float, rungs: Sequence[float]) -> Meter
 
 
 def _shortage(run: Workload) -> str | None:
-    for device, parts in peak_memory(run).items():
-        if (most := capacity(device)) and parts.total() > most:
-            return (
-                f"The run needs about {_gigabytes(parts.total())} on {device} ({_largest(parts)}), and only "
-                f"{_gigabytes(most)} can be had."
-            )
-    return None
-
-
-def _largest(parts: Counter[str]) -> str:
-    return ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.most_common() if size >= 0.05e9)
-
-
-def _gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"
+    return shortage(peak_memory(run))
 
 
 def _duration(seconds: float) -> str:

@@ -6,38 +6,62 @@ from collections.abc import Sequence
 import torch
 
 from hf_ladder.data.generated.writer import CACHE_SHARE, ROWS_AT_ONCE
-from hf_ladder.models.memory import cache_values, capacity
+from hf_ladder.losses.cheap_heads import sample_size
+from hf_ladder.losses.comparison import logits_bytes
+from hf_ladder.models.memory import HOST, LIBRARY_BYTES, Peaks, cache_values, capacity, channels_by_block
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target, find_ends
-from hf_ladder.pruning.cost.workload import HOST, Workload
+from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy
 
-_LIBRARIES = {"cpu": 0.55e9, "cuda": 0.6e9}
-#: Float32 temporaries: of a matrix while it is solved, and of an H while it is factorised.
-_SOLVE_COPIES = 11
+#: Float32 temporaries: of a matrix while it is solved or rounded, and of a block of H while it is factorised.
+_SOLVE_COPIES, _ROUNDING_COPIES = 8, 11
 _FACTOR_COPIES = 5
 #: What a backward pass needs for each token, in values for each input and output of a target.
 _SAVED_PER_CHANNEL = 1.1
 
 
-def peak_memory(run: Workload) -> dict[torch.device, Counter[str]]:
-    """For each device, the bytes of each part of its peak."""
-    parts: dict[torch.device, Counter[str]] = defaultdict(Counter)
-    parts[HOST]["libraries"] = int(_LIBRARIES["cpu"])
+def peak_memory(run: Workload) -> Peaks:
+    parts: Peaks = defaultdict(Counter)
+    parts[HOST]["libraries"] = LIBRARY_BYTES["cpu"]
     _add_weights(run, parts)
     _add_stores(run, parts)
     for device in {target.device for target in run.targets}:
-        parts[device]["libraries"] = int(_LIBRARIES[device.type])
+        parts[device]["libraries"] = LIBRARY_BYTES[device.type]
         parts[device]["working space"] = _working_space(run, device)
-    if run.workspace.offloads and run.targets[0].device != HOST:
-        parts[HOST]["working space"] = _saved_activations(run, run.targets)
     device = run.targets[0].device
+    if run.workspace.offloads and device != HOST:
+        parts[HOST]["working space"] = run.block_input_bytes
     # Text is written before the stores fill, so only what it needs beyond them adds to the peak.
     later = parts[device].total() - parts[device]["weights"] - parts[device]["libraries"]
     parts[device]["writing text"] = max(0, _writing_bytes(run, parts[device].total() - later) - later)
     return dict(parts)
+
+
+def store_bytes(run: Workload, target: Target) -> Counter[str]:
+    """What the search keeps for a target between its steps."""
+    settings, mask_bytes = run.settings, target.size // 8
+    held = Counter(masks=mask_bytes)
+    if not run.prunes:  # codes take the candidates' place
+        held["codes"] = target.size // 2
+    elif settings.uses_fast_search:
+        held["candidates"] = mask_bytes + target.size * run.matmul_dtype(target.device).itemsize
+    elif settings.uses_exact_search:
+        held["candidates"] = mask_bytes + target.parameter.nbytes
+    factor_bytes = run.factor_dtype(target.device).itemsize
+    if run.backend.needs_output_statistic:  # G's float32 sums, and its factors
+        count, width = output_blocks(target.matrix.shape[-2])
+        held["statistics"] += len(target.parts) * count * width**2 * (4 + factor_bytes)
+    if target in run.distinct_inputs and (settings.uses_fast_search or target.block == run.targets[-1].block):
+        held["statistics"] += _moments(run, target) * factor_bytes
+    return held
+
+
+def rung_bytes(run: Workload, target: Target, rungs: Sequence[float]) -> int:
+    survivor_bytes = target.size // 2 if run.quantizes else target.parameter.nbytes
+    return int(sum((1 - share) * survivor_bytes + target.size // 8 for share in rungs))
 
 
 def _writing_bytes(run: Workload, held: int) -> int:
@@ -49,81 +73,60 @@ def _writing_bytes(run: Workload, held: int) -> int:
     return wanted if room is None else min(wanted, max(row_bytes, int(CACHE_SHARE * (room - held))))
 
 
-def _add_weights(run: Workload, parts: dict[torch.device, Counter[str]]) -> None:
-    stays = {id(target.parameter) for target in run.targets if not is_worked_on_a_copy(target)}
+def _add_weights(run: Workload, parts: Peaks) -> None:
+    stays = {target.name for target in run.targets if not is_worked_on_a_copy(target)}
     for model in filter(None, (run.model, run.dense_model)):
         devices = execution_devices(model)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             used_on = run.device or devices[id(parameter)]
             held_on = run.device or (HOST if parameter.is_meta else parameter.device)
             dtype = working_dtype(parameter.dtype, used_on)
             parts[held_on]["weights"] += parameter.nbytes
-            if id(parameter) not in stays and (used_on, dtype) != (held_on, parameter.dtype):
+            if name not in stays and (used_on, dtype) != (held_on, parameter.dtype):
                 parts[used_on]["weights"] += parameter.numel() * dtype.itemsize
 
 
-def _add_stores(run: Workload, parts: dict[torch.device, Counter[str]]) -> None:
+def _add_stores(run: Workload, parts: Peaks) -> None:
     settings, workspace = run.settings, run.workspace
     if workspace.is_on_disk:
         return
-
-    def home(target: Target) -> Counter[str]:
-        return parts[HOST if workspace.offloads else target.device]
-
     # Fast search drops its candidates at the last rung. That rung and its repair's backup then take their place.
     makes_room = settings.uses_fast_search and run.prunes and (workspace.offloads or run.targets[0].device == HOST)
     rungs = settings.sparsities[:-1] if makes_room else settings.sparsities
     for target in run.targets:
-        own_bytes, mask_bytes = target.size * target.dtype.itemsize, target.size // 8
-        if settings.repair_passes and rungs:
-            parts[HOST]["backups"] += own_bytes
-        if not is_worked_on_a_copy(target):
-            parts[HOST]["backups"] += own_bytes
-        survivor_bytes = target.size // 2 if run.quantizes else own_bytes
-        parts[HOST]["rungs"] += int(sum((1 - share) * survivor_bytes + mask_bytes for share in rungs))
-        home(target)["masks"] += mask_bytes
-        if run.quantizes and run.prunes:  # the weights that the next rung is pruned from
-            parts[HOST]["backups"] += own_bytes
-        if not run.prunes:  # codes take the candidates' place
-            home(target)["codes"] += survivor_bytes
-        elif settings.uses_fast_search:
-            home(target)["candidates"] += mask_bytes + target.size * run.matmul_dtype(target.device).itemsize
-        elif settings.uses_exact_search:
-            home(target)["candidates"] += mask_bytes + own_bytes
-        if run.backend.needs_output_statistic:  # G's float32 sums, and its factors
-            count, width = output_blocks(target.matrix.shape[-2])
-            item_bytes = 4 + run.factor_dtype(target.device).itemsize
-            home(target)["statistics"] += len(target.parts) * count * width**2 * item_bytes
-    for target in run.distinct_inputs():
-        if settings.uses_fast_search or target.block == run.targets[-1].block:
-            home(target)["statistics"] += _factors(run, target) * run.factor_dtype(target.device).itemsize
+        # For a repair, for a failure, and of the weights that the next rung is pruned from.
+        backups = bool(settings.repair_passes and rungs), not is_worked_on_a_copy(target), run.quantizes and run.prunes
+        parts[HOST].update(backups=sum(backups) * target.parameter.nbytes, rungs=rung_bytes(run, target, rungs))
+        parts[HOST if workspace.offloads else target.device].update(store_bytes(run, target))
 
 
 def _working_space(run: Workload, device: torch.device) -> int:
     here = [target for target in run.targets if target.device == device]
-    last_block = [target for target in here if target.block == here[-1].block]
     item_bytes = working_dtype(here[0].dtype, device).itemsize
     head = run.model.get_output_embeddings().weight
-    # The dense model's predictions, and the activations between two blocks.
-    lasting = 2 * run.tokens * head.shape[1] * item_bytes
+    predictions = run.tokens * head.shape[1] * item_bytes
+    lasting = predictions
     if run.matmul_dtype(device).itemsize < item_bytes:  # a bfloat16 copy of the head
         lasting += 2 * head.numel()
     if run.quantizes:  # the rounded embeddings and head, and their codes
         lasting += sum(end.size for end in find_ends(run.model)) * (item_bytes + 1)
-    solve = max(map(_solve_bytes, here))
-    factor = 0
+    solve = max(_solve_bytes(run, target) for target in here)
+    factor = predictions  # as many activations, between two blocks
     if run.backend.input_statistic == "full":
-        block = sum(_moments(target) for target in run.distinct_inputs() if target.block == here[-1].block)
-        factor = 4 * (block + _FACTOR_COPIES * max(map(run.factorised_width, here)) ** 2)
-    is_parked = run.workspace.offloads and device != HOST
-    passes = _saved_activations(run, last_block if is_parked else here)
+        block = sum(_moments(run, target) for target in run.distinct_inputs if target.block == here[-1].block)
+        factor += 4 * (block + _FACTOR_COPIES * max(map(run.factorised_width, here)) ** 2)
+    sampled = sample_size(head.numel(), sum(target.size for target in run.targets))
+    scoring = logits_bytes(run.batch_tokens, len(head), device)
+    passes = _saved_activations(run, here) + logits_bytes(
+        run.batch_tokens, min(len(head), sampled or len(head)), device
+    )
     if device == HOST:  # its allocator keeps the small blocks of a pass while the large ones of a solve come and go
         return lasting + passes + max(solve, factor)
-    return lasting + max(passes, solve, factor)
+    return lasting + max(passes, scoring, solve, factor)
 
 
-def _solve_bytes(target: Target) -> int:
-    values = _SOLVE_COPIES * target.size // len(target.parts)
+def _solve_bytes(run: Workload, target: Target) -> int:
+    values = (_ROUNDING_COPIES if run.quantizes else _SOLVE_COPIES) * target.size // len(target.parts)
     if target.experts:  # one expert is solved at a time, between two copies of the whole stack
         values += 2 * target.size
     return 4 * values
@@ -131,23 +134,17 @@ def _solve_bytes(target: Target) -> int:
 
 def _saved_activations(run: Workload, targets: Sequence[Target]) -> int:
     settings, device = run.settings, targets[0].device
-    if not (settings.uses_fast_search or run.backend.needs_output_statistic):  # then no pass goes backward
-        targets = [target for target in targets if target.block == targets[-1].block]
-    experts_per_token = getattr(run.model.config.get_text_config(), "num_experts_per_tok", None)
-    item_bytes = working_dtype(targets[0].dtype, device).itemsize
-    per_token = 0.0
-    for target in targets:
-        outputs, inputs = target.matrix.shape[-2:]
-        saved = _SAVED_PER_CHANNEL * item_bytes * (inputs + outputs)
-        if settings.uses_fast_search:  # what each candidate adds to the outputs
-            saved += outputs * run.matmul_dtype(device).itemsize
-        per_token += min(len(target.parts), experts_per_token or len(target.parts)) * saved
+    per_channel = _SAVED_PER_CHANNEL * working_dtype(targets[0].dtype, device).itemsize
+    channels = channels_by_block(run.model, targets)
+    goes_backward = settings.uses_fast_search or run.backend.needs_output_statistic
+    if not goes_backward or (run.workspace.offloads and device != HOST):
+        return int(per_channel * max(channels) * run.batch_tokens)
+    per_token = per_channel * sum(channels)
+    if settings.uses_fast_search and run.prunes:  # what each candidate adds to the outputs
+        per_token += sum(channels_by_block(run.model, targets, inputs=False)) * run.matmul_dtype(device).itemsize
     return int(per_token * run.batch_tokens)
 
 
-def _factors(run: Workload, target: Target) -> int:
+def _moments(run: Workload, target: Target) -> int:
+    """The values of its H that are kept."""
     return len(target.parts) * target.matrix.shape[-1] * run.factorised_width(target)
-
-
-def _moments(target: Target) -> int:
-    return len(target.parts) * target.matrix.shape[-1] ** 2

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedModel
 
+from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.settings import Settings
 from hf_ladder.utils.linalg import block_width, has_fast_bfloat16
 from hf_ladder.utils.tensor_store import Workspace
-
-HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,13 @@ class Workload:
     def batch_tokens(self) -> int:
         return min(self.tokens, self.settings.batch_size * self.settings.seq_len)
 
+    @property
+    def block_input_bytes(self) -> int:
+        """Of all the blocks, for one batch."""
+        embeddings, device = self.model.get_input_embeddings().weight, self.targets[0].device
+        token_bytes = embeddings.shape[1] * working_dtype(embeddings.dtype, device).itemsize
+        return (self.targets[-1].block + 1) * self.batch_tokens * token_bytes
+
     def matmul_dtype(self, device: torch.device) -> torch.dtype:
         """Of the products that may be approximate. A GPU that is not here is taken to have bfloat16."""
         is_absent = device.type == "cuda" and not torch.cuda.is_available()
@@ -52,8 +59,9 @@ class Workload:
         return self.matmul_dtype(device) if self.backend.costs.follows_dtype else torch.float32
 
     def factorised_width(self, target: Target) -> int:
-        return block_width(target.matrix.shape[-1], self.backend.widest_block)
+        return block_width(target.matrix.shape[-1], self.settings.widest_block)
 
+    @cached_property
     def distinct_inputs(self) -> list[Target]:
         """A target for each H that is held whole.
 

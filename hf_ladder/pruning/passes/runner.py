@@ -1,11 +1,13 @@
 """Running a model on the calibration rows: whole, or block by block."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
@@ -23,7 +25,7 @@ class Runner:
     """Always calls the model's own `forward`, so that each block gets the arguments that are meant for it.
 
     Rows are addressed by number, and every statistic is a sum over `batches` and then over `ranks`. With
-    `offload`, what a backward pass needs waits on the CPU.
+    `offload`, a backward pass runs each block again, and the blocks' inputs wait for it on the CPU.
     """
 
     def __init__(
@@ -62,15 +64,28 @@ class Runner:
         """Tell the meter that this process, and so about each of the others, has done `work` on a batch of rows."""
         self.meter.count(work, len(batch) * self.rows.shape[1] * self.ranks.count)
 
-    def alone(self) -> "Runner":
-        """The same, for passes that this process makes over all the rows by itself."""
+    def changed(self, ranks: Ranks | None = None, batch_size: int | None = None) -> "Runner":
+        """The same, but for what is given."""
         runner = copy.copy(self)
-        runner.ranks = ALONE
+        runner.ranks, runner.batch_size = ranks or self.ranks, batch_size or self.batch_size
         return runner
 
     def recorded(self, numbers: Tensor, taps: Taps) -> Tensor:
         """The head's input for the numbered rows, ready for `taps.backward`."""
-        with torch.enable_grad(), torch.autograd.graph.save_on_cpu() if self.offload else nullcontext():
+
+        def contexts() -> tuple[AbstractContextManager[None], Taps]:
+            return nullcontext(), taps
+
+        def recomputed(block: nn.Module) -> Callable[..., object]:
+            return partial(
+                checkpoint, block.forward, use_reentrant=False, context_fn=contexts, preserve_rng_state=False
+            )
+
+        with torch.enable_grad(), ExitStack() as stack:
+            if self.offload:
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            if self.offload and self.can_skip_blocks:  # then they share no other state, which a second run could spoil
+                stack.enter_context(_replacing_forward(self.blocks, recomputed))
             return self.hidden(self.rows[numbers], taps)
 
     def targets_in(self, block: int) -> list[Target]:
@@ -101,17 +116,9 @@ class Runner:
             return output
         raise LadderError(f"{type(self.model).__name__} does not call its blocks as modules.")
 
-    @contextmanager
-    def skipping(self, count: int, output: object) -> Iterator[None]:
+    def skipping(self, count: int, output: object) -> AbstractContextManager[None]:
         """Have the first `count` blocks return `output`, the recorded result of the last of them."""
-        with ExitStack() as stack:
-            for block in self.blocks[:count]:
-                if "forward" in vars(block):
-                    stack.callback(setattr, block, "forward", block.forward)
-                else:
-                    stack.callback(vars(block).pop, "forward", None)
-                vars(block)["forward"] = lambda *args, **kwargs: output
-            yield
+        return _replacing_forward(self.blocks[:count], lambda block: lambda *args, **kwargs: output)
 
     def _skipping_is_exact(self, trial: Tensor) -> bool:
         expected = self.hidden(trial)
@@ -126,12 +133,27 @@ class Runner:
         return True
 
 
+@contextmanager
+def _replacing_forward(
+    blocks: Iterable[nn.Module], new_forward: Callable[[nn.Module], Callable[..., object]]
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        for block in blocks:
+            if "forward" in vars(block):
+                stack.callback(setattr, block, "forward", block.forward)
+            else:
+                stack.callback(vars(block).pop, "forward", None)
+            vars(block)["forward"] = new_forward(block)
+        yield
+
+
 class Cursor:
     """A place between two blocks, with the activations of every batch there."""
 
     def __init__(self, runner: Runner, precision: Precision = Precision(), numbers: Tensor | None = None) -> None:
         self.runner = runner
         self.block = 0
+        self.row_count = len(runner.rows if numbers is None else numbers)
         self._precision = precision
         self._batches = runner.batches(numbers)
         self._outputs: list[object] = [None] * len(self._batches)

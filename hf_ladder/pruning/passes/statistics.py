@@ -19,7 +19,8 @@ def input_moments(
 ) -> dict[Target, Tensor]:
     """H = (2 / sequences)·XᵀX, or its diagonal, for targets in the cursor's next block.
 
-    The keys are the targets' `input_owner`s: matrices that read the same input share one H.
+    The keys are the targets' `input_owner`s: matrices that read the same input share one H. With `widest_block`, a
+    wider H is given as its `square_blocks`.
     """
     runner = cursor.runner
     owners = dict.fromkeys(runner.calls.input_owner[target] for target in targets)
@@ -47,7 +48,7 @@ def input_moments(
         cursor.run_block(accumulate, once, advance)
     moments = squares or {owner: grams.pop(owner).total() for owner in owners}
     for owner, moment in moments.items():
-        require_finite(runner.ranks.sum(moment).mul_(2 / len(runner.rows)), f"The inputs of {owner.name}")
+        require_finite(runner.ranks.sum(moment).mul_(2 / cursor.row_count), f"The inputs of {owner.name}")
     return moments
 
 

@@ -12,6 +12,7 @@ from hf_ladder.models.modes import borrowed, without_side_effects, working_dtype
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.passes.taps import Locator, Precision, Taps
+from hf_ladder.utils.linalg import has_fast_bfloat16
 from hf_ladder.utils.tensor_store import Store
 
 
@@ -35,8 +36,10 @@ def restored_on_failure(targets: Sequence[Target], backup: Store[SavedWeight]) -
 
 
 def is_worked_on_a_copy(target: Target) -> bool:
-    """On a GPU, the targets are most of the memory, so they are converted one product at a time."""
-    return target.device.type == "cpu" and target.dtype != torch.float32
+    """The targets are most of the memory, so they get a float32 copy only where every product would convert them."""
+    if target.device.type != "cpu" or target.dtype == torch.float32:
+        return False
+    return target.dtype != torch.bfloat16 or not has_fast_bfloat16(target.device)
 
 
 @contextmanager
@@ -61,7 +64,8 @@ def working_mode(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[
         stack.enter_context(torch.autocast(model.device.type, enabled=False))
         # Passes that are not ours, such as generation, must get these weights as they need them too.
         if converted_on_use := list(filter(_is_converted_on_use, staying)):
-            stack.enter_context(Taps(Locator(converted_on_use), Precision()))
+            are_bfloat16 = all(target.dtype == torch.bfloat16 for target in converted_on_use)
+            stack.enter_context(Taps(Locator(converted_on_use), Precision(torch.bfloat16 if are_bfloat16 else None)))
         yield
 
 

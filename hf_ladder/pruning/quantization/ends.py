@@ -18,6 +18,7 @@ from hf_ladder.pruning.backends.fisher import Eigenbasis, Fisher, rotate
 from hf_ladder.pruning.quantization.grid import Rounder, as_scales, fit_levels, outer, profile
 from hf_ladder.pruning.quantization.rounding import Curvature, round_matrix
 from hf_ladder.pruning.state import SearchState
+from hf_ladder.utils.distributed import ALONE
 from hf_ladder.utils.linalg import Gram, matmul
 from hf_ladder.utils.rounding import saturate
 
@@ -108,7 +109,7 @@ def _responders(inputs: Eigenbasis) -> Callable[[float], Callable[[Tensor], Tens
 
 def _damage(state: SearchState, end: Target, codes: Quantized) -> float:
     """The KL from the model as it stands to the same with these codes, on a few of the rows."""
-    runner = state.runner.alone()
+    runner = state.runner.changed(ranks=ALONE)
     rows = runner.rows[sweep_order(state)[: math.ceil(SLICE_TOKENS / 2 / runner.rows.shape[1])]]
     before = Predictions(pinned(find_head(runner.model)), runner.hidden(rows))
     with holding({end.parameter: values_of(end, codes)}):

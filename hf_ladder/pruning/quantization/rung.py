@@ -1,11 +1,11 @@
 """Quantizing the rung that a search stands on: the embeddings and the head, then the targets, then a repair."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from hf_ladder.pruning.quantization.matrices import bytes_at, level_count, profi
 from hf_ladder.pruning.quantization.scales import along_scales, rescaled
 from hf_ladder.pruning.quantization.widths import Option, choose_widths
 from hf_ladder.pruning.repair import repair
+from hf_ladder.pruning.settings import widest_block
 from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.pruning.stores import Stores
 from hf_ladder.runtime.codes import exact_bytes
@@ -80,9 +81,10 @@ def _with_fisher(state: SearchState) -> SearchState:
     settings = replace(state.settings, repair_passes=state.settings.scale_repair_passes)
     if isinstance(state.backend, Fisher) and settings.uses_fast_search:
         return replace(state, settings=settings)
+    search: dict[str, Any] = {"uses_fast_search": True, "uses_exact_search": False}
     return replace(
         state,
-        settings=replace(settings, backend=Fisher, uses_fast_search=True, uses_exact_search=False),
+        settings=replace(settings, backend=Fisher, widest_block=widest_block(state.targets), **search),
         backend=Fisher.for_dtype(state.precision.backward or torch.float32),
         stores=replace(Stores.create(state.workspace), masks=state.stores.masks),
         log=replace(state.log),  # its own note of the last refresh, but the same lists of rungs and repairs
@@ -132,8 +134,7 @@ def _trial_damages(state: SearchState) -> dict[Target, float]:
 
     rows = sweep_order(state)[: math.ceil(TRIAL_TOKENS / state.runner.rows.shape[1])]
     # The rounded ends and the codes are held by now, and half a batch's activations make room for them.
-    runner = copy.copy(state.runner)
-    runner.batch_size = max(1, runner.batch_size // 2)
+    runner = state.runner.changed(batch_size=max(1, state.runner.batch_size // 2))
     return estimate_damage(replace(state, runner=runner), rows, error, is_noise=True)[1]
 
 

@@ -28,7 +28,13 @@ def _ones_before(bits: Value) -> Value:
 
 @triton.jit
 def _mask_runs(
-    mask: Value, outer: Value, mask_starts: Value, row: Value, first_byte: Value, row_bytes: int, run_bytes: tl.constexpr
+    mask: Value,
+    outer: Value,
+    mask_starts: Value,
+    row: Value,
+    first_byte: Value,
+    row_bytes: int,
+    run_bytes: tl.constexpr,
 ) -> Value:
     """Each run's bits of a row's mask. They are 0 past its end."""
     is_inside = first_byte < row_bytes
@@ -64,7 +70,9 @@ def _eight_values(values: Value, rank: Value, bits: Value) -> Value:
 
 
 @triton.jit
-def _eight_levels(words: Value, first_bit: Value, bits: Value, levels: Value, table: Value, width: tl.constexpr) -> Value:
+def _eight_levels(
+    words: Value, first_bit: Value, bits: Value, levels: Value, table: Value, width: tl.constexpr
+) -> Value:
     """`table` holds the first eight of the `levels`."""
     found: tl.tuple = ()
     for place in tl.static_range(8):
@@ -150,7 +158,9 @@ def decode_rows(
             rank += _ones_in(bits >> 8 * byte & 255)
             if inputs is None:
                 column = first_columns + 8 * byte
-                tl.store(outputs + (row - start) * padded + column, weights * row_scale * factors[byte], column < padded)
+                tl.store(
+                    outputs + (row - start) * padded + column, weights * row_scale * factors[byte], column < padded
+                )
             else:
                 sums += tl.sum(weights * factors[byte], 1)
         results = tl.where(numbers == number, row_scale * tl.sum(sums, 0), results)

@@ -1,0 +1,42 @@
+"""The disk space that a run will need."""
+
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_ladder.errors import LadderError
+from hf_ladder.models.memory import gigabytes
+from hf_ladder.pruning.cost.memory import rung_bytes, store_bytes
+from hf_ladder.pruning.cost.workload import Workload
+from hf_ladder.runtime.size import held_bytes
+
+
+class DiskSpace(NamedTuple):
+    """In bytes."""
+
+    family: int
+    #: A checkpoint's state is replaced only once the next is whole, so there may be two.
+    checkpoint: int
+    #: 0 unless the run offloads to a folder.
+    offloaded: int
+
+
+def disk_space(run: Workload) -> DiskSpace:
+    targets = sum(target.parameter.nbytes for target in run.targets)
+    rungs = sum(rung_bytes(run, target, run.settings.sparsities) for target in run.targets)
+    stores = sum(store_bytes(run, target).total() for target in run.targets)
+    return DiskSpace(
+        family=held_bytes(run.model) - targets + rungs,
+        checkpoint=rungs + 2 * (targets + stores),
+        offloaded=(rungs + stores + 2 * targets) * run.workspace.is_on_disk,
+    )
+
+
+def require_room(folder: Path, needed: int, what: str) -> None:
+    """`folder` need not exist yet."""
+    nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
+    if needed > (free := shutil.disk_usage(nearest).free):
+        raise LadderError(
+            f"About {gigabytes(needed)} are needed in {folder} for {what}, and its disk has {gigabytes(free)} free. "
+            "To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."
+        )
