@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hf_ladder.data.rows import Kinds, Rows
-from hf_ladder.losses.comparison import Predictions
+from hf_ladder.losses.comparison import Predictions, chunks
 from hf_ladder.losses.heads import Head
-from hf_ladder.losses.scores import score_positions
+from hf_ladder.losses.scores import counted_positions
 from hf_ladder.utils.distributed import Ranks
 
 
@@ -44,10 +44,10 @@ class HeldOut:
         """The mean KL on each kind."""
         sums = torch.zeros(len(self._kinds), 2, dtype=torch.float64, device=self._device)
         for batch in self._batches:
-            dense = Predictions(dense_head, batch.dense_hidden)
-            kl = score_positions(predict(batch.rows.ids), batch.rows, dense).kl
-            if batch.counts:
-                sums[batch.kind, 0] += kl.sum()
-                sums[batch.kind, 1] += len(kl)
+            counted = counted_positions(batch.rows.is_prompt)
+            predicted, dense = predict(batch.rows.ids), Predictions(dense_head, batch.dense_hidden)
+            for chunk in chunks(predicted.at(counted), dense.at(counted)) if batch.counts else ():
+                sums[batch.kind, 0] += chunk.kl().sum(dtype=torch.float64)
+                sums[batch.kind, 1] += len(chunk.logits)
         totals = zip(self._kinds, self._ranks.sum(sums).tolist(), strict=True)
         return {kind: max(total / count, 0.0) for kind, (total, count) in totals if count}

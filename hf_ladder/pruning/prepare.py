@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 #: Rows that validate a repair are lost to it, and a few are enough.
 _VALIDATION_SHARE, _MOST_VALIDATION_TOKENS = 1 / 8, 2048
 #: Fast search reports the calibration loss of a sample of this size, as the held-out KL says more.
-SCORED_TOKENS = 8192
+SCORED_TOKENS = 2048
 
 
 def prepare_search(

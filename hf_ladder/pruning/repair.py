@@ -33,6 +33,8 @@ _FEWEST_STEP_TOKENS, _MOST_STEP_TOKENS = 256, 2048
 #: far steeper, and overshoot once a step times its tokens passes the share of the survivors that is given below.
 _LONGEST_STEP = 2.5
 _MOST_TOKENS_PER_SURVIVOR = 1.2e-4
+#: So many steps share a sample of the vocabulary, which takes as long to draw as its products do.
+_STEPS_PER_SAMPLE = 4
 #: Each attempt after a failed one takes a third of its step.
 _ATTEMPTS = 3
 #: More would save traffic between the processes, but let their weights drift apart.
@@ -95,11 +97,11 @@ def _descend(state: SearchState, scales: Scales, passes: float, step: float, pro
 
     def update(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         by_output, by_input = scales[target]
-        left, right = gradient * by_output[part], inputs * by_input[part]
+        left, right = gradient * by_output[part].to(gradient.dtype), inputs * by_input[part].to(inputs.dtype)
         # A token far outside what G and H expect has more curvature than the step allows for.
         energy = (left * gradient).mean(1, keepdim=True) * (right * inputs).mean(1, keepdim=True)
         left *= -rate / energy.clamp_(min=1)
-        change = matmul(left.to(inputs.dtype).T, right.to(inputs.dtype))
+        change = matmul(left.T, right)
         if project:
             weight = target.matrix[part].to(change.device, torch.float32)
             change = project(change.float(), weight, by_output[part], by_input[part])
@@ -115,7 +117,8 @@ def _descend(state: SearchState, scales: Scales, passes: float, step: float, pro
         rate = step * (1 - index / len(steps)) / (state.total - state.masked)
         taps = runner.taps(state.precision)
         hidden = runner.recorded(batch, taps)
-        sample = state.divergence.sample(*key, index * runner.ranks.count + runner.ranks.index)
+        if index % _STEPS_PER_SAMPLE == 0:
+            sample = state.divergence.sample(*key, index * runner.ranks.count + runner.ranks.index)
         taps.backward(hidden, sample.gradients(batch, hidden).gradient, update)
         runner.count("repair", batch)
     if runner.ranks.count > 1:

@@ -17,11 +17,15 @@ def pack(mask: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    byte_values = torch.arange(256, device=packed.device)
-    table = (byte_values[:, None] >> torch.arange(8, device=packed.device) & 1).bool()
     # Looking up eight booleans as one 64-bit word is far quicker than shifting every bit out.
-    words = table.view(torch.int64).flatten().index_select(0, packed.int())
+    words = _unpacked_bytes(packed.device).index_select(0, packed.int())
     return words.view(torch.bool)[: math.prod(shape)].view(*shape)
+
+
+@cache
+def _unpacked_bytes(device: torch.device) -> Tensor:
+    byte_values = torch.arange(256, device=device)
+    return (byte_values[:, None] >> torch.arange(8, device=device) & 1).bool().view(torch.int64).flatten()
 
 
 def pack_codes(codes: Tensor, width: int) -> Tensor:

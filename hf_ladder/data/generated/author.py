@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_ladder.data.chats import ChatFormat, find_chat_format
 from hf_ladder.data.generated.conversations import converse
 from hf_ladder.data.generated.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
-from hf_ladder.data.generated.writer import ROWS_AT_ONCE, Sample, Script, Writer, go_on_from
+from hf_ladder.data.generated.writer import Sample, Script, Writer, go_on_from, rows_at_once
 from hf_ladder.data.rows import Kinds, Rows
 from hf_ladder.data.vocabulary import (
     SIGNS,
@@ -239,7 +239,7 @@ class Author:
         return Rows(samples.ids.view(count, -1), samples.is_prompt.view(count, -1))[:, :length]
 
     def _write(self, scripts: Sequence[Script], length: int, kind: str, pieces: int = 1) -> Rows:
-        most = ROWS_AT_ONCE * pieces  # shorter samples have smaller caches
+        most = rows_at_once(input_device(self._model)) * pieces  # shorter samples have smaller caches
         if self._model.num_parameters() < _SMALL_MODEL:
             most *= 2
         # So that the last batch is no small remainder.

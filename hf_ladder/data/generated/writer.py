@@ -17,7 +17,7 @@ from hf_ladder.utils.linalg import require_finite
 from hf_ladder.utils.seeds import draw, keyed_uniforms
 
 #: More rows at once use the processor better, but each holds a cache of keys and values.
-ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}
 #: Those caches may take this share of a device's free memory.
 CACHE_SHARE = 0.5
 
@@ -50,6 +50,10 @@ class CannotWrite(LadderError):
     """The model runs on whole rows, but its `generate` fails."""
 
 
+def rows_at_once(device: torch.device) -> int:
+    return _ROWS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"]
+
+
 def give(tokens: Sequence[int]) -> Script:
     for token in tokens:  # noqa: UP028  # a list's iterator cannot be sent anything
         yield token
@@ -70,14 +74,14 @@ class Writer:
     #: Called with the number of tokens that this process has just written.
     on_tokens: Callable[[int], None] = lambda count: None
 
-    def write(self, scripts: Sequence[Script], length: int, *key: str, at_once: int = ROWS_AT_ONCE) -> Rows:
+    def write(self, scripts: Sequence[Script], length: int, *key: str, at_once: int | None = None) -> Rows:
         """One row for each script. The samples are decided by the seed, the `key`, the row and the position alone."""
         rows = torch.zeros(len(scripts), length, dtype=torch.long)
         is_prompt = torch.zeros_like(rows)
         own = self.ranks.share(torch.arange(len(scripts)))
         row_bytes = length * cache_values(self.model) * self.model.dtype.itemsize
         room = int(CACHE_SHARE * free_bytes(input_device(self.model)))
-        at_once = max(1, min(at_once, room // max(1, row_bytes)))
+        at_once = max(1, min(at_once or rows_at_once(input_device(self.model)), room // max(1, row_bytes)))
         for start in range(0, len(own), at_once):
             numbers = own[start : start + at_once]
             uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))

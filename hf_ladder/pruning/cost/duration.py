@@ -12,7 +12,7 @@ import torch
 
 from hf_ladder.data.generated.author import HELD_OUT_TOKENS
 from hf_ladder.data.generated.mixture import SCAN_SHARE
-from hf_ladder.data.generated.writer import ROWS_AT_ONCE
+from hf_ladder.data.generated.writer import rows_at_once
 from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, FACTORISE_AT_SHARE, REFRESH_AT_SHARE
 from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS, SLICE_SHARE, SLICE_TOKENS, UPDATE_SHARE
 from hf_ladder.pruning.backends.base import AnyBackend
@@ -82,7 +82,7 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
     solves = _solve_seconds(run, speeds, run.backend)
     step_tokens = rows_per_step(settings, weights // 3) * settings.seq_len
     costs = {
-        "write": (active + head) * (2 * speeds.exact + speeds.element / ROWS_AT_ONCE),
+        "write": (active + head) * (2 * speeds.exact + speeds.element / rows_at_once(run.targets[0].device)),
         "scan": 2 * active * speeds.exact,
         "predict": 2 * active * speeds.exact,
         "inputs": forward + grams * speeds.exact,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_ladder.data.generated.writer import CACHE_SHARE, ROWS_AT_ONCE
+from hf_ladder.data.generated.writer import CACHE_SHARE, rows_at_once
 from hf_ladder.losses.cheap_heads import sample_size
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.models.memory import HOST, LIBRARY_BYTES, Peaks, cache_values, capacity, channels_by_block
@@ -68,7 +68,7 @@ def _writing_bytes(run: Workload, held: int) -> int:
     device = run.targets[0].device
     rows = run.settings.seeded_rows + run.settings.num_samples * run.is_self_calibrated
     row_bytes = run.settings.seq_len * cache_values(run.model) * working_dtype(run.model.dtype, device).itemsize
-    wanted = min(rows, ROWS_AT_ONCE) * row_bytes
+    wanted = min(rows, rows_at_once(device)) * row_bytes
     room = capacity(device)
     return wanted if room is None else min(wanted, max(row_bytes, int(CACHE_SHARE * (room - held))))
 

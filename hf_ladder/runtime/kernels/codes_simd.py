@@ -151,6 +151,9 @@ class _Bytes(Emitter):
             return levels, levels
         builder, eight = self.builder, self.pairs([8] * self.pairs.count)
         both = builder.bitcast(levels, self.pairs)
+        if self.lanes == 32:  # one instruction in the place of two shifts
+            evens = self.call("llvm.x86.avx2.pmadd.ub.sw", self.pairs, self.bytes([1, 0] * 16), levels)
+            return evens, builder.ashr(both, eight)
         return builder.ashr(builder.shl(both, eight), eight), builder.ashr(both, eight)
 
     def add_products(self, sums: ir.Value, inputs: ir.Value, factors: ir.Value) -> ir.Value:
@@ -249,8 +252,8 @@ def unpack_levels(
         segment_bytes = builder.mul(width, I64(simd.segment // 8))
         levels = cgutils.alloca_once(builder, simd.bytes)
 
-        with cgutils.for_range_slice(builder, I64(0), count, I64(simd.lanes)) as (first, _):
-            address = builder.add(codes, builder.mul(builder.lshr(first, I64(3)), width))
+        with cgutils.for_range_slice(builder, I64(0), count, I64(simd.lanes)) as (first, turn):
+            address = builder.add(codes, builder.mul(turn, builder.mul(width, I64(simd.lanes // 8))))
             packed = simd.load_segments([simd.offset(address, segment_bytes, each) for each in range(simd.segments)])
             indices = builder.and_(read_codes(packed), low_bits)
             builder.store(simd.shuffle(first_levels, indices), levels)
