@@ -129,15 +129,19 @@ class LadderPruner:
                 check_writable(self.rows_file.parent)
                 check_rows_file(self.rows_file, plan.config.calibration if data is None else data)
             with self._open_checkpoint(inputs) as checkpoint:
-                while not self._attempt(inputs, estimate, checkpoint, began):
-                    rows = (inputs.plan.config.batch_size or estimate.batch_size) // 2
+                rows = estimate.batch_size
+                # With several processes, the others would be left waiting in the middle of a sum.
+                while not self._attempt(inputs, estimate, checkpoint, began, rows > 1 and inputs.ranks.count == 1):
+                    rows //= 2
                     logger.warning("The GPU ran out of memory, so the run goes on with batch_size=%d.", rows)
                     inputs = replace(inputs, plan=replace(plan, config=replace(plan.config, batch_size=rows)))
         logger.info("Done in %.0f s.\n%s", time.monotonic() - began, model.ladder)
         return model
 
-    def _attempt(self, inputs: RunInputs, estimate: Estimate, checkpoint: Checkpoint | None, began: float) -> bool:
-        """False if a GPU ran out of memory and a smaller batch may fit. The model is then as it was."""
+    def _attempt(
+        self, inputs: RunInputs, estimate: Estimate, checkpoint: Checkpoint | None, began: float, may_retry: bool
+    ) -> bool:
+        """False if a GPU ran out of memory and it `may_retry`. The model is then as it was."""
         config = inputs.plan.config
         meter = meter_for(estimate, min(inputs.start.sparsity, inputs.start.sparsities[0]), inputs.start.sparsities)
         workspace = Workspace(self.offload, {target.name: target.device for target in inputs.targets})
@@ -147,8 +151,7 @@ class LadderPruner:
             Run(inputs, workspace, meter, new_reporter, checkpoint, self.rows_file, began).finish()
             return True
         except torch.OutOfMemoryError:
-            # The other processes would be left waiting in the middle of a sum.
-            if (config.batch_size or estimate.batch_size) == 1 or inputs.ranks.count > 1:
+            if not may_retry:
                 raise
         gc.collect()  # only now has the error let go of the run's tensors
         return False

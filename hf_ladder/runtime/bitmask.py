@@ -26,17 +26,18 @@ def compress(values: Tensor, mask: Tensor, rows: int, columns: int) -> Tensors:
     """
     held_mask = mask_by_rows(mask, rows, columns)
     plain = {"values": with_slack(values), "starts": _row_starts(mask, rows, columns), "mask": held_mask}
+    layout, _ = _best_layout(held_mask, columns, len(values), values.element_size())
+    if layout == "dense":
+        return {"values": decompress(plain, range(rows), columns)}
+    if layout == "plain":
+        return plain
     is_used = held_mask != 0
     outer = pack(is_used)
-    nested = plain | {
-        "mask": held_mask.new_empty(int(is_used.count_nonzero()) + SLACK_BYTES),
+    return plain | {
+        "mask": with_slack(held_mask.masked_select(is_used)),
         "mask_starts": _row_starts(outer, *is_used.shape),
         "outer": mask_by_rows(outer, *is_used.shape),
     }
-    best = nested if _bytes(nested) < (1 - _WORTHWHILE_SAVING) * _bytes(plain) else plain
-    if _bytes(best) >= rows * columns * values.element_size():
-        return {"values": decompress(plain, range(rows), columns)}
-    return best | {"mask": with_slack(held_mask.masked_select(is_used))} if best is nested else best
 
 
 def mask_by_rows(mask: Tensor, rows: int, columns: int) -> Tensor:
@@ -51,11 +52,18 @@ def mask_by_rows(mask: Tensor, rows: int, columns: int) -> Tensor:
 def compressed_bytes(kept: Tensor, item_size: int) -> int:
     """What `compress` would give for a matrix with this mask, without building it."""
     rows, columns = kept.shape
-    starts, mask = 8 * (rows + 1), pack(torch.nn.functional.pad(kept, (0, -columns % WORD)))
-    values = int(kept.count_nonzero()) * item_size + SLACK_BYTES + starts
-    plain = values + mask.numel()
-    nested = values + int(mask.count_nonzero()) + SLACK_BYTES + starts + rows * padded(padded(columns) // 8) // 8
-    return min(nested if nested < (1 - _WORTHWHILE_SAVING) * plain else plain, kept.numel() * item_size)
+    return _best_layout(mask_by_rows(pack(kept), rows, columns), columns, int(kept.count_nonzero()), item_size)[1]
+
+
+def _best_layout(held_mask: Tensor, columns: int, survivors: int, item_size: int) -> tuple[str, int]:
+    """With its bytes."""
+    rows, row_bytes = held_mask.shape
+    starts = 8 * (rows + 1)
+    values = survivors * item_size + SLACK_BYTES + starts
+    plain, dense = values + held_mask.numel(), rows * columns * item_size
+    nested = values + int(held_mask.count_nonzero()) + SLACK_BYTES + starts + rows * padded(row_bytes) // 8
+    layout, size = ("nested", nested) if nested < (1 - _WORTHWHILE_SAVING) * plain else ("plain", plain)
+    return ("dense", dense) if size >= dense else (layout, size)
 
 
 def decompress(parts: Tensors, rows: range, columns: int) -> Tensor:
@@ -86,7 +94,3 @@ def _expand(values: Tensor, starts: Tensor, mask: Tensor, rows: range, columns: 
     if len(rows) < len(starts) - 1:  # for the whole matrix, a GPU need not be waited for
         values = values[starts[rows.start] : starts[rows.stop]]
     return spread(values, unpack(mask.flatten(), (len(rows), padded(columns)))[:, :columns])
-
-
-def _bytes(parts: Tensors) -> int:
-    return sum(part.nbytes for part in parts.values())

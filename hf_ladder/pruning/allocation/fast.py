@@ -28,7 +28,7 @@ ACCEPTED_SHARE = 0.43
 #: better spent on more rows than on more refreshes.
 REFRESH_AT_SHARE = 0.55
 #: Until this share is left, a backend that can will only update its factors.
-FACTORISE_AT_SHARE = 0.05
+FACTORISE_AT_SHARE = 0.4
 
 #: Older estimates of a candidate were made on a model that has changed too much since.
 _AVERAGED_SWEEPS = 3
