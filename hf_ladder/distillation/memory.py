@@ -17,7 +17,16 @@ from hf_ladder.distillation.teacher import teaching_dtypes
 from hf_ladder.distillation.training_rows import batch_size
 from hf_ladder.errors import LadderError
 from hf_ladder.losses.comparison import logits_bytes
-from hf_ladder.models.memory import HOST, LIBRARY_BYTES, Peaks, channels_by_block, describe_peaks, gigabytes, shortage
+from hf_ladder.models.memory import (
+    BACKWARD_FACTOR,
+    HOST,
+    LIBRARY_BYTES,
+    Peaks,
+    describe_peaks,
+    gigabytes,
+    saved_bytes_by_block,
+    shortage,
+)
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.sharding import is_sharded
 from hf_ladder.models.targets import Target, find_targets
@@ -25,8 +34,6 @@ from hf_ladder.runtime.attachment import attached
 
 logger = logging.getLogger(__name__)
 
-#: What a backward pass needs for each token, in values for each input and output of a target.
-_SAVED_PER_CHANNEL = 1.0
 #: Float32 temporaries of one parameter, in the lean optimiser and in rounding a rung.
 _UPDATE_COPIES = 4
 
@@ -139,19 +146,21 @@ class Footprint:
     def _saved_bytes(self) -> int:
         """What the forward pass leaves for the backward pass."""
         student, targets = self.students[0], self._targets
-        channels = channels_by_block(student, targets)
+        blocks = self._saved_by_block()
         if self.recomputes:
             width = student.get_input_embeddings().weight.shape[1]
-            return len(channels) * self._tokens * width * (self._value_bytes if self.is_lean else 4)
+            return len(blocks) * self._tokens * width * (self._value_bytes if self.is_lean else 4)
         masked = 0 if self.is_lean or is_sharded(self.args) else sum(target.size for target in targets)
-        return int(self._value_bytes * (masked + _SAVED_PER_CHANNEL * sum(channels) * self._tokens))
+        return self._value_bytes * masked + sum(blocks) * self._tokens
+
+    def _saved_by_block(self) -> list[int]:
+        return saved_bytes_by_block(self.students[0], self._targets, self._value_bytes, self.length, self.args.device)
 
     def _passing_bytes(self) -> int:
         """What the backward pass holds for the block that it is in."""
         targets = self._targets
         weights = sum(target.size for target in targets if target.block == targets[-1].block)
-        activations = _SAVED_PER_CHANNEL * max(channels_by_block(self.students[0], targets)) * self._tokens
-        return int(self._value_bytes * (weights + activations))
+        return self._value_bytes * weights + int(BACKWARD_FACTOR * max(self._saved_by_block()) * self._tokens)
 
 
 def wanted_footprint(

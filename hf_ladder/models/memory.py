@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.backends.cuda import is_flash_attention_available
 from transformers import PreTrainedModel
 
 from hf_ladder.models.targets import Target
@@ -14,9 +15,13 @@ from hf_ladder.models.targets import Target
 HOST = torch.device("cpu")
 #: What torch, transformers and, on a GPU, the driver take for themselves.
 LIBRARY_BYTES = {"cpu": 550_000_000, "cuda": 600_000_000}
+#: A block's backward pass holds so many times what was saved for it.
+BACKWARD_FACTOR = 1.6
 #: For each device, the bytes of each part of its peak.
 Peaks = dict[torch.device, Counter[str]]
 
+#: What a backward pass needs for each token, in values for each input and output of a target.
+_SAVED_PER_CHANNEL = 1.1
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -80,3 +85,15 @@ def largest_parts(parts: Counter[str]) -> str:
 
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB"
+
+
+def saved_bytes_by_block(
+    model: PreTrainedModel, targets: Sequence[Target], value_bytes: int, length: int, device: torch.device
+) -> list[int]:
+    """What each block keeps for a backward pass, for each token of rows with this length."""
+    config, width = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
+    is_unfused = device.type == "cuda" and torch.cuda.is_available() and not is_flash_attention_available()
+    attention = 0
+    if is_unfused or config._attn_implementation == "eager":  # its weights, queries, keys and values, in float32
+        attention = 4 * ((getattr(config, "num_attention_heads", None) or 0) * length + 3 * width)
+    return [int(_SAVED_PER_CHANNEL * value_bytes * each) + attention for each in channels_by_block(model, targets)]

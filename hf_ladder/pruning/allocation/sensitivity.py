@@ -27,7 +27,7 @@ _KL_CAP = 10.0
 SLICE_SHARE = 1 / 10
 SLICE_TOKENS = 2048
 #: Fast search first measures G on this share of the rows, or this many tokens if that is more. Its sweeps add the rest.
-FIRST_SHARE, FIRST_TOKENS = 1 / 2, 8192
+FIRST_SHARE, FIRST_TOKENS = 1 / 4, 8192
 #: An update of H's factors measures only variances, for which this share of the rows will do.
 UPDATE_SHARE = 1 / 4
 #: Most of a block's factorising is for one wide input, so processes need several blocks to share.

@@ -36,12 +36,12 @@ class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     takes_blocks = True
     updates_factors = True
     needs_output_statistic = True
-    costs = Costs(passes=220, matmuls=20, factorising=8, follows_dtype=True)
+    costs = Costs(passes=90, matmuls=12, factorising=8, follows_dtype=True)
 
     #: More of either trusts the measured correlations less. G needs more, since its sampled labels make it noisy.
     input_damping: float = 0.05
     output_shrinkage: float = 0.3
-    schedule: Schedule = Schedule(iterations=10, mask_iterations=7)
+    schedule: Schedule = Schedule(iterations=6, mask_iterations=4)
     matmul_dtype: torch.dtype = torch.float32
     #: ADMM's ρ. A larger one meets the mask in fewer iterations, but leaves a worse fit.
     penalty: float = 0.7

@@ -8,7 +8,16 @@ import torch
 from hf_ladder.data.generated.writer import CACHE_SHARE, rows_at_once
 from hf_ladder.losses.cheap_heads import sample_size
 from hf_ladder.losses.comparison import logits_bytes
-from hf_ladder.models.memory import HOST, LIBRARY_BYTES, Peaks, cache_values, capacity, channels_by_block
+from hf_ladder.models.memory import (
+    BACKWARD_FACTOR,
+    HOST,
+    LIBRARY_BYTES,
+    Peaks,
+    cache_values,
+    capacity,
+    channels_by_block,
+    saved_bytes_by_block,
+)
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target, find_ends
@@ -19,8 +28,6 @@ from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy
 #: Float32 temporaries: of a matrix while it is solved or rounded, and of a block of H while it is factorised.
 _SOLVE_COPIES, _ROUNDING_COPIES = 8, 11
 _FACTOR_COPIES = 5
-#: What a backward pass needs for each token, in values for each input and output of a target.
-_SAVED_PER_CHANNEL = 1.1
 
 
 def peak_memory(run: Workload) -> Peaks:
@@ -115,11 +122,7 @@ def _working_space(run: Workload, device: torch.device) -> int:
     if run.backend.input_statistic == "full":
         block = sum(_moments(run, target) for target in run.distinct_inputs if target.block == here[-1].block)
         factor += 4 * (block + _FACTOR_COPIES * max(map(run.factorised_width, here)) ** 2)
-    sampled = sample_size(head.numel(), sum(target.size for target in run.targets))
-    scoring = logits_bytes(run.batch_tokens, len(head), device)
-    passes = _saved_activations(run, here) + logits_bytes(
-        run.batch_tokens, min(len(head), sampled or len(head)), device
-    )
+    scoring, passes = logits_bytes(run.batch_tokens, len(head), device), _pass_bytes(run, here)
     if device == HOST:  # its allocator keeps the small blocks of a pass while the large ones of a solve come and go
         return lasting + passes + max(solve, factor)
     return lasting + max(passes, scoring, solve, factor)
@@ -132,17 +135,20 @@ def _solve_bytes(run: Workload, target: Target) -> int:
     return 4 * values
 
 
-def _saved_activations(run: Workload, targets: Sequence[Target]) -> int:
-    settings, device = run.settings, targets[0].device
-    per_channel = _SAVED_PER_CHANNEL * working_dtype(targets[0].dtype, device).itemsize
-    channels = channels_by_block(run.model, targets)
+def _pass_bytes(run: Workload, targets: Sequence[Target]) -> int:
+    """For one batch. The logits are gone by the time that the backward pass begins."""
+    settings, device, head = run.settings, targets[0].device, run.model.get_output_embeddings().weight
+    value_bytes = working_dtype(targets[0].dtype, device).itemsize
+    blocks = saved_bytes_by_block(run.model, targets, value_bytes, settings.seq_len, device)
+    sampled = sample_size(head.numel(), sum(target.size for target in run.targets)) or len(head)
+    logits = logits_bytes(run.batch_tokens, min(len(head), sampled), device)
     goes_backward = settings.uses_fast_search or run.backend.needs_output_statistic
     if not goes_backward or (run.workspace.offloads and device != HOST):
-        return int(per_channel * max(channels) * run.batch_tokens)
-    per_token = per_channel * sum(channels)
-    if settings.uses_fast_search and run.prunes:  # what each candidate adds to the outputs
-        per_token += sum(channels_by_block(run.model, targets, inputs=False)) * run.matmul_dtype(device).itemsize
-    return int(per_token * run.batch_tokens)
+        return max(logits, int(BACKWARD_FACTOR * max(blocks) * run.batch_tokens))
+    # What each candidate adds to the outputs is kept from the first backward pass for the second.
+    shifts = sum(channels_by_block(run.model, targets, inputs=False)) * run.matmul_dtype(device).itemsize
+    going_back = shifts * (settings.uses_fast_search and run.prunes) + (BACKWARD_FACTOR - 1) * max(blocks)
+    return sum(blocks) * run.batch_tokens + max(logits, int(going_back * run.batch_tokens))
 
 
 def _moments(run: Workload, target: Target) -> int:
