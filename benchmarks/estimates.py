@@ -46,7 +46,7 @@ def distilling(shape: str, rows: torch.Tensor, **settings: Any) -> tuple[int, Ca
     config = LadderPruningConfig(sparsities=[0.5, 0.7], allocation="uniform", backend="magnitude")
     student = LadderPruner(config, progress_bar=False).prune(build(shape), rows[:1]).cpu()
     quiet = {"max_steps": 4, "save_strategy": "no", "disable_tqdm": True, "values": "per_rung"}
-    args, teacher = LadderDistillationArguments(tempfile.gettempdir(), **quiet | settings), build(shape, "cpu")
+    args, teacher = LadderDistillationArguments(tempfile.mkdtemp(), **quiet | settings), build(shape, "cpu")
     estimate = choose_footprint(wanted_footprint([student], teacher, args, rows)).peaks()[args.device].total()
     return estimate, lambda: LadderDistiller(student, teacher, args, rows).train()
 

@@ -16,6 +16,7 @@ from hf_ladder.distillation.student import gradient_dtype, training_dtype
 from hf_ladder.distillation.teacher import teaching_dtypes
 from hf_ladder.distillation.training_rows import batch_size
 from hf_ladder.errors import LadderError
+from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.models.memory import (
     BACKWARD_FACTOR,
@@ -105,14 +106,24 @@ class Footprint:
         if args.world_size > 1 and shards == 1:
             here["gradients to send"] = gradients
 
+        here["gradients"], here["working space"] = gradients, self._working_bytes(gradients)
+
+    def _working_bytes(self, gradients: int) -> int:
+        """The most that any part of an update or a validation holds, beyond the `gradients`' bytes."""
+        args, head, targets = self.args, self.students[0].get_output_embeddings().weight, self._targets
+        is_sampled = args.precision == "auto" and args.temperature == 1 and not args.train_embeddings
+        width = sampled_width(head, sum(target.size for target in targets)) if is_sampled else len(head)
+        # A head that is trained runs on all the tokens, and so has all their gradients too.
+        logits = logits_bytes(self._tokens, width, args.device) + 8 * width * self._tokens * args.train_embeddings
         # Unless they add up over several passes, the gradients are made as the saved activations are freed.
-        saved, passing = self._saved_bytes(), self._passing_bytes()
         adds_up = args.gradient_accumulation_steps > 1 or trains_shared_values(self.students, args)
-        tokens, head = self._tokens, student.get_output_embeddings().weight
-        in_passes = saved + gradients * adds_up + logits_bytes(tokens, len(head), args.device, args.train_embeddings)
-        update = _UPDATE_COPIES * 4 * max(target.size for target in self._targets) * self.is_lean
-        here["gradients"] = gradients
-        here["working space"] = max(in_passes - gradients, passing + saved * adds_up, update)
+        saved, passing = self._saved_bytes(), self._passing_bytes()
+        return max(
+            saved + max(logits, passing) - gradients * (not adds_up),
+            passing,
+            _UPDATE_COPIES * 4 * max(target.size for target in targets) * self.is_lean,
+            logits_bytes(args.per_device_eval_batch_size * self.length, len(head), args.device) - gradients,
+        )
 
     def _add_rungs(self, parts: Peaks) -> None:
         """The best values so far, the new family that is made of them, and the copy that a validation holds."""

@@ -54,6 +54,12 @@ def sample_size(head_weights: int, target_weights: int) -> int | None:
     return SAMPLED_VOCABULARY if head_weights > _COSTLY_SHARE * target_weights else None
 
 
+def sampled_width(head: Tensor, target_weights: int) -> int:
+    """How many logits a position will have in a pass that may sample them."""
+    size = sample_size(head.numel(), target_weights)
+    return size if size and len(head) >= 2 * size else len(head)
+
+
 class VocabularySampler:
     """Gives an objective on `size` tokens of the vocabulary, or with no `size`, the objective itself.
 

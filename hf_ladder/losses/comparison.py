@@ -16,7 +16,7 @@ from hf_ladder.losses.heads import Head, Pullback
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 #: With fewer positions than this, reading the head's weights takes longer than multiplying by them.
 _FEWEST_POSITIONS = 128
-#: Both models' logits and probabilities, a logarithm, and a difference.
+#: Both models' logits, probabilities and their logarithms, and a gradient.
 _CHUNK_COPIES = 7
 
 
@@ -86,9 +86,9 @@ def positions_at_once(width: int, device: torch.device) -> int:
     return max(_FEWEST_POSITIONS, _LOGITS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"] // width)
 
 
-def logits_bytes(positions: int, width: int, device: torch.device, are_all_held: bool = False) -> int:
-    """What a loss and its gradient hold at once, for a head with this many outputs."""
-    return 4 * width * (_CHUNK_COPIES * min(positions, positions_at_once(width, device)) + 2 * positions * are_all_held)
+def logits_bytes(positions: int, width: int, device: torch.device) -> int:
+    """What a KL, or its gradient, holds at once for a head with this many outputs."""
+    return 4 * width * _CHUNK_COPIES * min(positions, positions_at_once(width, device))
 
 
 def chunks(

@@ -1,7 +1,9 @@
 """Offloaded models, the memory estimate, and hard numerics."""
 
 import copy
+import gc
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import accelerate
@@ -119,6 +121,12 @@ def test_a_disk_without_room_is_refused(workspace, monkeypatch, capsys):
     assert main(f"{command} --no-memory-check".split()) == 0
     saved = sum(t.nbytes for file in workspace.glob("out/*/*.safetensors") for t in load_file(file).values())
     assert expected.disk.family == pytest.approx(saved, rel=0.05)
+
+
+def test_a_pruned_model_is_freed_with_its_last_reference():
+    weight = weakref.ref(prune().model.layers[0].mlp.up_proj.weight)
+    gc.collect()
+    assert weight() is None
 
 
 def dead_channels(model):

@@ -49,8 +49,9 @@ _SNIPPET_TOKENS = 16
 _CHARACTERS_PER_RARE_TOKEN = 2
 _HELD_OUT_SAMPLES = 8
 _HELD_OUT_LENGTHS = (128, 256, 512)
-#: About, for planning.
-HELD_OUT_TOKENS = 4 * _HELD_OUT_SAMPLES * _HELD_OUT_LENGTHS[0]
+#: About, for planning: the held-out tokens of one kind, which are scored together, and those of all the kinds.
+SCORED_AT_ONCE = _HELD_OUT_SAMPLES * _HELD_OUT_LENGTHS[0]
+HELD_OUT_TOKENS = 4 * SCORED_AT_ONCE
 
 
 class Author:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from hf_ladder.data.generated.author import SCORED_AT_ONCE
 from hf_ladder.data.generated.writer import CACHE_SHARE, rows_at_once
-from hf_ladder.losses.cheap_heads import sample_size
+from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.models.memory import (
     BACKWARD_FACTOR,
@@ -122,7 +123,7 @@ def _working_space(run: Workload, device: torch.device) -> int:
     if run.backend.input_statistic == "full":
         block = sum(_moments(run, target) for target in run.distinct_inputs if target.block == here[-1].block)
         factor += 4 * (block + _FACTOR_COPIES * max(map(run.factorised_width, here)) ** 2)
-    scoring, passes = logits_bytes(run.batch_tokens, len(head), device), _pass_bytes(run, here)
+    scoring, passes = logits_bytes(min(run.batch_tokens, SCORED_AT_ONCE), len(head), device), _pass_bytes(run, here)
     if device == HOST:  # its allocator keeps the small blocks of a pass while the large ones of a solve come and go
         return lasting + passes + max(solve, factor)
     return lasting + max(passes, scoring, solve, factor)
@@ -140,8 +141,8 @@ def _pass_bytes(run: Workload, targets: Sequence[Target]) -> int:
     settings, device, head = run.settings, targets[0].device, run.model.get_output_embeddings().weight
     value_bytes = working_dtype(targets[0].dtype, device).itemsize
     blocks = saved_bytes_by_block(run.model, targets, value_bytes, settings.seq_len, device)
-    sampled = sample_size(head.numel(), sum(target.size for target in run.targets)) or len(head)
-    logits = logits_bytes(run.batch_tokens, min(len(head), sampled), device)
+    sampled = sampled_width(head, sum(target.size for target in run.targets))
+    logits = logits_bytes(run.batch_tokens, sampled if settings.allows_approximation else len(head), device)
     goes_backward = settings.uses_fast_search or run.backend.needs_output_statistic
     if not goes_backward or (run.workspace.offloads and device != HOST):
         return max(logits, int(BACKWARD_FACTOR * max(blocks) * run.batch_tokens))

@@ -41,6 +41,7 @@ class CallLog:
         self._calls.append((target, part, inputs))
 
     def summary(self) -> Calls:
+        """The log is used up. Its tensors lead back to it through autograd, where no collector can follow."""
         counts = Counter((target, part) for target, part, _ in self._calls)
         repeated = {target for (target, _), count in counts.items() if count > 1}
         first: dict[Target, int] = {}
@@ -50,7 +51,9 @@ class CallLog:
             first.setdefault(target, place)
             is_simple = target.experts is None and target not in repeated
             owners[target] = readers.setdefault((target.block, id(inputs)), target) if is_simple else target
-        return Calls(first, {target: place for place, (target, _, _) in enumerate(self._calls)}, owners, repeated)
+        last = {target: place for place, (target, _, _) in enumerate(self._calls)}
+        self._calls.clear()
+        return Calls(first, last, owners, repeated)
 
 
 class _UsageTaps(Taps):
