@@ -45,7 +45,7 @@ def pruning(shape: str, rows: torch.Tensor, offload: str | None, **rungs: Any) -
 def distilling(shape: str, rows: torch.Tensor, **settings: Any) -> tuple[int, Callable[[], object]]:
     config = LadderPruningConfig(sparsities=[0.5, 0.7], allocation="uniform", backend="magnitude")
     student = LadderPruner(config, progress_bar=False).prune(build(shape), rows[:1]).cpu()
-    quiet = {"max_steps": 4, "save_strategy": "no", "disable_tqdm": True, "values": "per_rung"}
+    quiet = {"max_steps": 2, "save_strategy": "no", "disable_tqdm": True, "values": "per_rung"}
     args, teacher = LadderDistillationArguments(tempfile.mkdtemp(), **quiet | settings), build(shape, "cpu")
     estimate = choose_footprint(wanted_footprint([student], teacher, args, rows)).peaks()[args.device].total()
     return estimate, lambda: LadderDistiller(student, teacher, args, rows).train()
@@ -58,6 +58,7 @@ JOBS = {
     "quantize, offloading": partial(pruning, offload="cpu", sizes=["2.4bpw"]),
     "distil": partial(distilling, memory="full", bf16=True),
     "distil, lean": partial(distilling, memory="lean", activation_checkpointing=True),
+    "distil, as fits": distilling,
 }
 
 
@@ -77,7 +78,7 @@ def measure(shape: str, job: str, length: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.estimates", description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS)[:-1])
     parser.add_argument("--seq-len", type=int, default=1024)
     args = parser.parse_args()
     lines = [[job, *(measure(shape, job, args.seq_len) for shape in args.shapes)] for job in args.jobs]

@@ -24,6 +24,8 @@ SHAPES = {
     "1B blocks": llama(2048, 8192, 3, 32, 8, 512, tie_word_embeddings=True),
     # Four, so that even at 2 bits they are twice such a cache.
     "four 1B blocks": llama(2048, 8192, 4, 32, 8, 512, tie_word_embeddings=True),
+    # Eight, so that the driver's share of a GPU is small beside them.
+    "eight 1B blocks": llama(2048, 8192, 8, 32, 8, 512, tie_word_embeddings=True),
     # No width is a multiple of 64, and the blocks are not Llama's.
     "odd widths": GPTNeoXConfig(
         hidden_size=1500,
