@@ -1,7 +1,7 @@
 """What is measured. A job is one process: it prunes one model once, and scores some of the rungs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 PYTHIA = "EleutherAI/pythia-70m"
@@ -41,6 +41,8 @@ class Job:
     seed: int = 0
     #: N:M, in the place of the one sparsity that it comes to.
     pattern: str | None = None
+    #: Split the MLPs' inputs into blocks as a model of real widths has them, however narrow this one is.
+    splits_inputs: bool = False
 
     @property
     def sparsities(self) -> tuple[float, ...]:
@@ -83,6 +85,8 @@ def _no_data() -> list[Job]:
         jobs.append(nested(method, (0.5, 0.7), rows=None, kinds=(0.5, 0.7)))
     for method in ("default, no data", f"{RELEASE} default, no data"):
         jobs.append(nested(method, (0.3, 0.5), model=SMOLLM2, rows=None, kinds=(0.5,)))
+    split = nested("default, no data, inputs split", (0.3, 0.5), model=SMOLLM2, rows=None, kinds=(0.5,))
+    jobs.append(replace(split, splits_inputs=True))
     return jobs
 
 

@@ -26,6 +26,10 @@ def run(job: dict[str, Any], data: Path, split: str, family: Path) -> dict[str, 
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     rows = protocol.calibration_rows(data, tokenizer, job["rows"], job["seed"]) if job["rows"] else None
     model = load(job)
+    if job["splits_inputs"]:
+        from hf_ladder.pruning import settings  # which 0.2.0 lacks
+
+        settings._BLOCK_LIMITS = 0, settings._BLOCK_LIMITS[1]
     result: dict[str, Any] = {}
     if job["start"]:
         with protocol.cost(result):

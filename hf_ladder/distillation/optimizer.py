@@ -11,6 +11,8 @@ from transformers.optimization import Adafactor
 
 #: The remainder's steps in one `eps` of the weight. Rounding leaves at most half of that, so they fit in a byte.
 _REMAINDER_STEPS = 254
+#: Without momentum, it takes steps this much longer to gain what Adam does. It was tuned on pythia-70m.
+RATE_FACTOR = 1.5
 _ABSOLUTE_RATE = {"scale_parameter": False, "relative_step": False}
 
 
@@ -40,8 +42,8 @@ class LeanAdafactor(torch.optim.Optimizer):
         if "remainder" in state:
             exact.addcmul_(exact, state["remainder"], value=step)
         exact.grad = gradient.float()
-        shrunk = math.sqrt(density)
-        inner = Adafactor([exact], rate * shrunk, weight_decay=decay / shrunk, **_ABSOLUTE_RATE)
+        factor = RATE_FACTOR * math.sqrt(density)
+        inner = Adafactor([exact], rate * factor, weight_decay=decay / factor, **_ABSOLUTE_RATE)
         inner.state[exact] = state.setdefault("moments", {})
         inner.step()
         exact.grad = None

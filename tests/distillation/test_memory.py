@@ -9,7 +9,7 @@ from transformers.optimization import Adafactor
 from hf_ladder import LadderDistiller, LadderError
 from hf_ladder.cli import main
 from hf_ladder.distillation.memory import choose_footprint, wanted_footprint
-from hf_ladder.distillation.optimizer import LeanAdafactor
+from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
 from hf_ladder.models import memory
 from tests.support.distilling import arguments, distil, family, own_text, sharp_model
 from tests.support.tiny import divergence, same_bits, snapshot
@@ -28,7 +28,7 @@ def test_updates_finer_than_the_dtype_add_up_as_in_float32(dtype):
     start, gradients = (torch.rand(20, 30) + 1).to(dtype), (torch.randn(200, 20, 30) + 2).to(dtype)
     narrow, wide = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
     wanted = optimised(Adafactor([wide], 3e-4, scale_parameter=False, relative_step=False), wide, gradients)
-    found = optimised(LeanAdafactor([narrow], 3e-4), narrow, gradients)
+    found = optimised(LeanAdafactor([narrow], 3e-4 / RATE_FACTOR), narrow, gradients)
     assert (wanted - start).abs().min() > 0.04
     torch.testing.assert_close(found, wanted, rtol=0, atol=1.2 * torch.finfo(dtype).eps)
 
