@@ -8,6 +8,7 @@ from transformers.optimization import Adafactor
 
 from hf_ladder import LadderDistiller, LadderError
 from hf_ladder.cli import main
+from hf_ladder.data.generated import writer
 from hf_ladder.distillation.memory import choose_footprint, wanted_footprint
 from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
 from hf_ladder.models import memory
@@ -76,7 +77,9 @@ def test_the_best_way_that_fits_is_chosen_and_else_nothing_is_written(tmp_path, 
         LadderDistiller(student, teacher, arguments(tmp_path))
     monkeypatch.undo()
     monkeypatch.setattr(memory, "capacity", lambda asked: room if asked == device else 10**12)
-    assert isinstance(LadderDistiller(student, teacher, arguments(tmp_path)).create_optimizer(), LeanAdafactor)
+    monkeypatch.setattr(writer, "free_bytes", lambda device: 10**9)
+    distiller = LadderDistiller(student, teacher, arguments(tmp_path, num_samples=8))
+    assert isinstance(distiller.create_optimizer(), LeanAdafactor)
     assert "this run is lean" in caplog.text
     with pytest.raises(LadderError, match="can be had"):
         LadderDistiller(student, teacher, arguments(tmp_path, memory="full"))

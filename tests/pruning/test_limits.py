@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from benchmarks.shapes import SHAPES
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
 from hf_ladder.cli import main
-from hf_ladder.pruning.cost import estimate as planning
+from hf_ladder.models import memory
 from hf_ladder.pruning.cost.memory import peak_memory
 from tests.support.tiny import (
     BACKENDS,
@@ -99,13 +99,13 @@ def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monkeypatch, capsys):
     SHAPES["1.1B"].save_pretrained("large")
-    monkeypatch.setattr(planning, "capacity", lambda device: 85 * 10**8)
+    monkeypatch.setattr(memory, "capacity", lambda device: 85 * 10**8)
     assert main("prune large --output out --device cpu".split()) == 1
     assert "It would fit with LadderPruner(offload=DIR)" in capsys.readouterr().err
     assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0
     assert "roughly" in capsys.readouterr().out
     assert not (workspace / "out").exists()
-    monkeypatch.setattr(planning, "capacity", lambda device: 1000)
+    monkeypatch.setattr(memory, "capacity", lambda device: 1000)
     with pytest.raises(LadderError, match="No setting would fit"):
         prune()
     assert LadderPruner(check_memory=False).prune(make_model(), make_rows()).ladder.sparsity == 0.9

@@ -78,7 +78,8 @@ def _writing_bytes(run: Workload, held: int) -> int:
     row_bytes = run.settings.seq_len * cache_values(run.model) * working_dtype(run.model.dtype, device).itemsize
     wanted = min(rows, rows_at_once(device)) * row_bytes
     room = capacity(device)
-    return wanted if room is None else min(wanted, max(row_bytes, int(CACHE_SHARE * (room - held))))
+    # It takes as many rows as there is room for, so a GPU that is not here need only hold one.
+    return min(wanted, max(row_bytes, 0 if room is None else int(CACHE_SHARE * (room - held))))
 
 
 def _add_weights(run: Workload, parts: Peaks) -> None:
