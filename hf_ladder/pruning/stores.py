@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import NotRequired, Self, TypedDict
 
 from torch import Tensor
 
@@ -27,6 +27,13 @@ class ExactCandidate(Solution):
 class FastCandidate(PackedMask):
     #: It is kept as a change, so that it outlives small changes to the weights under it.
     change: Tensor
+    #: Where the change is held as bytes, what its rows and its columns are to be multiplied by.
+    rows: NotRequired[Tensor]
+    columns: NotRequired[Tensor]
+
+
+class Survivors(TypedDict):
+    values: Tensor
 
 
 class FisherSums(TypedDict):
@@ -53,7 +60,7 @@ class Stores:
     offsets: Store[Offsets]
     #: The weights when the processes last averaged their repairs.
     last_averaged: Store[SavedWeight]
-    before_repair: Store[SavedWeight]
+    before_repair: Store[Survivors]
     #: While a rung is quantized: its codes, and the weights that pruning will go on from.
     codes: Store[PackedCodes]
     before_rounding: Store[SavedWeight]

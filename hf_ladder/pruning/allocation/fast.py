@@ -20,6 +20,7 @@ from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.pruning.stores import FastCandidate
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.heap import release_freed_memory
 
 #: A sweep commits about this share of the weights that its candidates would remove. With less, the search is choosier,
 #: and needs more sweeps.
@@ -48,7 +49,10 @@ class FastSearch(Allocation):
             if self._share_left(state.log.refreshed_at) <= REFRESH_AT_SHARE:
                 are_near = self._share_left(state.log.factorised_at) > FACTORISE_AT_SHARE
                 refresh_statistics(state, updates=are_near and state.backend.updates_factors)
-            yield self._sweep(budget)
+                release_freed_memory()
+            criterion = self._sweep(budget)
+            release_freed_memory()
+            yield criterion
         if budget == masked_count(state.settings.sparsities[-1], state.total):
             self._candidates.clear()  # no sweep follows, and the repair can use the room
 
@@ -60,6 +64,7 @@ class FastSearch(Allocation):
         for target, candidate in state.runner.ranks.compute(missing, self._candidate):
             self._candidates[target.name] = candidate
             state.meter.count("solve", missing[target])
+        release_freed_memory()
         criterion, damages = estimate_damage(state, slice_of_rows(state, SLICE_SHARE, SLICE_TOKENS), self._change)
         damages = {target: self._averaged(target, damages.get(target, 0)) for target in steps}
 
@@ -72,7 +77,9 @@ class FastSearch(Allocation):
         return criterion
 
     def _change(self, target: Target) -> Tensor | None:
-        return self._candidates[target.name]["change"] if target.name in self._candidates else None
+        if target.name not in self._candidates:
+            return None
+        return _change_of(self._candidates[target.name], self._state.precision.backward or torch.float32)
 
     def _averaged(self, target: Target, damage: float) -> float:
         """One slice's estimate is noisy, and a candidate that waits gets another with each sweep."""
@@ -94,8 +101,18 @@ class FastSearch(Allocation):
 
     def _candidate(self, target: Target) -> FastCandidate:
         weight, mask = self._state.propose(target, self._step(target))
-        change = weight.sub_(target.read()).to(self._state.precision.backward or torch.float32)
-        return {"change": change, "bits": pack(mask)}
+        change = weight.sub_(target.read())
+        if self._state.precision.backward is None:
+            return {"change": change, "bits": pack(mask)}
+        # Together the candidates are as large as the model, and a byte for each weight errs by about 1% of the change.
+        columns = _divide_by_largest(change, -2)
+        rows = _divide_by_largest(change, -1) / 127
+        return {
+            "change": change.mul_(127).round_().to(torch.int8),
+            "rows": rows,
+            "columns": columns,
+            "bits": pack(mask),
+        }
 
     def _commit(self, target: Target, count: int, damage: float) -> None:
         candidate = self._candidates.pop(target.name)
@@ -104,9 +121,23 @@ class FastSearch(Allocation):
             self._state.prune({target: count})
         else:
             mask = unpack(candidate["bits"], target.matrix.shape)
-            self._state.commit(target, (target.read() + candidate["change"]) * mask, mask, damage)
+            self._state.commit(target, (target.read() + _change_of(candidate, torch.float32)) * mask, mask, damage)
 
     def _share_left(self, masked_then: int | None) -> float:
         """Of the weights that had survived at some time, or 0 if that was never."""
         state = self._state
         return 0 if masked_then is None else (state.total - state.masked) / (state.total - masked_then)
+
+
+def _divide_by_largest(change: Tensor, axis: int) -> Tensor:
+    """In place. Returns the sizes that it divided by."""
+    largest = change.abs().amax(axis, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+    change /= largest
+    return largest
+
+
+def _change_of(candidate: FastCandidate, dtype: torch.dtype) -> Tensor:
+    change = candidate["change"].to(dtype)
+    return (
+        change.mul_(candidate["rows"].to(dtype)).mul_(candidate["columns"].to(dtype)) if "rows" in candidate else change
+    )

@@ -55,7 +55,11 @@ def store_bytes(run: Workload, target: Target) -> Counter[str]:
     if not run.prunes:  # codes take the candidates' place
         held["codes"] = target.size // 2
     elif settings.uses_fast_search:
-        held["candidates"] = mask_bytes + target.size * run.matmul_dtype(target.device).itemsize
+        experts, outputs, inputs = target.stack_shape
+        in_bytes = run.matmul_dtype(target.device) != torch.float32
+        held["candidates"] = mask_bytes + (
+            target.size + 4 * experts * (outputs + inputs) if in_bytes else 4 * target.size
+        )
     elif settings.uses_exact_search:
         held["candidates"] = mask_bytes + target.parameter.nbytes
     factor_bytes = run.factor_dtype(target.device).itemsize
@@ -104,8 +108,9 @@ def _add_stores(run: Workload, parts: Peaks) -> None:
     rungs = settings.sparsities[:-1] if makes_room else settings.sparsities
     for target in run.targets:
         # For a repair, for a failure, and of the weights that the next rung is pruned from.
-        backups = bool(settings.repair_passes and rungs), not is_worked_on_a_copy(target), run.quantizes and run.prunes
-        parts[HOST].update(backups=sum(backups) * target.parameter.nbytes, rungs=rung_bytes(run, target, rungs))
+        for_repair = 1 - min(rungs) if settings.repair_passes and rungs else 0
+        backups = for_repair, not is_worked_on_a_copy(target), run.quantizes and run.prunes
+        parts[HOST].update(backups=int(sum(backups) * target.parameter.nbytes), rungs=rung_bytes(run, target, rungs))
         parts[HOST if workspace.offloads else target.device].update(store_bytes(run, target))
 
 
