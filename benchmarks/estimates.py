@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller, LadderPruner, LadderPruningConfig, estimate_pruning
-from hf_ladder.distillation.memory import choose_footprint, wanted_footprint
+from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.models.memory import LIBRARY_BYTES
 
 from .results import markdown_table

@@ -43,6 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--values", choices=("shared", "per_rung"), help="default: the kind that the family has")
     add_rungs_flag(parser, "train")
     parser.add_argument("--preset", choices=("paper",), help="settings to start from")
+    parser.add_argument("--no-memory-check", action="store_true", help="start even if the run is not expected to fit")
     add_device_flag(parser, "cpu or cuda")
     add_dtype_flag(parser)
     add_source_flags(parser)
@@ -52,10 +53,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from hf_ladder.data.names import require_present
     from hf_ladder.distillation.distiller import LadderDistiller, family_folders
-    from hf_ladder.distillation.memory import choose_footprint, wanted_footprint
     from hf_ladder.distillation.progress import show_only_a_bar
     from hf_ladder.distillation.resuming import unfinished_checkpoint
     from hf_ladder.distillation.teacher import find_teacher
+    from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.publishing.save import check_destination
 
@@ -145,6 +146,7 @@ def _arguments(args: argparse.Namespace) -> "LadderDistillationArguments":
     for name in ("data", "values", "sparsities", "overwrite"):
         if getattr(args, name):
             settings[name] = getattr(args, name)
+    settings["check_memory"] &= not args.no_memory_check
     try:
         return LadderDistillationArguments(**settings)
     except (ValueError, ImportError) as error:

@@ -117,9 +117,11 @@ class LadderDistillationArguments(TrainingArguments):
             # Apple's GPUs, for one, have no float64, in which the losses are summed.
             logger.warning("Distillation runs on CUDA devices and CPUs only, so it will use the CPU.")
             self.use_cpu = True
+        #: Trainer's own checks turn None into False.
+        self.leaves_checkpointing_open = self.activation_checkpointing is None and not self.gradient_checkpointing
         super().__post_init__()
-        if self.activation_checkpointing:  # every supported Trainer goes by this name
-            self.gradient_checkpointing = True
+        if self.activation_checkpointing or self.gradient_checkpointing:  # supported Trainers go by either name
+            self.activation_checkpointing = self.gradient_checkpointing = True
         try:
             optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
             get_scheduler(self.lr_scheduler_type, optimizer, 1, 10**6, self.lr_scheduler_kwargs)

@@ -35,11 +35,12 @@ from hf_ladder.data.names import DataSource
 from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
 from hf_ladder.distillation.best_values import BestValues
 from hf_ladder.distillation.choices import chosen_rungs, settle_length, trained_names, trains_shared_values
-from hf_ladder.distillation.memory import Footprint, choose_footprint, settle_memory, wanted_footprint
+from hf_ladder.distillation.memory import Footprint
 from hf_ladder.distillation.optimizer import LeanAdafactor
 from hf_ladder.distillation.plan import DEFAULT_RATE, Plan
 from hf_ladder.distillation.resuming import (
     find_checkpoint,
+    recorded_way,
     require_no_foreign_checkpoints,
     require_no_unfinished_run,
     resumed_log,
@@ -48,6 +49,7 @@ from hf_ladder.distillation.session import Session
 from hf_ladder.distillation.student import check_students, detached_copy, training_copy
 from hf_ladder.distillation.teacher import find_teacher, teacher_mode
 from hf_ladder.distillation.training_rows import RowsDataset, prepare_data
+from hf_ladder.distillation.ways import as_before, choose_footprint, wanted_footprint
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DistillationEntry, DistilledRung
 from hf_ladder.family.manifest import MANIFEST_FILE
@@ -119,12 +121,12 @@ class LadderDistiller(Trainer):
         self._trained = trained_names(first, self.teacher, args)
         tokenizer = first.ladder.tokenizer if processing_class is None else processing_class
         has_optimizer = kwargs.get("optimizer_cls_and_kwargs") or kwargs.get("optimizers", (None, None)) != (None, None)
-        wanted = wanted_footprint(self.models, self.teacher, args, train_dataset, bool(has_optimizer))
-        with teacher_mode(self.teacher, args.device, self._choose_footprint(wanted).is_lean), torch.no_grad():
+        wanted = wanted_footprint(self.models, self.teacher, copy.copy(args), train_dataset, bool(has_optimizer))
+        footprint = self._choose_footprint(wanted)
+        with teacher_mode(self.teacher, args.device, footprint.is_lean), torch.no_grad():
             self._data = prepare_data(self.teacher, tokenizer, args, train_dataset, eval_dataset, self._ranks)
-        # Some data sets have rows of a length of their own.
-        self._footprint = self._choose_footprint(replace(wanted, length=self._data.training.ids.shape[1]))
-        settle_memory(args, self._footprint)
+        if (length := self._data.training.ids.shape[1]) != wanted.length:  # a data set of token ids has its own
+            footprint = self._choose_footprint(replace(wanted, length=length))
         settle_length(args, self._data)
         self._scales_rate = args.learning_rate is None
         args.learning_rate = DEFAULT_RATE if self._scales_rate else args.learning_rate
@@ -132,8 +134,6 @@ class LadderDistiller(Trainer):
             logger.warning("Only one GPU is used. To use them all, start with accelerate launch or torchrun.")
             args._n_gpu = 1
         args.use_cache = getattr(first.config, "use_cache", True)  # Trainer writes this into the model's config
-        if self._footprint.is_lean:
-            kwargs["optimizer_cls_and_kwargs"] = LeanAdafactor, {"lr": args.learning_rate}
         kwargs.setdefault("data_collator", default_data_collator)
         super().__init__(
             first,
@@ -143,6 +143,7 @@ class LadderDistiller(Trainer):
             **kwargs,
         )
         check_strategy(self.accelerator.state)
+        self._adopt(footprint)
         self.add_callback(_Stages(self))
         self._session: Session | None = None
         self._has_trained = False
@@ -153,10 +154,13 @@ class LadderDistiller(Trainer):
         checkpoint = find_checkpoint(resume_from_checkpoint or self.args.resume_from_checkpoint, self.args.output_dir)
         self._check_output()
         if checkpoint:
+            self._adopt(as_before(self._footprint, *recorded_way(checkpoint)))
             self._data = self._data.restored(checkpoint)
             self.train_dataset = RowsDataset(self._data.training)
         elif self.args.save_strategy != "no" and not self._has_trained:
             require_no_unfinished_run(Path(self.args.output_dir), self._identity())
+        if self._footprint.is_lean and self._footprint.args.memory == "auto":
+            logger.warning("Adam in float32 would not fit, so this run is lean: it trains in 16 bits, with Adafactor.")
         self._has_trained = True
         # Read now: while the model holds its training copy, the report takes that for fine-tuning.
         entries = [rung for model in self.models for rung in model.ladder.report["rungs"]]
@@ -304,6 +308,14 @@ class LadderDistiller(Trainer):
         is_lean, recomputes = max(self._ranks.gather((chosen.is_lean, chosen.recomputes)))
         return replace(chosen, is_lean=is_lean, recomputes=recomputes)
 
+    def _adopt(self, footprint: Footprint) -> None:
+        """The footprint keeps the arguments as they were given."""
+        self._footprint, args = footprint, self.args
+        args.memory, args.optim = footprint.name, "adafactor" if footprint.is_lean else footprint.args.optim
+        args.activation_checkpointing = args.gradient_checkpointing = footprint.recomputes
+        if footprint.has_default_optimizer:
+            self.optimizer_cls_and_kwargs = (LeanAdafactor, {"lr": args.learning_rate}) if footprint.is_lean else None
+
     @property
     def _has_bfloat16_backward(self) -> bool:
         """Checkpointing would run the forward pass in bfloat16 too, which some models do not survive."""
@@ -341,7 +353,7 @@ class LadderDistiller(Trainer):
                 self.model = self.model_wrapped = student
                 best = BestValues(self.models, own, args.device)
                 self._session = Session(student, self.teacher, best, rows, args, self._ranks, sharded or is_lean)
-                self._session.log.identity = identity
+                self._session.log.identity, self._session.log.recomputes = identity, self._footprint.recomputes
                 yield self._session
         finally:
             self._session, self.model, self.model_wrapped = None, first, first

@@ -1,21 +1,18 @@
-"""What a distillation will hold, worked out from shapes, and the best way to train that fits."""
+"""What a distillation will hold, worked out from shapes alone."""
 
-import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_ladder.data.given import row_length
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.choices import chosen_rungs, trained_names, trains_shared_values
 from hf_ladder.distillation.student import gradient_dtype, training_dtype
 from hf_ladder.distillation.teacher import teaching_dtypes
 from hf_ladder.distillation.training_rows import batch_size
-from hf_ladder.errors import LadderError
 from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.models.memory import (
@@ -26,14 +23,11 @@ from hf_ladder.models.memory import (
     describe_peaks,
     gigabytes,
     saved_bytes_by_block,
-    shortage,
 )
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.sharding import is_sharded
 from hf_ladder.models.targets import Target, find_targets
 from hf_ladder.runtime.attachment import attached
-
-logger = logging.getLogger(__name__)
 
 #: Float32 temporaries of one parameter, in the lean optimiser and in rounding a rung.
 _UPDATE_COPIES = 4
@@ -68,14 +62,18 @@ class Footprint:
 
     def __str__(self) -> str:
         state = self.peaks()[self.args.device]
-        checkpoints = (state["student"] + state["optimiser"]) * ((self.args.save_total_limit or 1) + 1)
+        checkpoint = (state["student"] + state["optimiser"]) * self._shards
         lines = [
             f"memory       {self.name}{', with activation checkpointing' * self.recomputes}",
             *describe_peaks(self.peaks()),
         ]
         if self.args.save_strategy != "no":
-            lines.append(f"disk         about {gigabytes(checkpoints)} of checkpoints, beside the family")
+            lines.append(f"disk         {gigabytes(checkpoint)} for each checkpoint, and the rungs that are finished")
         return "\n".join(lines)
+
+    @property
+    def _shards(self) -> int:
+        return self.args.world_size if is_sharded(self.args) else 1
 
     @property
     def _targets(self) -> list[Target]:
@@ -92,7 +90,7 @@ class Footprint:
     def _add_student(self, parts: Peaks) -> None:
         student, args, shapes = self.students[0], self.args, attached(self.students[0]).family.shapes
         here, trained = parts[args.device], trained_names(student, self.teacher, args)
-        shards, gradients = args.world_size if is_sharded(args) else 1, 0
+        shards, gradients = self._shards, 0
         parts[HOST]["family"] += sum(parameter.nbytes for each in self.students for parameter in each.parameters())
         for name, parameter in student.named_parameters():
             dtype = training_dtype(parameter.dtype, args.device, self.is_lean, name in shapes)
@@ -161,7 +159,10 @@ class Footprint:
         if self.recomputes:
             width = student.get_input_embeddings().weight.shape[1]
             return len(blocks) * self._tokens * width * (self._value_bytes if self.is_lean else 4)
-        masked = 0 if self.is_lean or is_sharded(self.args) else sum(target.size for target in targets)
+        # Masked weights are made again where they would not fit, but autocast keeps its own copies of them.
+        is_cast = self._value_bytes < working_dtype(student.dtype, self.args.device).itemsize
+        are_remade = is_sharded(self.args) or (self.is_lean and not is_cast)
+        masked = 0 if are_remade else sum(target.size for target in targets)
         return self._value_bytes * masked + sum(blocks) * self._tokens
 
     def _saved_by_block(self) -> list[int]:
@@ -172,62 +173,3 @@ class Footprint:
         targets = self._targets
         weights = sum(target.size for target in targets if target.block == targets[-1].block)
         return self._value_bytes * weights + int(BACKWARD_FACTOR * max(self._saved_by_block()) * self._tokens)
-
-
-def wanted_footprint(
-    students: Sequence[PreTrainedModel],
-    teacher: PreTrainedModel,
-    args: LadderDistillationArguments,
-    data: object = None,
-    has_own_optimizer: bool = False,
-) -> Footprint:
-    length = row_length(teacher.config, args.device, args.seq_len, data)
-    return Footprint(students, teacher, args, length, args.has_default_optimizer and not has_own_optimizer)
-
-
-def choose_footprint(wanted: Footprint) -> Footprint:
-    """The first way that the arguments allow and that is expected to fit. If none is, that is an error."""
-    ways = list(_ways(wanted))
-    fitting = next((way for way in ways if not shortage(way.peaks())), None)
-    if fitting is not None or not wanted.args.check_memory:
-        return fitting or ways[-1]
-    advice = "Try fewer tokens in a batch, fewer rungs at a time, or FSDP2 over more GPUs."
-    if wanted.students[0].dtype == torch.float32:
-        advice += " Loading the family and the teacher in bfloat16 would halve their memory."
-    if not ways[-1].is_lean and _why_not_lean(wanted) is None:
-        advice += " memory='auto' would allow a lean run."
-    raise LadderError(
-        f"{shortage(ways[-1].peaks())} {advice} To try all the same, use check_memory=False (--no-check-memory)."
-    )
-
-
-def settle_memory(args: LadderDistillationArguments, chosen: Footprint) -> None:
-    if chosen.is_lean and args.memory == "auto":
-        logger.warning("Adam in float32 would not fit, so this run is lean: it trains in 16 bits, with Adafactor.")
-    args.memory = chosen.name
-    args.activation_checkpointing = args.gradient_checkpointing = chosen.recomputes
-
-
-def _ways(wanted: Footprint) -> Iterator[Footprint]:
-    """The best first."""
-    args, obstacle = wanted.args, _why_not_lean(wanted)
-    if args.memory == "lean" and obstacle:
-        raise LadderError(f"memory='lean' cannot be used {obstacle}.")
-    leanness = {"full": [False], "lean": [True], "auto": [False] if obstacle else [False, True]}[args.memory]
-    recomputing = [bool(args.activation_checkpointing or args.gradient_checkpointing)]
-    can_choose = args.activation_checkpointing is None and not is_sharded(args)
-    if can_choose and not recomputing[0] and wanted.students[0].supports_gradient_checkpointing:
-        recomputing.append(True)
-    for is_lean in leanness:
-        for recomputes in recomputing:
-            yield replace(wanted, is_lean=is_lean, recomputes=recomputes)
-
-
-def _why_not_lean(wanted: Footprint) -> str | None:
-    if not wanted.has_default_optimizer:
-        return "with an optimiser of your choice, since it has its own"
-    if is_sharded(wanted.args):
-        return "under FSDP, which shards the full state instead"
-    if wanted.args.fp16:
-        return "with fp16=True, whose loss scaling needs float32 gradients"
-    return None

@@ -48,6 +48,12 @@ def _last_checkpoint(folder: Path, after: float = 0) -> str | None:
     return str(max(states, key=lambda path: path.stat().st_mtime).parent) if states else None
 
 
+def recorded_way(checkpoint: str) -> tuple[bool, bool]:
+    """Whether the run was lean, and whether it ran its blocks again."""
+    log = TrainingLog(**read_index(checkpoint)["log"])
+    return log.identity.get("memory") == "lean", log.recomputes
+
+
 def resumed_log(session: Session, checkpoint: str) -> TrainingLog:
     log = TrainingLog(**session.best.restore(checkpoint))
     require_same_run(log.identity, session.log.identity, checkpoint)

@@ -58,6 +58,8 @@ class TrainingLog:
     #: Of the values that are kept.
     after: dict[str, float] = field(default_factory=dict)
     validated_at: int = 0
+    #: Whether activations are checkpointed.
+    recomputes: bool = False
 
 
 class Session:
@@ -234,7 +236,7 @@ class Session:
         dtype = self.best.dtypes[name]
         generator = keyed_generator(self._args.seed, "rounding", update, name, device=tensor.device)
         drawn = round_at_random(tensor, dtype, generator)
-        return torch.where(tensor.to(dtype) == tensor, tensor.to(dtype), drawn)
+        return torch.where((tensor.to(dtype) - tensor).abs() > 0, drawn, tensor.to(dtype))  # so NaN stays NaN
 
     def _run_teacher(self, ids: Tensor) -> Predictions:
         with torch.no_grad():

@@ -9,11 +9,12 @@ from transformers.optimization import Adafactor
 from hf_ladder import LadderDistiller, LadderError
 from hf_ladder.cli import main
 from hf_ladder.data.generated import writer
-from hf_ladder.distillation.memory import choose_footprint, wanted_footprint
+from hf_ladder.distillation import ways
 from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
+from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.models import memory
 from tests.support.distilling import arguments, distil, family, own_text, sharp_model
-from tests.support.tiny import divergence, same_bits, snapshot
+from tests.support.tiny import divergence, same_bits, same_rungs, snapshot
 
 
 def optimised(optimizer, parameter, gradients):
@@ -60,9 +61,9 @@ def test_a_lean_run_gains_about_what_a_full_one_does(dtype, kind, tmp_path):
     assert same_bits(snapshot(teacher), own)
 
 
-def test_the_best_way_that_fits_is_chosen_and_else_nothing_is_written(tmp_path, monkeypatch, caplog):
-    student, teacher = family(model=sharp_model(dtype=torch.bfloat16)), sharp_model(dtype=torch.bfloat16)
-    wanted, seen = wanted_footprint([student], teacher, arguments(tmp_path)), []
+def test_the_best_way_that_fits_is_chosen_and_else_nothing_is_written(tmp_path, monkeypatch):
+    student, teacher = (sharp_model(dtype=torch.bfloat16, num_hidden_layers=6) for _ in range(2))
+    wanted, seen = wanted_footprint([family(model=student)], teacher, arguments(tmp_path)), []
     device = wanted.args.device
     with pytest.raises(LadderError, match="can be had"):
         for _ in range(5):
@@ -70,8 +71,7 @@ def test_the_best_way_that_fits_is_chosen_and_else_nothing_is_written(tmp_path, 
             seen.append((chosen.name, chosen.recomputes))
             room = chosen.peaks()[device].total()
             monkeypatch.setattr(memory, "capacity", lambda asked, less=room - 1: less if asked == device else None)
-    assert seen[0] == ("full", False)
-    assert seen[-1][0] == "lean"
+    assert seen == [("full", False), ("full", True), ("lean", True)]
     monkeypatch.setattr(teacher, "generate", None)
     with pytest.raises(LadderError, match="check_memory=False"):
         LadderDistiller(student, teacher, arguments(tmp_path))
@@ -80,15 +80,30 @@ def test_the_best_way_that_fits_is_chosen_and_else_nothing_is_written(tmp_path, 
     monkeypatch.setattr(writer, "free_bytes", lambda device: 10**9)
     distiller = LadderDistiller(student, teacher, arguments(tmp_path, num_samples=8))
     assert isinstance(distiller.create_optimizer(), LeanAdafactor)
-    assert "this run is lean" in caplog.text
     with pytest.raises(LadderError, match="can be had"):
         LadderDistiller(student, teacher, arguments(tmp_path, memory="full"))
     with pytest.raises(LadderError, match="optimiser of your choice"):
         LadderDistiller(student, teacher, arguments(tmp_path, memory="lean", optim="sgd"))
 
 
+def test_a_run_resumes_in_its_own_way_whatever_is_free_by_then(tmp_path, monkeypatch, caplog):
+    teacher = sharp_model(dtype=torch.bfloat16)
+    rows, settings = own_text(teacher), {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
+    unbroken, resumed = (family(model=sharp_model(dtype=torch.bfloat16), sparsities=[0.6]) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(ways, "shortage", lambda peaks: "too little")
+        distil(unbroken, teacher, rows, tmp_path, check_memory=False, **settings)
+    assert "this run is lean" in caplog.text
+    distiller = LadderDistiller(resumed, teacher, arguments(tmp_path, **settings), rows)
+    assert distiller.args.memory == "full"
+    distiller.train(str(tmp_path / "checkpoint-4"))
+    assert distiller.args.activation_checkpointing
+    assert resumed.ladder.report["distillations"][0]["settings"]["optim"] == "adafactor"
+    assert same_rungs(resumed, unbroken)
+
+
 def test_a_dry_run_shows_the_memory(saved_family, capsys):
     assert main("distill family --output out --dry-run --memory lean".split()) == 0
     shown = capsys.readouterr().out
     assert "memory       lean" in shown
-    assert "of checkpoints" in shown
+    assert "for each checkpoint" in shown

@@ -135,8 +135,9 @@ class GpuProducts(KernelProducts):
         wanted = self.decompress(rows).float()
         inputs = torch.arange(2 * self.columns, device=wanted.device).sin().view(2, -1).to(self.dtype)
         tile, outputs = inputs.new_empty(len(rows), padded(self.columns)), inputs.new_empty(2, len(rows))
-        self.expand(tile, rows)
-        self.multiply_directly(inputs, outputs, 2, rows)
+        for _ in range(2):  # a kernel that has been compiled is launched in another way
+            self.expand(tile.zero_(), rows)
+            self.multiply_directly(inputs, outputs.zero_(), 2, rows)
         rounding = max(2 * torch.finfo(self.dtype).eps, 1e-5)
         torch.testing.assert_close(tile[:, : self.columns].float(), wanted, rtol=rounding, atol=1e-7)
         terms = inputs.float()[:, None] * wanted  # a matrix product might be taken in TF32
