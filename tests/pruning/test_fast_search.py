@@ -6,6 +6,7 @@ import torch
 from hf_ladder import LadderPruningConfig
 from hf_ladder.data.rows import Rows
 from hf_ladder.models.targets import find_targets
+from hf_ladder.pruning.allocation.candidates import as_candidate, change_of
 from hf_ladder.pruning.allocation.sensitivity import estimate_damage
 from hf_ladder.pruning.passes.runner import Runner
 from hf_ladder.pruning.prepare import prepare_search
@@ -75,3 +76,12 @@ def test_blocks_that_cannot_be_skipped_give_the_same_family(monkeypatch):
     expected = snapshot(prune(num_samples=4))
     monkeypatch.setattr(Runner, "_skipping_is_exact", lambda self, probe: False)
     assert same_bits(snapshot(prune(num_samples=4)), expected)
+
+
+def test_a_candidate_in_bytes_keeps_small_columns_as_exact_as_large_ones():
+    torch.manual_seed(0)
+    change = torch.randn(2, 50, 60) * torch.logspace(-6, 3, 60)
+    change[:, 7], change[..., 9] = 0, 0
+    candidate = as_candidate(change.clone(), change != 0, in_bytes=True)
+    assert candidate["change"].element_size() == 1
+    assert ((change_of(candidate, torch.float32) - change).norm(dim=1) <= 0.01 * change.norm(dim=1)).all()

@@ -75,7 +75,11 @@ def test_the_triton_kernel_compiles(capability, tmp_path, monkeypatch):
             fixed = {each.name for each in decode_rows.params if each.is_constexpr}
             constants = {name: value for name, value in given.items() if value is None or name in fixed}
             types = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in given}
-            source = triton.compiler.ASTSource(decode_rows, types, constants)
+            aligned = [each for each in decode_rows.params if types[each.name][0] == "*"]
+            hints = {
+                (each.num,): [["tt.divisibility", 16]] for each in aligned if not each.do_not_specialize_on_alignment
+            }
+            source = triton.compiler.ASTSource(decode_rows, types, constants, hints)
             options = {"num_warps": products.tiling.warps, "enable_fp_fusion": True}
             compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
             assert f"sm_{capability}" in compiled.asm["ptx"]

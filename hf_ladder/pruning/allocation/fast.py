@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.base import Allocation, priority
+from hf_ladder.pruning.allocation.candidates import as_candidate, change_of
 from hf_ladder.pruning.allocation.sensitivity import (
     SLICE_SHARE,
     SLICE_TOKENS,
@@ -19,7 +20,7 @@ from hf_ladder.pruning.allocation.sensitivity import (
 from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.pruning.stores import FastCandidate
 from hf_ladder.sparsity import masked_count
-from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.bits import unpack
 from hf_ladder.utils.heap import release_freed_memory
 
 #: A sweep commits about this share of the weights that its candidates would remove. With less, the search is choosier,
@@ -79,7 +80,7 @@ class FastSearch(Allocation):
     def _change(self, target: Target) -> Tensor | None:
         if target.name not in self._candidates:
             return None
-        return _change_of(self._candidates[target.name], self._state.precision.backward or torch.float32)
+        return change_of(self._candidates[target.name], self._state.precision.backward or torch.float32)
 
     def _averaged(self, target: Target, damage: float) -> float:
         """One slice's estimate is noisy, and a candidate that waits gets another with each sweep."""
@@ -101,18 +102,7 @@ class FastSearch(Allocation):
 
     def _candidate(self, target: Target) -> FastCandidate:
         weight, mask = self._state.propose(target, self._step(target))
-        change = weight.sub_(target.read())
-        if self._state.precision.backward is None:
-            return {"change": change, "bits": pack(mask)}
-        # Together the candidates are as large as the model, and a byte for each weight errs by about 1% of the change.
-        columns = _divide_by_largest(change, -2)
-        rows = _divide_by_largest(change, -1) / 127
-        return {
-            "change": change.mul_(127).round_().to(torch.int8),
-            "rows": rows,
-            "columns": columns,
-            "bits": pack(mask),
-        }
+        return as_candidate(weight.sub_(target.read()), mask, in_bytes=self._state.precision.backward is not None)
 
     def _commit(self, target: Target, count: int, damage: float) -> None:
         candidate = self._candidates.pop(target.name)
@@ -121,23 +111,9 @@ class FastSearch(Allocation):
             self._state.prune({target: count})
         else:
             mask = unpack(candidate["bits"], target.matrix.shape)
-            self._state.commit(target, (target.read() + _change_of(candidate, torch.float32)) * mask, mask, damage)
+            self._state.commit(target, (target.read() + change_of(candidate, torch.float32)) * mask, mask, damage)
 
     def _share_left(self, masked_then: int | None) -> float:
         """Of the weights that had survived at some time, or 0 if that was never."""
         state = self._state
         return 0 if masked_then is None else (state.total - state.masked) / (state.total - masked_then)
-
-
-def _divide_by_largest(change: Tensor, axis: int) -> Tensor:
-    """In place. Returns the sizes that it divided by."""
-    largest = change.abs().amax(axis, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
-    change /= largest
-    return largest
-
-
-def _change_of(candidate: FastCandidate, dtype: torch.dtype) -> Tensor:
-    change = candidate["change"].to(dtype)
-    return (
-        change.mul_(candidate["rows"].to(dtype)).mul_(candidate["columns"].to(dtype)) if "rows" in candidate else change
-    )
