@@ -16,20 +16,23 @@ from hf_ladder.utils.tensor_store import Workspace
 SPARSITY, EXACT_SHARE, WIDTHS, END_WIDTH = 0.6, 0.001, (3, 3, 2), 4
 
 
-def make_family(config: PreTrainedConfig, folder: Path) -> None:
+def make_family(config: PreTrainedConfig, folder: Path, device: str = "cpu") -> None:
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config)
     settings = LadderPruningConfig(sparsities=[SPARSITY], allocation="uniform", backend="magnitude")
     apply_ladder(model, settings, torch.randint(config.vocab_size, (1, 16)))
     attachment, masks = attached(model), model.ladder.masks()
     builder = FamilyBuilder(attachment.family.shapes, Workspace().host_store)
     for index, target in enumerate(each for each in find_targets(model) if each.name in masks):
         mask = masks[target.name].view(target.stack_shape)
-        builder.add_quantized(SPARSITY, target.name, _random_codes(mask, WIDTHS[index % len(WIDTHS)], EXACT_SHARE))
+        with torch.device(device):
+            codes = _random_codes(mask.to(device), WIDTHS[index % len(WIDTHS)], EXACT_SHARE)
+        builder.add_quantized(SPARSITY, target.name, codes)
     for end in find_ends(model):
         everywhere = torch.ones(end.stack_shape, dtype=torch.bool)
         builder.add_quantized(SPARSITY, end.name, _random_codes(everywhere, END_WIDTH, 0))
-    attachment.replace_family(builder.build(torch.device("cpu")), attachment.report, {})
+    attachment.replace_family(builder.build(model.device), attachment.report, {})
     model.ladder.save_pretrained(folder)
 
 

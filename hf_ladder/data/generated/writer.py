@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_ladder.data.rows import Rows
@@ -18,6 +19,8 @@ from hf_ladder.utils.seeds import draw, keyed_uniforms
 
 #: More rows at once use the processor better, but each holds a cache of keys and values.
 _ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}
+#: All but cuDNN's, which is planned anew for each length, and so for each token.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 #: Those caches may take this share of a device's free memory.
 CACHE_SHARE = 0.5
 
@@ -96,7 +99,7 @@ class Writer:
         settings = GenerationConfig(max_new_tokens=length - prompt.shape[1], use_cache=True)
         processors = LogitsProcessorList([director])
         try:
-            with swapped_generation_config(self.model, settings):
+            with swapped_generation_config(self.model, settings), sdpa_kernel(_ATTENTION_KERNELS):
                 rows = self.model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
         except (LadderError, torch.OutOfMemoryError):
             raise

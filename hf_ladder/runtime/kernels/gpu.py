@@ -16,6 +16,7 @@ from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
+_RUN_BYTES = 4
 #: For each kind of matrix that the kernel has been compiled for, whether it gave torch's results.
 _verdicts: dict[tuple[object, ...], bool] = {}
 
@@ -33,7 +34,7 @@ class Tiling(NamedTuple):
 
 
 class GpuProducts(KernelProducts):
-    direct_tokens = 4
+    direct_tokens = 3
     tile_bytes = 32 << 20
 
     def __init__(self, parts: Tensors, columns: int) -> None:
@@ -54,8 +55,15 @@ class GpuProducts(KernelProducts):
 
     @cached_property
     def tiling(self) -> Tiling:
-        run_bytes = 4
-        return Tiling(4, run_bytes, max(32, 2 ** math.ceil(math.log2(padded(self.columns) / (8 * run_bytes)))))
+        """Tuned on an H100. More rows share the work on the inputs, but a small matrix needs many programs."""
+        weights = self._height * self.columns
+        runs = 2 ** math.ceil(math.log2(padded(self.columns) / (8 * _RUN_BYTES)))
+        return Tiling(8 if weights > 1 << 25 else 4 if weights > 1 << 23 else 2, _RUN_BYTES, max(32, runs))
+
+    @property
+    def _height(self) -> int:
+        """An expert's rows, or all of them if the layout does not tell the experts apart."""
+        return self.parts["row_scales"].shape[1] if "codes" in self.parts else len(self.parts["starts"]) - 1
 
     @cached_property
     def arguments(self) -> dict[str, object]:
@@ -70,7 +78,7 @@ class GpuProducts(KernelProducts):
             **{name: parts.get(name) for name in ("row_scales", "column_scales")},
             **{name: parts[name] if has_exact else None for name in ("exact_places", "exact_values")},
             "exact_starts": self._exact_starts() if has_exact else None,
-            "height": parts["row_scales"].shape[1] if is_quantized else 0,
+            "height": self._height if is_quantized else 0,
             "columns": self.columns,
             "width": width_of(parts["levels"]) if is_quantized else 0,
             "rows_at_once": self.tiling.rows_at_once,
@@ -105,7 +113,7 @@ class GpuProducts(KernelProducts):
     @cached_property
     def _is_trusted(self) -> bool:
         parts = self.parts
-        sizes = self.columns, len(parts.get("levels", ())), len(parts.get("exact_places", ())) > 0
+        sizes = self.tiling, self.columns, len(parts.get("levels", ())), len(parts.get("exact_places", ())) > 0
         kind = self.largest_part.device, *((name, part.dtype) for name, part in parts.items()), *sizes
         if kind not in _verdicts:
             _verdicts[kind] = all(_verdicts.values()) and self._passes_its_check()
@@ -127,8 +135,7 @@ class GpuProducts(KernelProducts):
         return True
 
     def _compare_with_torch(self) -> None:
-        parts = self.parts
-        height = parts["row_scales"].shape[1] if "codes" in parts else len(parts["starts"]) - 1
+        parts, height = self.parts, self._height
         # Some rows of one expert, from the first that has an exact weight.
         first = int(parts["exact_places"][0]) // self.columns if len(parts.get("exact_places", ())) else 0
         rows = range(first, min(first + 3 * self.tiling.rows_at_once, (first // height + 1) * height))
