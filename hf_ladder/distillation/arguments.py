@@ -117,10 +117,11 @@ class LadderDistillationArguments(TrainingArguments):
             # Apple's GPUs, for one, have no float64, in which the losses are summed.
             logger.warning("Distillation runs on CUDA devices and CPUs only, so it will use the CPU.")
             self.use_cpu = True
-        #: Trainer's own checks turn None into False.
-        self.leaves_checkpointing_open = self.activation_checkpointing is None and not self.gradient_checkpointing
+        # Trainer's own checks turn None into False.
+        by_old_name = vars(self).get("gradient_checkpointing")
+        self.leaves_checkpointing_open = self.activation_checkpointing is None and not by_old_name
         super().__post_init__()
-        if self.activation_checkpointing or self.gradient_checkpointing:  # supported Trainers go by either name
+        if self.activation_checkpointing or by_old_name:  # supported Trainers go by either name
             self.activation_checkpointing = self.gradient_checkpointing = True
         try:
             optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
