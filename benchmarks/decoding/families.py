@@ -27,16 +27,16 @@ def make_family(config: PreTrainedConfig, folder: Path, device: str = "cpu") -> 
     for index, target in enumerate(each for each in find_targets(model) if each.name in masks):
         mask = masks[target.name].view(target.stack_shape)
         with torch.device(device):
-            codes = _random_codes(mask.to(device), WIDTHS[index % len(WIDTHS)], EXACT_SHARE)
+            codes = random_codes(mask.to(device), WIDTHS[index % len(WIDTHS)], EXACT_SHARE)
         builder.add_quantized(SPARSITY, target.name, codes)
     for end in find_ends(model):
         everywhere = torch.ones(end.stack_shape, dtype=torch.bool)
-        builder.add_quantized(SPARSITY, end.name, _random_codes(everywhere, END_WIDTH, 0))
+        builder.add_quantized(SPARSITY, end.name, random_codes(everywhere, END_WIDTH, 0))
     attachment.replace_family(builder.build(model.device), attachment.report, {})
     model.ladder.save_pretrained(folder)
 
 
-def _random_codes(mask: torch.Tensor, width: int, exact_share: float) -> Quantized:
+def random_codes(mask: torch.Tensor, width: int, exact_share: float) -> Quantized:
     places = torch.randint(mask.numel(), (round(exact_share * mask.numel()),)).unique()
     places = places[mask.flatten()[places]]
     return Quantized(
