@@ -105,7 +105,7 @@ class LadderDistillationArguments(TrainingArguments):
     save_steps: float = flag_field(200, "updates between checkpoints")
     save_total_limit: int | None = flag_field(2, "the most checkpoints to keep")
     activation_checkpointing: bool | None = flag_field(
-        None, "run each block again for the backward pass (where memory is short)"
+        None, "run each block again for the backward pass (where memory is short)", nargs="?", const=True
     )
     use_cpu: bool = flag_field(False, "use the CPU even if there is a GPU")
     hub_strategy: str = flag_field("end", "only the finished family is pushed", choices=("end",))

@@ -44,7 +44,10 @@ def test_in_tritons_interpreter(request):
 
 @pytest.mark.skipif(not torch.version.cuda or not torch.cuda.is_available(), reason="this needs a real GPU")
 @pytest.mark.parametrize(("check", "kinds"), [(check_values, 6), (check_codes, 10)])
-def test_on_a_gpu(check, kinds):
+def test_on_a_gpu(check, kinds, monkeypatch):
+    # By default cuBLAS may add up in 16 bits, as it does for a dense model.
+    for kind in ("bf16", "fp16"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction", False)
     assert len(check(28, device="cuda")) >= kinds
     assert set(gpu._verdicts.values()) == {True}
 
