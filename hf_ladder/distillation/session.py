@@ -235,8 +235,8 @@ class Session:
     def _rounded(self, name: str, tensor: Tensor, update: int) -> Tensor:
         dtype = self.best.dtypes[name]
         generator = keyed_generator(self._args.seed, "rounding", update, name, device=tensor.device)
-        drawn = round_at_random(tensor, dtype, generator)
-        return torch.where((tensor.to(dtype) - tensor).abs() > 0, drawn, tensor.to(dtype))  # so NaN stays NaN
+        drawn, nearest = round_at_random(tensor, dtype, generator), tensor.to(dtype)
+        return torch.where((nearest - tensor).abs() > 0, drawn, nearest)  # so NaN stays NaN
 
     def _run_teacher(self, ids: Tensor) -> Predictions:
         with torch.no_grad():

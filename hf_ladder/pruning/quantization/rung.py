@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,10 +80,10 @@ def _with_fisher(state: SearchState) -> SearchState:
     settings = replace(state.settings, repair_passes=state.settings.scale_repair_passes)
     if isinstance(state.backend, Fisher) and settings.uses_fast_search:
         return replace(state, settings=settings)
-    search: dict[str, Any] = {"uses_fast_search": True, "uses_exact_search": False}
+    widest = widest_block(state.targets)
     return replace(
         state,
-        settings=replace(settings, backend=Fisher, widest_block=widest_block(state.targets), **search),
+        settings=replace(settings, backend=Fisher, widest_block=widest, uses_fast_search=True, uses_exact_search=False),
         backend=Fisher.for_dtype(state.precision.backward or torch.float32),
         stores=replace(Stores.create(state.workspace), masks=state.stores.masks),
         log=replace(state.log),  # its own note of the last refresh, but the same lists of rungs and repairs
