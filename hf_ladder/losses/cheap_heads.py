@@ -94,8 +94,10 @@ class VocabularySampler:
         def cut(head: Head) -> Head:
             return head.sampled(tokens, chances[tokens]) if isinstance(head, LinearHead) else head
 
-        dense = None if objective.dense is None else replace(objective.dense, head=cut(objective.dense.head))
-        return Objective(cut(objective.head), torch.searchsorted(tokens, objective.rows), dense)
+        head, dense = cut(objective.head), objective.dense
+        if dense is not None:
+            dense = replace(dense, head=head if dense.head is objective.head else cut(dense.head))
+        return Objective(head, torch.searchsorted(tokens, objective.rows), dense)
 
     @cached_property
     def _chances(self) -> Tensor | None:

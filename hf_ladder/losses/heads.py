@@ -64,7 +64,7 @@ class LinearHead:
     def sampled(self, tokens: Tensor, chances: Tensor) -> "LinearHead":
         """Only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
         bias = None if self.bias is None else self.bias[tokens]
-        return replace(self, weight=self.weight[tokens], bias=bias, offsets=-chances.log())
+        return replace(self, weight=self.weight.index_select(0, tokens), bias=bias, offsets=-chances.log())
 
     def _capped_outputs(self, hidden: Tensor) -> Tensor:
         hidden = hidden if self.centre is None else hidden - self.centre

@@ -1,6 +1,5 @@
 """The loss that pruning tries to keep low, on numbered calibration rows."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,13 +43,13 @@ class Objective:
         sums = ranks.sum(torch.stack([total, total.new_tensor(count)]))
         return float(sums[0] / sums[1])
 
-    def gradients(
-        self, numbers: Tensor, hidden: Tensor, uniforms: Tensor | None = None, kl_cap: float = math.inf
-    ) -> Gradients:
-        """`uniforms` draw a label at each position. Without them, the sampled gradient is zero.
+    def kl_gradient(self, numbers: Tensor, hidden: Tensor) -> Tensor:
+        """Of the KL's sum over the positions, at the head's input. This takes no logarithms, as the KL itself does."""
+        pieces = [chunk.kl_gradient() for chunk, _ in self._chunks(numbers, hidden, with_gradients=True)]
+        return _as_rows(torch.cat(pieces), len(hidden))
 
-        Where a position's KL is over `kl_cap`, its gradient is scaled down by as much.
-        """
+    def gradients(self, numbers: Tensor, hidden: Tensor, uniforms: Tensor, kl_cap: float) -> Gradients:
+        """`uniforms` draw a label at each position. Where its KL is over `kl_cap`, its gradient is scaled down."""
         total = torch.zeros((), dtype=torch.float64, device=hidden.device)
         gradient = torch.zeros_like(predicting(hidden.detach()))
         sampled = torch.zeros_like(gradient)
@@ -62,9 +61,8 @@ class Objective:
                 kl = chunk.kl()
                 total += kl.sum(dtype=torch.float64)
                 gradient[chunk.positions] = chunk.kl_gradient() / (kl[:, None] / kl_cap).clamp(min=1)
-            if uniforms is not None:
-                drawn = draw(chunk.probabilities, uniforms.flatten()[chunk.positions].to(hidden.device))
-                sampled[chunk.positions] = chunk.log_loss_gradient(drawn)
+            drawn = draw(chunk.probabilities, uniforms.flatten()[chunk.positions].to(hidden.device))
+            sampled[chunk.positions] = chunk.log_loss_gradient(drawn)
         return Gradients(total, _as_rows(gradient, len(hidden)), _as_rows(sampled, len(hidden)))
 
     def _chunks(self, numbers: Tensor, hidden: Tensor, with_gradients: bool) -> Iterator[tuple[Chunk, Tensor]]:

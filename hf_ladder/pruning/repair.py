@@ -122,7 +122,7 @@ def _descend(state: SearchState, scales: Scales, passes: float, step: float, pro
         hidden = runner.recorded(batch, taps)
         if index % _STEPS_PER_SAMPLE == 0:
             sample = state.divergence.sample(*key, index * runner.ranks.count + runner.ranks.index)
-        taps.backward(hidden, sample.gradients(batch, hidden).gradient, update)
+        taps.backward(hidden, sample.kl_gradient(batch, hidden), update)
         runner.count("repair", batch)
     if runner.ranks.count > 1:
         _average_across_processes(state, key)

@@ -1,9 +1,9 @@
 """From float32 to a checkpoint's dtype."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
+
+_ROW_SHIFT = 16
 
 
 def saturate(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -30,19 +30,23 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Right on average, where rounding to the nearest would drop every small change. Zeros stay zero."""
-    if dtype == torch.bfloat16:
-        return _truncated_with_noise(weight, generator)
-    spacing = weight.abs().log2_().floor_().exp2_().mul_(torch.finfo(dtype).eps)
-    noise = torch.rand(weight.shape, generator=generator, device=weight.device).sub_(0.5)
-    return saturate(weight.addcmul(noise, spacing), dtype)
+    return saturate(weight.addcmul(*_rounding_noise(weight, dtype, generator)), dtype)
 
 
-def _truncated_with_noise(weight: Tensor, generator: torch.Generator) -> Tensor:
-    """A bfloat16 is the upper half of a float32, so random bits in the lower half carry over with the right chance."""
+def add_at_random(weight: Tensor, change: Tensor, generator: torch.Generator) -> Tensor:
+    """Their sum, rounded at random to `weight`'s 16-bit dtype. `change` is used up."""
+    if change.dtype != weight.dtype or weight.dtype != torch.bfloat16:
+        return round_at_random(weight.float().add_(change), weight.dtype, generator)
+    # The addition's own rounding will do, with no float32 copy, whose passes would take most of a repair.
+    return change.addcmul_(*_rounding_noise(weight, weight.dtype, generator)).add_(weight)
 
-    def random_bits(shape: Sequence[int]) -> Tensor:
-        return torch.randint(1 << 16, shape, generator=generator, dtype=torch.int32, device=weight.device)
 
-    # Any two weights get independent bits this way, and drawing for each would take longer than all the rest.
-    noise = random_bits((*weight.shape[:-1], 1)) ^ random_bits(weight.shape[-1:])
-    return noise.add_(weight.view(torch.int32)).view(torch.bfloat16)[..., 1::2]
+def _rounding_noise(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Two factors whose product is uniform over the gap between two values of `dtype`, at each float32 or bfloat16."""
+    as_integers, exponent_bits = (torch.int32, 0x7F800000) if weight.dtype == torch.float32 else (torch.int16, 0x7F80)
+    powers_of_two = (weight.view(as_integers) & exponent_bits).view(weight.dtype)
+    # Drawing for each weight would take longer than all the rest, so the rows read one run of draws, each further on.
+    rows, columns = weight.shape[:-1].numel(), weight.shape[-1:].numel()
+    draws = torch.rand(_ROW_SHIFT * rows + columns, generator=generator, device=weight.device)
+    draws = draws.sub_(0.5).mul_(torch.finfo(dtype).eps).to(weight.dtype)
+    return powers_of_two, draws.as_strided((rows, columns), (_ROW_SHIFT, 1)).view(weight.shape)

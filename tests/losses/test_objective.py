@@ -13,9 +13,12 @@ def test_only_positions_over_the_cap_are_weighted_down():
     wanted, found = (dense @ weight.T).log_softmax(-1), (hidden.requires_grad_() @ weight.T).log_softmax(-1)
     kl = (wanted.exp() * (wanted - found)).sum(-1)[0, :-1]
     assert (kl > 10).tolist() == [place == 3 for place in range(11)]
+    (uncapped,) = torch.autograd.grad(kl.sum(), hidden, retain_graph=True)
     (kl * (10 / kl.detach()).clamp(max=1)).sum().backward()
 
     head = LinearHead(weight, None)
-    got = Objective(head, make_rows(1), Predictions(head, dense)).gradients(torch.tensor([0]), hidden, kl_cap=10)
+    objective, first = Objective(head, make_rows(1), Predictions(head, dense)), torch.tensor([0])
+    torch.testing.assert_close(objective.kl_gradient(first, hidden), uncapped)
+    got = objective.gradients(first, hidden, torch.rand(1, 11), kl_cap=10)
     torch.testing.assert_close(got.gradient, hidden.grad)
     torch.testing.assert_close(got.value.float(), kl.sum())

@@ -1,5 +1,7 @@
 """Any backend, on a stack of experts' matrices."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -23,23 +25,17 @@ class PerExpert(Backend[Tensors, Tensors]):
         if self._backend.input_statistic == "diagonal":
             hessian = hessian + _PRIOR_SHARE * hessian.mean(0)
             return _stack([self._backend.factor_inputs(own) for own in hessian])
-        prior = _prior(hessian)
-        factors = _stack([self._backend.factor_inputs(own + prior) for own in hessian])
+        factors = _for_each(self._backend.factor_inputs, hessian)
         return {key: value.max() if key == "extra_damping" else value for key, value in factors.items()}
 
     def factor_outputs(self, fisher_blocks: Tensor) -> Tensors:
-        prior = _prior(fisher_blocks)
-        return _stack([self._backend.factor_outputs(own + prior) for own in fisher_blocks])
+        return _for_each(self._backend.factor_outputs, fisher_blocks)
 
     def update_inputs(self, hessian: Tensor, earlier: Tensors) -> Tensors:
-        prior = _prior(hessian)
-        update = self._backend.update_inputs
-        return _stack([update(own + prior, of_expert(earlier, expert)) for expert, own in enumerate(hessian)])
+        return _for_each(self._backend.update_inputs, hessian, earlier)
 
     def update_outputs(self, fisher_blocks: Tensor, earlier: Tensors) -> Tensors:
-        prior = _prior(fisher_blocks)
-        update = self._backend.update_outputs
-        return _stack([update(own + prior, of_expert(earlier, expert)) for expert, own in enumerate(fisher_blocks)])
+        return _for_each(self._backend.update_outputs, fisher_blocks, earlier)
 
     def prune(
         self, weight: Tensor, mask: Tensor, select: Selection, inputs: Tensors, outputs: Tensors
@@ -50,6 +46,14 @@ class PerExpert(Backend[Tensors, Tensors]):
                 factors = of_expert(inputs, expert), of_expert(outputs, expert)
                 weight[expert], mask[expert] = self._backend.prune(weight[expert], mask[expert], select_here, *factors)
         return weight, mask
+
+
+def _for_each(factor: Callable[..., Tensors], moments: Tensor, *earlier: Tensors) -> Tensors:
+    """`factor` on each expert's moments with the prior, and on its own part of any `earlier` factors."""
+    prior, found = _prior(moments), []
+    for expert, own in enumerate(moments):
+        found.append(factor(own + prior, *(of_expert(factors, expert) for factors in earlier)))
+    return _stack(found)
 
 
 def _prior(moments: Tensor) -> Tensor:

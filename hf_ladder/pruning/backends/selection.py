@@ -124,6 +124,7 @@ def _drop_lowest_of_all(scores: Tensor, mask: Tensor, count: int) -> Tensor:
     if count == 0:
         return mask.clone()
     survivors = int(mask.count_nonzero())
+    assert count <= survivors
     sample = scores[_sample_survivors(mask, survivors)].sort().values
     middle, margin = count * len(sample) // survivors, _SAMPLE_MARGIN
     while True:

@@ -34,7 +34,7 @@ def with_bfloat16_head(predicted: Predictions) -> Predictions:
 
 
 def try_bfloat16(runner: Runner) -> Precision:
-    """Try bfloat16 on a few tokens. Some models, Pythia among them, do not survive it in the forward pass."""
+    """Try bfloat16 on a few tokens. Some models do not survive it in the forward pass."""
     if not has_fast_bfloat16(runner.rows.device):
         return Precision()
     everywhere, going_back = Precision(torch.bfloat16, torch.bfloat16), Precision(backward=torch.bfloat16)
