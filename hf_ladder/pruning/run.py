@@ -15,10 +15,11 @@ from hf_ladder.ladder import Ladder
 from hf_ladder.losses.heads import LinearHead
 from hf_ladder.models.base_checkpoint import read_original
 from hf_ladder.models.placement import head_device
+from hf_ladder.pruning.backup import backup_folder, restored_on_failure
 from hf_ladder.pruning.checkpoint import Checkpoint
 from hf_ladder.pruning.climb import Climb, standing_on
 from hf_ladder.pruning.inputs import RunInputs
-from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy, restored_on_failure, working_mode
+from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy, working_mode
 from hf_ladder.pruning.prepare import prepare_search
 from hf_ladder.pruning.record import first_report, quantization_entry, run_entry, rung_entry
 from hf_ladder.pruning.reporter import Reporter
@@ -55,11 +56,12 @@ class Run:
         # The search changes some targets in place. The others keep their values until the last rung is written.
         in_place = [target for target in targets if not is_worked_on_a_copy(target)]
         untouched = [target for target in (*targets, *inputs.ends) if target not in in_place]
-        with restored_on_failure(in_place, workspace.host_store()):
+        folder = backup_folder(targets, workspace)
+        with restored_on_failure(in_place, folder):
             report = self._make_rungs(builder, report)
             family = builder.build(head_device(model))
             rung = family.sparsities[-1] if inputs.plan.prunes else model.ladder.sparsity
-            with restored_on_failure(untouched, workspace.host_store()):
+            with restored_on_failure(untouched, folder):
                 for target in (*targets, *inputs.ends):
                     target.parameter.data.copy_(family.tensor(rung, target.name, target.device))
                 model.ladder = Ladder(Attachment(model, family, rung, report, inputs.tokenizer, original, source_repo))

@@ -78,8 +78,7 @@ def resolve(
     if targets[0].device.type != "cpu":
         batch_tokens = _OFFLOADING_BATCH_TOKENS if offloads else _BATCH_TOKENS
     else:
-        is_large = sum(target.size for target in targets) > _LARGE_FOR_A_CPU
-        batch_tokens = _SMALL_BATCH_TOKENS if is_large else _BATCH_TOKENS
+        batch_tokens = _SMALL_BATCH_TOKENS if is_large_for_a_cpu(targets) else _BATCH_TOKENS
     return Settings(
         sparsities=config.rungs,
         group=config.group,
@@ -101,6 +100,10 @@ def resolve(
         repair_passes=_repair_passes(config, backend, count),
         scale_repair_passes=_SCALE_REPAIR_PASSES if config.repair_passes != 0 and count > 1 else 0,
     )
+
+
+def is_large_for_a_cpu(targets: Sequence[Target]) -> bool:
+    return targets[0].device.type == "cpu" and sum(target.size for target in targets) > _LARGE_FOR_A_CPU
 
 
 def calibration_size(

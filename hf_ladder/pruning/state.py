@@ -28,6 +28,7 @@ from hf_ladder.pruning.stores import Solution, Stores
 from hf_ladder.sparsity import share_of
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.distributed import Ranks
+from hf_ladder.utils.heap import release_freed_memory
 from hf_ladder.utils.linalg import require_finite
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.tensor_store import Tensors, Workspace
@@ -36,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 #: A solve's passes over the weights take about as long as its products would with this many more columns.
 _PASSES_AS_COLUMNS = 1500
+#: The solves of matrices with more weights than this leave gaps in the heap that add up to gigabytes.
+_LEAVES_LARGE_GAPS = 1 << 23
 
 
 @dataclass
@@ -196,6 +199,8 @@ class SearchState:
 
     def propose(self, target: Target, count: int) -> tuple[Tensor, Tensor]:
         """The backend's weights and mask with `count` more removed. Nothing is committed."""
+        if target.device.type == "cpu" and target.size > _LEAVES_LARGE_GAPS:
+            release_freed_memory()
         backend, select = self.backend_for(target), self._selection(target, count)
         weight, mask = backend.prune(target.read(), self.mask(target), select, *self.factors(target))
         require_finite(weight, f"The pruned weights of {target.name}")

@@ -7,7 +7,6 @@ from typing import NotRequired, Self, TypedDict
 from torch import Tensor
 
 from hf_ladder.family.quantized import PackedCodes
-from hf_ladder.pruning.passes.working_mode import SavedWeight
 from hf_ladder.utils.tensor_store import Store, Tensors, Workspace
 
 
@@ -30,6 +29,10 @@ class FastCandidate(PackedMask):
     #: Where the change is held as bytes, what its rows and its columns are to be multiplied by.
     rows: NotRequired[Tensor]
     columns: NotRequired[Tensor]
+
+
+class SavedWeight(TypedDict):
+    weight: Tensor
 
 
 class Survivors(TypedDict):

@@ -102,8 +102,8 @@ class Workspace:
         return self.offload is not None
 
     @property
-    def is_on_disk(self) -> bool:
-        return self.offload not in (None, "cpu")
+    def folder(self) -> Path | None:
+        return None if self.offload is None or self.offload == "cpu" else Path(self.offload).expanduser()
 
     def working_store(self) -> Store[Any]:
         return Store(self._home if self.offloads else None, self.devices)
@@ -114,4 +114,4 @@ class Workspace:
 
     @property
     def _home(self) -> torch.device | Path:
-        return Path(self.offload or "").expanduser() if self.is_on_disk else torch.device("cpu")
+        return self.folder or torch.device("cpu")

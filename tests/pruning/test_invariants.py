@@ -122,8 +122,11 @@ def test_nothing_is_left_behind():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-def test_a_failure_leaves_the_model_as_it_was(dtype, error):
+@pytest.mark.parametrize(("error", "is_large"), [(KeyboardInterrupt, True), (RuntimeError, False)])
+def test_a_failure_leaves_the_model_as_it_was(dtype, error, is_large, monkeypatch):
+    if is_large:  # so the backup is on disk
+        monkeypatch.setattr("hf_ladder.pruning.settings._LARGE_FOR_A_CPU", 0)
+
     def fail(progress):
         if progress.sparsity > 0.55:
             raise error

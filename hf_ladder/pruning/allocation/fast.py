@@ -51,11 +51,10 @@ class FastSearch(Allocation):
                 are_near = self._share_left(state.log.factorised_at) > FACTORISE_AT_SHARE
                 refresh_statistics(state, updates=are_near and state.backend.updates_factors)
                 release_freed_memory()
-            criterion = self._sweep(budget)
-            release_freed_memory()
-            yield criterion
+            yield self._sweep(budget)
         if budget == masked_count(state.settings.sparsities[-1], state.total):
             self._candidates.clear()  # no sweep follows, and the repair can use the room
+        release_freed_memory()
 
     def _sweep(self, budget: int) -> float:
         state = self._state
@@ -67,6 +66,7 @@ class FastSearch(Allocation):
             state.meter.count("solve", missing[target])
         release_freed_memory()
         criterion, damages = estimate_damage(state, slice_of_rows(state, SLICE_SHARE, SLICE_TOKENS), self._change)
+        release_freed_memory()
         damages = {target: self._averaged(target, damages.get(target, 0)) for target in steps}
 
         goal = self._goal(budget)

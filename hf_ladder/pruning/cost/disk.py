@@ -28,7 +28,7 @@ def disk_space(run: Workload) -> DiskSpace:
     return DiskSpace(
         family=held_bytes(run.model) - targets + rungs,
         checkpoint=rungs + 2 * (targets + stores),
-        offloaded=(rungs + stores + 2 * targets) * run.workspace.is_on_disk,
+        offloaded=rungs + stores + 2 * targets if run.workspace.folder else 0,
     )
 
 

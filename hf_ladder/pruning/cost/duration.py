@@ -107,9 +107,9 @@ def _unit_costs(run: Workload, speeds: Speeds) -> dict[str, float]:
 def _offloading_costs(run: Workload, forward: float, step_tokens: int) -> dict[str, float]:
     """What `_unit_costs` gain from moving state to and fro, and from running each block again."""
     on_gpu = run.targets[0].device.type == "cuda"
-    if not (run.workspace.is_on_disk or (run.workspace.offloads and on_gpu)):
+    if not (run.workspace.folder or (run.workspace.offloads and on_gpu)):
         return {}
-    per_byte = 1 / _DISK_BYTES_A_SECOND if run.workspace.is_on_disk else 1 / _HOST_BYTES_A_SECOND
+    per_byte = 1 / _DISK_BYTES_A_SECOND if run.workspace.folder else 1 / _HOST_BYTES_A_SECOND
     held: Counter[str] = sum((store_bytes(run, target) for target in run.targets), Counter())
     inputs = run.block_input_bytes / run.batch_tokens / _HOST_BYTES_A_SECOND
     again = (forward + 2 * inputs) * on_gpu

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
@@ -64,8 +63,8 @@ class Estimate:
 
     def require_fit(self) -> None:
         """Raise an error that names the settings that would fit, unless these do."""
-        if self._run.workspace.is_on_disk:
-            require_room(Path(self._run.workspace.offload or "").expanduser(), self.disk.offloaded, "offloading")
+        if folder := self._run.workspace.folder:
+            require_room(folder, self.disk.offloaded, "offloading")
         if not (short := _shortage(self._run)):
             return
         fixes = [advice for advice, run in self._alternatives() if not _shortage(run)]

@@ -22,6 +22,7 @@ from hf_ladder.models.memory import (
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target, find_ends
+from hf_ladder.pruning.backup import backup_folder
 from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy
@@ -101,15 +102,16 @@ def _add_weights(run: Workload, parts: Peaks) -> None:
 
 def _add_stores(run: Workload, parts: Peaks) -> None:
     settings, workspace = run.settings, run.workspace
-    if workspace.is_on_disk:
+    if workspace.folder:
         return
+    holds_backup = backup_folder(run.targets, workspace) is None
     # Fast search drops its candidates at the last rung. That rung and its repair's backup then take their place.
     makes_room = settings.uses_fast_search and run.prunes and (workspace.offloads or run.targets[0].device == HOST)
     rungs = settings.sparsities[:-1] if makes_room else settings.sparsities
     for target in run.targets:
         # For a repair, for a failure, and of the weights that the next rung is pruned from.
         for_repair = 1 - min(rungs) if settings.repair_passes and rungs else 0
-        backups = for_repair, not is_worked_on_a_copy(target), run.quantizes and run.prunes
+        backups = for_repair, holds_backup and not is_worked_on_a_copy(target), run.quantizes and run.prunes
         parts[HOST].update(backups=int(sum(backups) * target.parameter.nbytes), rungs=rung_bytes(run, target, rungs))
         parts[HOST if workspace.offloads else target.device].update(store_bytes(run, target))
 

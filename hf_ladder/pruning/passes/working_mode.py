@@ -1,8 +1,7 @@
-"""The state that the caller's model is in while it is pruned, and putting its weights back after a failure."""
+"""The state that the caller's model is in while it is pruned."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -13,26 +12,6 @@ from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.passes.taps import Locator, Precision, Taps
 from hf_ladder.utils.linalg import has_fast_bfloat16
-from hf_ladder.utils.tensor_store import Store
-
-
-class SavedWeight(TypedDict):
-    weight: Tensor
-
-
-@contextmanager
-def restored_on_failure(targets: Sequence[Target], backup: Store[SavedWeight]) -> Iterator[None]:
-    """Put the targets' weights back after any exception, Ctrl-C included."""
-    for target in targets:
-        backup[target.name] = {"weight": target.parameter.data.to("cpu", copy=True)}
-    try:
-        yield
-    except BaseException:
-        for target in targets:
-            target.parameter.data.copy_(backup[target.name]["weight"])
-        raise
-    finally:
-        backup.clear()
 
 
 def is_worked_on_a_copy(target: Target) -> bool:

@@ -1,0 +1,42 @@
+"""Putting the caller's weights back after a failure."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from hf_ladder.models.targets import Target
+from hf_ladder.pruning.settings import is_large_for_a_cpu
+from hf_ladder.utils.tensor_store import Workspace
+
+
+def backup_folder(targets: Sequence[Target], workspace: Workspace) -> Path | None:
+    """Where the copy waits, or None for memory. It is written once and seldom read, so a disk costs little time."""
+    if workspace.folder or not is_large_for_a_cpu(targets):
+        return workspace.folder
+    folder = Path(tempfile.gettempdir())
+    has_room = shutil.disk_usage(folder).free > 2 * sum(target.parameter.nbytes for target in targets)
+    return folder if has_room else None
+
+
+@contextmanager
+def restored_on_failure(targets: Sequence[Target], folder: Path | None) -> Iterator[None]:
+    """After any exception, Ctrl-C included. The file has no name, so even a killed run leaves nothing behind."""
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) if folder else io.BytesIO() as backup:
+        for target in targets:
+            backup.write(target.parameter.data.cpu().flatten().view(torch.uint8).numpy().data)
+        backup.seek(0)
+        try:
+            yield
+        except BaseException:
+            for target in targets:
+                weight = target.parameter.data
+                saved = torch.frombuffer(bytearray(backup.read(weight.nbytes)), dtype=weight.dtype)
+                weight.copy_(saved.view(weight.shape))
+            raise
