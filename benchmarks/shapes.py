@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import GPTNeoXConfig, LlamaConfig, Qwen3MoeConfig
+from transformers import Gemma2Config, GPTNeoXConfig, LlamaConfig, Qwen3MoeConfig
 
 
 def llama(
@@ -53,6 +53,17 @@ SHAPES = {
         num_experts=8,
         num_experts_per_tok=2,
         vocab_size=1024,
+        dtype="bfloat16",
+    ),
+    # One more, to which no constant of the estimates was fitted.
+    "small capped": Gemma2Config(
+        hidden_size=320,
+        intermediate_size=1280,
+        num_hidden_layers=6,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=96,
+        vocab_size=3000,
         dtype="bfloat16",
     ),
     # Qwen3-30B-A3B's experts, but 16 in a block in place of 128, of which a token takes 4.

@@ -1,3 +1,4 @@
+import gc
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,11 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """Trainer collects garbage in every run, and going through all that the imports made takes half a second."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return make_tokenizer()
@@ -34,7 +40,7 @@ def cards_without_plots(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def short_held_out_samples(monkeypatch):
     """Writing them whole, a token at a time, would be a third of a tiny model's run."""
-    monkeypatch.setattr(author, "_HELD_OUT_LENGTHS", (24, *author._HELD_OUT_LENGTHS))
+    monkeypatch.setattr(author, "_HELD_OUT_LENGTHS", (12, *author._HELD_OUT_LENGTHS))
 
 
 @pytest.fixture

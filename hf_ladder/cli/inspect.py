@@ -19,15 +19,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from hf_ladder.display import tables, terminal
-    from hf_ladder.evaluation.compare import compare, comparison_table
-    from hf_ladder.family.reader import StoredFamily
-    from hf_ladder.loading.checkpoints import is_family
+    from hf_ladder.family.reader import StoredFamily, is_family
 
     if len(args.families) > 1 or not is_family(args.families[0], args.revision):
-        if args.matrices:
-            raise LadderError("--matrices is for one family.")
-        rows = compare(args.families, load_options(args))
-        print(json.dumps(rows, indent=1) if args.json else comparison_table(rows))
+        _compare(args)
         return
     stored = StoredFamily(args.families[0], revision=args.revision)
     if args.json:
@@ -39,3 +34,13 @@ def run(args: argparse.Namespace) -> None:
     print(terminal.describe(stored.report, stored.manifest.shared_values, sum(sizes.values()), needed))
     if args.matrices:
         print("\n" + tables.align(tables.matrices(stored.report)))
+
+
+def _compare(args: argparse.Namespace) -> None:
+    """Only this loads models, and importing their code takes seconds."""
+    from hf_ladder.evaluation.compare import compare, comparison_table
+
+    if args.matrices:
+        raise LadderError("--matrices is for one family.")
+    rows = compare(args.families, load_options(args))
+    print(json.dumps(rows, indent=1) if args.json else comparison_table(rows))

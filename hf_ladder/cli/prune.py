@@ -48,8 +48,7 @@ def _config(args: argparse.Namespace) -> LadderPruningConfig:
 
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
-    from hf_ladder.family.reader import StoredFamily
-    from hf_ladder.loading.checkpoints import is_family
+    from hf_ladder.family.reader import StoredFamily, is_family
     from hf_ladder.pruning.continuation import rungs_to_add
     from hf_ladder.pruning.cost.estimate import estimate_pruning
     from hf_ladder.pruning.plan import with_family_targets

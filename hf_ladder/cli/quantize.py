@@ -27,7 +27,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config, bits = LadderPruningConfig(**runs.given_settings(args)), checked_bits(args.bits)
 
-    from hf_ladder.loading.checkpoints import is_family, load_config
+    from hf_ladder.family.reader import is_family
+    from hf_ladder.loading.checkpoints import load_config
     from hf_ladder.models.tokenizers import tokenizer_of
     from hf_ladder.pruning.continuation import dense_model_to_quantize_with
 

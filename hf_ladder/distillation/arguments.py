@@ -135,6 +135,11 @@ class LadderDistillationArguments(TrainingArguments):
         return self.optim == self.__dataclass_fields__["optim"].default
 
     @property
+    def may_sample_vocabulary(self) -> bool:
+        """A sample's weights are right for no other temperature, and a head that is trained needs every token."""
+        return self.precision == "auto" and self.temperature == 1 and not self.train_embeddings
+
+    @property
     def place_model_on_device(self) -> bool:
         """The distiller moves a copy of the weights, for as long as it trains."""
         return False

@@ -16,7 +16,6 @@ from hf_ladder.distillation.training_rows import batch_size
 from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.models.memory import (
-    BACKWARD_FACTOR,
     HOST,
     LIBRARY_BYTES,
     Peaks,
@@ -31,6 +30,8 @@ from hf_ladder.runtime.attachment import attached
 
 #: Float32 temporaries of one parameter, in the lean optimiser and in rounding a rung.
 _UPDATE_COPIES = 4
+#: A block's backward pass holds so many times what was saved for it. That is freed on the way, as in pruning it is not.
+_BACKWARD_FACTOR = 1.3
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ class Footprint:
     def _working_bytes(self, gradients: int) -> int:
         """The most that any part of an update or a validation holds, beyond the `gradients`' bytes."""
         args, head, targets = self.args, self.students[0].get_output_embeddings().weight, self._targets
-        is_sampled = args.precision == "auto" and args.temperature == 1 and not args.train_embeddings
-        width = sampled_width(head, sum(target.size for target in targets)) if is_sampled else len(head)
+        weights = sum(target.size for target in targets)
+        width = sampled_width(head, weights) if args.may_sample_vocabulary else len(head)
         # A head that is trained runs on all the tokens, and so has all their gradients too.
         logits = logits_bytes(self._tokens, width, args.device) + 8 * width * self._tokens * args.train_embeddings
         # Unless they add up over several passes, the gradients are made as the saved activations are freed.
@@ -172,4 +173,4 @@ class Footprint:
         """What the backward pass holds for the block that it is in."""
         targets = self._targets
         weights = sum(target.size for target in targets if target.block == targets[-1].block)
-        return self._value_bytes * weights + int(BACKWARD_FACTOR * max(self._saved_by_block()) * self._tokens)
+        return self._value_bytes * weights + int(_BACKWARD_FACTOR * max(self._saved_by_block()) * self._tokens)

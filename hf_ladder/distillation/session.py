@@ -168,7 +168,7 @@ class Session:
             head = in_bfloat16(head, hidden)
             teacher = Predictions(in_bfloat16(teacher.head, hidden), hidden)
         size = None
-        if self._args.temperature == 1:  # the sample's weights are right for no other softmax
+        if self._args.may_sample_vocabulary:
             size = sample_size(self._head.weight.numel(), sum(map(math.prod, self.best.shapes.values())))
         self._cheap_heads = VocabularySampler(Objective(head, rows, teacher), teacher, size, self._args.seed)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.models.modes import borrowed, working_dtype
+from hf_ladder.models.modes import borrowed, without_expert_copies, working_dtype
 from hf_ladder.models.placement import is_spread
 from hf_ladder.runtime.attachment import attached, require_dense_runtime
 from hf_ladder.utils.tensor_store import Tensors
@@ -46,7 +46,7 @@ def training_copy(
         dtype = training_dtype(tensor.dtype, device, is_lean, id(tensor) in target_ids)
         return tensor.to(device, dtype, copy=id(tensor) in trained_ids)
 
-    with borrowed(model, convert, wait_on_cpu=True) as own, ExitStack() as undo:
+    with borrowed(model, convert, wait_on_cpu=True) as own, without_expert_copies(model), ExitStack() as undo:
         for parameter in model.parameters():
             parameter.requires_grad_(id(parameter) in trained_ids)
             if parameter.dtype != gradient_dtype(parameter.dtype):

@@ -13,7 +13,7 @@ from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.masking import Masker
-from hf_ladder.models.modes import borrowed, working_dtype
+from hf_ladder.models.modes import borrowed, without_expert_copies, working_dtype
 from hf_ladder.models.targets import find_targets
 from hf_ladder.models.tokenizers import tokenizer_of
 from hf_ladder.utils.hub_source import Name
@@ -53,7 +53,7 @@ def teacher_mode(teacher: PreTrainedModel, device: torch.device, is_lean: bool) 
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(device, by_id.get(id(tensor), working_dtype(tensor.dtype, device))) if dtypes else tensor
 
-    with borrowed(teacher, convert), ExitStack() as stack:
+    with borrowed(teacher, convert), without_expert_copies(teacher), ExitStack() as stack:
         if narrow := [name for name, dtype in dtypes.items() if dtype != working_dtype(dtype, device)]:
             stack.enter_context(Masker(teacher, narrow, recomputes=False).masking({}))
         yield

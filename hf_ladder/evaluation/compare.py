@@ -9,9 +9,9 @@ import torch
 
 from hf_ladder.display.tables import align
 from hf_ladder.errors import LadderError
-from hf_ladder.family.reader import StoredFamily
+from hf_ladder.family.reader import StoredFamily, is_family
 from hf_ladder.family.shards import open_family
-from hf_ladder.loading.checkpoints import LoadOptions, is_family, load_model
+from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.models.targets import find_targets
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.bits import count_bits, pack

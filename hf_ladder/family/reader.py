@@ -17,6 +17,10 @@ from hf_ladder.utils.hub_source import Name, Source
 from hf_ladder.utils.tensor_store import Tensors
 
 
+def is_family(name: Name, revision: str | None) -> bool:
+    return Source(name, revision=revision).has(MANIFEST_FILE)
+
+
 class StoredFamily:
     """Making one reads the manifest and the report. Of `options`, only the Hub's download keywords count."""
 

@@ -10,8 +10,7 @@ from safetensors import SafetensorError
 from transformers import CONFIG_NAME, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.family.manifest import MANIFEST_FILE
-from hf_ladder.family.reader import StoredFamily
+from hf_ladder.family.reader import StoredFamily, is_family
 from hf_ladder.loading.rungs import USE_KERNELS, load_ladder
 from hf_ladder.models.checkpoint_files import cached_folder
 from hf_ladder.models.checks import check_checkpoint
@@ -27,10 +26,6 @@ class LoadOptions:
     trust_remote_code: bool = False
     #: With "auto", the most bytes of weights for each GPU's number and for "cpu".
     max_memory: Mapping[int | str, int] | None = None
-
-
-def is_family(name: Name, revision: str | None) -> bool:
-    return Source(name, revision=revision).has(MANIFEST_FILE)
 
 
 def load_config(name: Name, options: LoadOptions) -> PreTrainedConfig:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.family.reader import StoredFamily
-from hf_ladder.loading.checkpoints import LoadOptions, is_family, load_model
+from hf_ladder.family.reader import StoredFamily, is_family
+from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.models.checkpoint_files import loaded_commit
 from hf_ladder.models.origin import is_origin, origin_names, was_pruned_from_dense
 from hf_ladder.runtime.attachment import attached

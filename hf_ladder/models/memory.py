@@ -15,8 +15,6 @@ from hf_ladder.models.targets import Target
 HOST = torch.device("cpu")
 #: What torch, transformers and, on a GPU, the driver take for themselves.
 LIBRARY_BYTES = {"cpu": 550_000_000, "cuda": 600_000_000}
-#: A block's backward pass holds so many times what was saved for it.
-BACKWARD_FACTOR = 1.6
 #: For each device, the bytes of each part of its peak.
 Peaks = dict[torch.device, Counter[str]]
 

@@ -1,7 +1,7 @@
 """Borrowing the caller's model, and handing it back as it was."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
 
 import torch
@@ -87,6 +87,20 @@ def _without_hub_kernels(model: PreTrainedModel) -> Iterator[None]:
             undo.callback(model.set_use_kernels, True, getattr(model, "kernel_config", None), model.kernels_mode)
             model.reset_kernels()
         yield
+
+
+@contextmanager
+def running_experts(model: PreTrainedModel, implementation: str) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(model.set_experts_implementation, model.get_experts_implementation())
+        model.set_experts_implementation(implementation)
+        yield
+
+
+def without_expert_copies(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """On a GPU, transformers' "auto" may copy an expert for each token, which takes gigabytes that no estimate has."""
+    is_auto = "auto" in model.get_experts_implementation().values()
+    return running_experts(model, "grouped_mm") if is_auto else nullcontext()
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from hf_ladder.data.generated.writer import CACHE_SHARE, rows_at_once
 from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.models.memory import (
-    BACKWARD_FACTOR,
     HOST,
     LIBRARY_BYTES,
     Peaks,
@@ -30,6 +29,8 @@ from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy
 #: Float32 temporaries: of a matrix while it is solved or rounded, and of a block of H while it is factorised.
 _SOLVE_COPIES, _ROUNDING_COPIES = 8, 11
 _FACTOR_COPIES = 5
+#: A block's backward pass holds so many times what was saved for it, since that is kept for a second pass.
+_BACKWARD_FACTOR = 1.6
 
 
 def peak_memory(run: Workload) -> Peaks:
@@ -153,10 +154,10 @@ def _pass_bytes(run: Workload, targets: Sequence[Target]) -> int:
     logits = logits_bytes(run.batch_tokens, sampled if settings.allows_approximation else len(head), device)
     goes_backward = settings.uses_fast_search or run.backend.needs_output_statistic
     if not goes_backward or (run.workspace.offloads and device != HOST):
-        return max(logits, int(BACKWARD_FACTOR * max(blocks) * run.batch_tokens))
+        return max(logits, int(_BACKWARD_FACTOR * max(blocks) * run.batch_tokens))
     # What each candidate adds to the outputs is kept from the first backward pass for the second.
     shifts = sum(channels_by_block(run.model, targets, inputs=False)) * run.matmul_dtype(device).itemsize
-    going_back = shifts * (settings.uses_fast_search and run.prunes) + (BACKWARD_FACTOR - 1) * max(blocks)
+    going_back = shifts * (settings.uses_fast_search and run.prunes) + (_BACKWARD_FACTOR - 1) * max(blocks)
     return sum(blocks) * run.batch_tokens + max(logits, int(going_back * run.batch_tokens))
 
 

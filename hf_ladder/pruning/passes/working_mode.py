@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_ladder.models.modes import borrowed, without_side_effects, working_dtype
+from hf_ladder.models.modes import borrowed, running_experts, without_side_effects, working_dtype
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.passes.taps import Locator, Precision, Taps
@@ -37,8 +37,7 @@ def working_mode(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[
         stack.enter_context(borrowed(model, convert))
         model.requires_grad_(False)
         if any(target.experts for target in targets):
-            stack.callback(model.set_experts_implementation, model.get_experts_implementation())
-            model.set_experts_implementation("eager")
+            stack.enter_context(running_experts(model, "eager"))
         stack.enter_context(without_side_effects(model))
         stack.enter_context(torch.autocast(model.device.type, enabled=False))
         # Passes that are not ours, such as generation, must get these weights as they need them too.
