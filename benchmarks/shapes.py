@@ -55,7 +55,7 @@ SHAPES = {
         vocab_size=1024,
         dtype="bfloat16",
     ),
-    # One more, to which no constant of the estimates was fitted.
+    # A fourth, with capped logits and four norms in a block.
     "small capped": Gemma2Config(
         hidden_size=320,
         intermediate_size=1280,

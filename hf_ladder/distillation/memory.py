@@ -149,7 +149,8 @@ class Footprint:
     @property
     def _value_bytes(self) -> int:
         """Of an activation."""
-        if self.args.bf16 or self.args.fp16:
+        # Autocast passes over the experts' products, which are most of a model that has any.
+        if (self.args.bf16 or self.args.fp16) and not any(target.experts for target in self._targets):
             return 2
         return working_dtype(self.students[0].dtype, self.args.device).itemsize if self.is_lean else 4
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
 from torch.backends.cuda import is_flash_attention_available
 from transformers import PreTrainedModel
 
+from hf_ladder.models.architecture import find_blocks
 from hf_ladder.models.targets import Target
 
 HOST = torch.device("cpu")
@@ -20,6 +22,8 @@ Peaks = dict[torch.device, Counter[str]]
 
 #: What a backward pass needs for each token, in values for each input and output of a target.
 _SAVED_PER_CHANNEL = 1.1
+#: That covers the usual two norms of a block. Each further one keeps two float32 copies of its input.
+_USUAL_NORMS, _NORM_BYTES = 2, 8
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -94,4 +98,10 @@ def saved_bytes_by_block(
     attention = 0
     if is_unfused or config._attn_implementation == "eager":  # its weights, queries, keys and values, in float32
         attention = 4 * ((getattr(config, "num_attention_heads", None) or 0) * length + 3 * width)
-    return [int(_SAVED_PER_CHANNEL * value_bytes * each) + attention for each in channels_by_block(model, targets)]
+    norms = sum(_is_norm(module, width) for module in find_blocks(model)[targets[-1].block].modules())
+    beside_targets = attention + max(0, norms - _USUAL_NORMS) * _NORM_BYTES * width
+    return [int(_SAVED_PER_CHANNEL * value_bytes * each) + beside_targets for each in channels_by_block(model, targets)]
+
+
+def _is_norm(module: nn.Module, width: int) -> bool:
+    return getattr(getattr(module, "weight", None), "shape", None) == (width,)
