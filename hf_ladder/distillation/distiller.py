@@ -9,7 +9,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -118,6 +118,7 @@ class LadderDistiller(Trainer):
         self._rungs = chosen_rungs(self.models, args)
         self._shared = trains_shared_values(self.models, args)
         self.teacher = find_teacher(teacher, first)
+        self._are_bfloat16 = first.dtype == self.teacher.dtype == torch.bfloat16
         self._trained = trained_names(first, self.teacher, args)
         tokenizer = first.ladder.tokenizer if processing_class is None else processing_class
         has_optimizer = kwargs.get("optimizer_cls_and_kwargs") or kwargs.get("optimizers", (None, None)) != (None, None)
@@ -188,15 +189,17 @@ class LadderDistiller(Trainer):
         ids, is_prompt = inputs["input_ids"], None
         if not self.args.train_on_prompts and "labels" in inputs:
             is_prompt = inputs["labels"] == IGNORED
-        teacher = session.teacher_outputs(ids, update)
+        with self._bfloat16_products(forward=True):
+            teacher = session.teacher_outputs(ids, update)
         total = torch.zeros((), device=self.args.device)
         model.train()
         for index, (rung, weight) in enumerate(weights.items(), 1):
             # FSDP would hold whole gradients until it syncs.
             waits = index < len(weights) and not self.is_fsdp_enabled
             with session.standing_on(rung, stage), self.accelerator.no_sync(model) if waits else nullcontext():
-                loss = session.loss(model, ids, is_prompt, teacher)
-                with fast_matmuls(self.args.device, in_bfloat16=True) if self._has_bfloat16_backward else nullcontext():
+                with self._bfloat16_products(forward=True):
+                    loss = session.loss(model, ids, is_prompt, teacher)
+                with self._bfloat16_products(forward=False):
                     self.accelerator.backward(loss * weight / self.current_gradient_accumulation_steps)
             self._divergences[rung].append(loss.detach())
             total += loss.detach() * weight / self.current_gradient_accumulation_steps
@@ -316,12 +319,12 @@ class LadderDistiller(Trainer):
         if footprint.has_default_optimizer:
             self.optimizer_cls_and_kwargs = (LeanAdafactor, {"lr": args.learning_rate}) if footprint.is_lean else None
 
-    @property
-    def _has_bfloat16_backward(self) -> bool:
-        """Checkpointing would run the forward pass in bfloat16 too, which some models do not survive."""
+    def _bfloat16_products(self, forward: bool) -> AbstractContextManager[object]:
+        """On a CPU. Only a bfloat16 model is sure to survive them in a forward pass, which checkpointing adds."""
         recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.model.modules())
         is_plain = not (recomputes or self.is_fsdp_enabled or self.args.torch_compile)
-        return is_plain and self.args.precision == "auto"
+        is_safe = is_plain and self.args.precision == "auto" and (self._are_bfloat16 or not forward)
+        return fast_matmuls(self.args.device, in_bfloat16=True) if is_safe else nullcontext()
 
     @property
     def _plan(self) -> Plan:

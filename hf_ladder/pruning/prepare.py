@@ -61,7 +61,12 @@ def prepare_search(
     if settings.allows_approximation and ranks.gather(head_survives_bfloat16(own, runner.rows))[0]:
         own = with_bfloat16_head(own)
         goal = with_bfloat16_head(goal) if dense else own
-    held_out = HeldOut(rows.held_out, dense_runner.hidden, settings.batch_size * length, ranks, runner.rows.device)
+    scoring = precision if all(target.dtype == torch.bfloat16 for target in targets) else Precision()
+
+    def run_dense(ids: Tensor) -> Tensor:
+        return dense_runner.hidden(ids, dense_runner.taps(scoring))
+
+    held_out = HeldOut(rows.held_out, run_dense, settings.batch_size * length, ranks, runner.rows.device)
     meter.count("predict", held_out.tokens)
 
     log_loss = Objective(own.head, runner.rows)
@@ -87,6 +92,7 @@ def prepare_search(
         held_out=held_out,
         dense=goal,
         precision=precision,
+        scoring_precision=scoring,
         workspace=workspace,
         stores=Stores.create(workspace),
     )

@@ -88,6 +88,8 @@ class SearchState:
     initial_loss: float
     #: For passes whose results are estimates anyway.
     precision: Precision
+    #: For the held-out KL, which is reported. Its products are narrow only if the checkpoint's own are.
+    scoring_precision: Precision
     workspace: Workspace
     stores: Stores
     log: SearchLog = field(default_factory=SearchLog)
@@ -131,7 +133,7 @@ class SearchState:
     def held_out_divergences(self) -> dict[str, float]:
         def predict(ids: Tensor) -> Predictions:
             self.meter.count("score", 2 * ids.numel() * self.runner.ranks.count)
-            return Predictions(self.log_loss.head, self.runner.hidden(ids))
+            return Predictions(self.log_loss.head, self.runner.hidden(ids, self.runner.taps(self.scoring_precision)))
 
         found = self.held_out.measure(predict, self.dense.head)
         require_finite(torch.tensor([0.0, *found.values()]), "The pruned model's predictions")
