@@ -1,4 +1,4 @@
-"""Time each `hf-ladder` command on some models, from the start of its process to the end.
+"""The CPU time and peak memory of each `hf-ladder` command's whole process, on some models.
 
 The runs are short, so that what surrounds the work shows: starting, loading, scoring and saving.
 """

@@ -30,7 +30,7 @@ from hf_ladder.models.sharding import assign, check_strategy, local, local_part,
 from hf_ladder.pruning.pruner import LadderPruner
 from hf_ladder.runtime.attachment import attached, require_dense_runtime, require_unquantized
 from hf_ladder.sparsity import Pattern, find_rung, parse_sparsity
-from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.bits import pack, picked, unpack
 
 logger = logging.getLogger(__name__)
 
@@ -211,7 +211,7 @@ class LadderCallback(TrainerCallback):
                 raise LadderError(f"The model in training has no parameter {name}, so its zeros cannot be kept.")
             parameter = parameters[name]
             mask = attachment.family.mask(sparsity, name, local(parameter).device)
-            if resumed_at and whole(parameter).masked_select(~mask).any():
+            if resumed_at and picked(whole(parameter), ~mask).any():
                 raise LadderError(
                     f"The checkpoint does not have the zeros of rung {sparsity}: load the rung that it was trained on."
                 )

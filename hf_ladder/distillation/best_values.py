@@ -16,7 +16,7 @@ from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.family import Family
 from hf_ladder.family.shards import read_shards, write_shards
 from hf_ladder.runtime.attachment import attached
-from hf_ladder.utils.bits import spread, unpack
+from hf_ladder.utils.bits import picked, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
 SHARED = "shared"
@@ -84,7 +84,7 @@ class BestValues:
         kept = self._kept[SHARED if rung is None else str(rung)] = {}
         for name, tensor in tensors.items():
             if rung is not None and name in self.shapes:
-                kept[name] = tensor.to(self._device).masked_select(self.mask(rung, name)).cpu()
+                kept[name] = picked(tensor.to(self._device), self.mask(rung, name)).cpu()
             else:
                 kept[name] = tensor.to("cpu", copy=True)
 

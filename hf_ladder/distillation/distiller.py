@@ -320,11 +320,11 @@ class LadderDistiller(Trainer):
             self.optimizer_cls_and_kwargs = (LeanAdafactor, {"lr": args.learning_rate}) if footprint.is_lean else None
 
     def _bfloat16_products(self, forward: bool) -> AbstractContextManager[object]:
-        """On a CPU. Only a bfloat16 model is sure to survive them in a forward pass, which checkpointing adds."""
+        """Speed up a pass on a CPU. Any model survives bfloat16 going back, but only a bfloat16 one going forward."""
         recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.model.modules())
-        is_plain = not (recomputes or self.is_fsdp_enabled or self.args.torch_compile)
-        is_safe = is_plain and self.args.precision == "auto" and (self._are_bfloat16 or not forward)
-        return fast_matmuls(self.args.device, in_bfloat16=True) if is_safe else nullcontext()
+        is_safe = self._are_bfloat16 or not (forward or recomputes)
+        is_allowed = self.args.precision == "auto" and not (self.is_fsdp_enabled or self.args.torch_compile)
+        return fast_matmuls(self.args.device, in_bfloat16=True) if is_safe and is_allowed else nullcontext()
 
     @property
     def _plan(self) -> Plan:

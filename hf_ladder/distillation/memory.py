@@ -30,7 +30,7 @@ from hf_ladder.runtime.attachment import attached
 
 #: Float32 temporaries of one parameter, in the lean optimiser and in rounding a rung.
 _UPDATE_COPIES = 4
-#: A block's backward pass holds so many times what was saved for it. That is freed on the way, as in pruning it is not.
+#: A block's backward pass holds so many times what was saved for it. It is less than pruning's, which keeps its graph.
 _BACKWARD_FACTOR = 1.3
 
 

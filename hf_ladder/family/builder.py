@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_ladder.family.family import Family
 from hf_ladder.family.quantized import Quantized
-from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.bits import pack, picked, unpack
 from hf_ladder.utils.tensor_store import Store, Tensors, as_tensors
 
 #: What a rung holds of one tensor: its "values" or the parts of its codes. A target also has a "mask" at first, and
@@ -34,7 +34,7 @@ class FamilyBuilder:
         if mask is None:
             self.rung(sparsity)[name] = {"values": tensor.clone()}
         else:
-            self.rung(sparsity)[name] = {"mask": pack(mask), "values": tensor.masked_select(mask)}
+            self.rung(sparsity)[name] = {"mask": pack(mask), "values": picked(tensor, mask)}
 
     def add_quantized(self, sparsity: float, name: str, codes: Quantized) -> None:
         mask = {"mask": pack(codes.mask)} if name in self._shapes else {}
@@ -57,8 +57,8 @@ class FamilyBuilder:
                 if (taken & ~mask).any():
                     raise AssertionError(f"The masks of {name} are not nested.")
                 if shared:
-                    held["values"] = held["values"].to(device)[~taken.masked_select(mask)]
-                rung[name] = held | {"positions": pack(mask.masked_select(~taken))}
+                    held["values"] = picked(held["values"].to(device), ~picked(taken, mask))
+                rung[name] = held | {"positions": pack(picked(mask, ~taken))}
                 taken = mask
         overrides = tuple(name for name in sparsest_first[0] if name not in self._shapes)
         return Family(tuple(sorted(self._rungs)), self._shapes, self._section, shared, overrides, quantized)
@@ -73,4 +73,4 @@ class FamilyBuilder:
     def _agree(self, sparser: Store[RungTensors], denser: Store[RungTensors], name: str, device: torch.device) -> bool:
         inner, inner_values = self._read(sparser, name, device)
         outer, outer_values = self._read(denser, name, device)
-        return torch.equal(outer_values[inner.masked_select(outer)], inner_values)
+        return torch.equal(picked(outer_values, picked(inner, outer)), inner_values)

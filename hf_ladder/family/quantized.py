@@ -6,7 +6,7 @@ from typing import Self, TypedDict
 import torch
 from torch import Tensor
 
-from hf_ladder.utils.bits import pack_codes, spread, unpack_codes
+from hf_ladder.utils.bits import pack_codes, picked, spread, unpack_codes
 
 #: A level times two such scales is exact in float32, so a rung has the same values on every device.
 SCALE_DTYPE = torch.bfloat16
@@ -77,7 +77,7 @@ class Quantized:
 
     def packed(self) -> PackedCodes:
         return PackedCodes(
-            codes=pack_codes(self.codes.masked_select(self.mask), self.width),
+            codes=pack_codes(picked(self.codes, self.mask), self.width),
             levels=self.levels,
             row_scales=self.row_scales,
             column_scales=self.column_scales,

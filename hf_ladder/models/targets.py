@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_ladder.errors import LadderError
 from hf_ladder.models.architecture import find_blocks, find_matrices
 from hf_ladder.models.placement import execution_devices
-from hf_ladder.utils.rounding import add_at_random, round_at_random, saturate
+from hf_ladder.utils.rounding import round_at_random, saturate
 
 Patterns = str | Sequence[str] | None
 #: Indexes one matrix of a target, or of anything shaped like it: an expert's number, or `...` if there is only one.
@@ -70,12 +70,12 @@ class Target:
         self.matrix.copy_(saturate(weight, self.dtype))
 
     def add(self, change: Tensor, generator: torch.Generator, part: Part = ...) -> None:
-        """Add a change that may be finer than the parameter's dtype, using it up. Call `settle` after the last."""
+        """Add a change that may be finer than the parameter's dtype. Call `settle` after the last."""
         matrix = self.matrix[part]
         if self.parameter.dtype == torch.float32:
             matrix.add_(change.to(matrix.device))
         else:
-            matrix.copy_(add_at_random(matrix.to(self.device), change, generator))
+            matrix.copy_(round_at_random(matrix.to(self.device).float().add_(change), self.dtype, generator))
 
     def settle(self, generator: torch.Generator) -> None:
         """Round a parameter that is held wider than the checkpoint's dtype."""

@@ -1,6 +1,7 @@
 """Putting the caller's weights back after a failure."""
 
 import io
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from huggingface_hub import constants
 
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.settings import is_large_for_a_cpu
+from hf_ladder.utils.atomic import nearest_existing
 from hf_ladder.utils.tensor_store import Workspace
 
 
@@ -18,9 +21,10 @@ def backup_folder(targets: Sequence[Target], workspace: Workspace) -> Path | Non
     """Where the copy waits, or None for memory. It is written once and seldom read, so a disk costs little time."""
     if workspace.folder or not is_large_for_a_cpu(targets):
         return workspace.folder
-    folder = Path(tempfile.gettempdir())
+    # Beside the Hub's cache, where models are known to fit. The system's own folder is often in memory.
+    folder = nearest_existing(Path(constants.HF_ASSETS_CACHE))
     has_room = shutil.disk_usage(folder).free > 2 * sum(target.parameter.nbytes for target in targets)
-    return folder if has_room else None
+    return folder if has_room and os.access(folder, os.W_OK) else None
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from hf_ladder.pruning.repair import repair
 from hf_ladder.pruning.reporter import Reporter
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.sparsity import masked_count
+from hf_ladder.utils.heap import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Climb:
             yield sparsity
             if self.checkpoint and (self.checkpoint.is_due_after_a_rung or sparsity == sparsities[-1]):
                 self.checkpoint.save(self.state, self.builder)
+            release_freed_memory()
             self.state.meter.end_stage()
             self.reporter.notify("rung")
 

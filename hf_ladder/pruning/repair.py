@@ -20,7 +20,7 @@ from hf_ladder.pruning.backends.base import RepairingBackend
 from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.pruning.settings import Settings
 from hf_ladder.pruning.state import SearchState
-from hf_ladder.utils.bits import spread
+from hf_ladder.utils.bits import picked, spread
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.seeds import keyed_generator
 
@@ -62,9 +62,7 @@ def repair(state: SearchState, project: Projection | None = None) -> None:
     scales = _inverse_curvatures(state)
     backup = state.stores.before_repair
     for target in state.targets:
-        backup[target.name] = {
-            "values": target.matrix.to(target.device, target.dtype).masked_select(state.mask(target))
-        }
+        backup[target.name] = {"values": picked(target.matrix.to(target.device, target.dtype), state.mask(target))}
     for attempt in range(_ATTEMPTS):
         _descend(state, scales, passes, _first_step(state) * 3.0**-attempt, project)
         after = _validate(state, validation)

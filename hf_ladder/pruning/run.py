@@ -19,7 +19,7 @@ from hf_ladder.pruning.backup import backup_folder, restored_on_failure
 from hf_ladder.pruning.checkpoint import Checkpoint
 from hf_ladder.pruning.climb import Climb, standing_on
 from hf_ladder.pruning.inputs import RunInputs
-from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy, working_mode
+from hf_ladder.pruning.passes.working_mode import changed_in_place, working_mode
 from hf_ladder.pruning.prepare import prepare_search
 from hf_ladder.pruning.record import first_report, quantization_entry, run_entry, rung_entry
 from hf_ladder.pruning.reporter import Reporter
@@ -54,14 +54,14 @@ class Run:
         source_repo = attached(model).source_repo if hasattr(model, "ladder") else None
 
         # The search changes some targets in place. The others keep their values until the last rung is written.
-        in_place = [target for target in targets if not is_worked_on_a_copy(target)]
+        in_place = changed_in_place(targets)
         untouched = [target for target in (*targets, *inputs.ends) if target not in in_place]
-        folder = backup_folder(targets, workspace)
-        with restored_on_failure(in_place, folder):
+        with restored_on_failure(in_place, backup_folder(in_place, workspace)):
             report = self._make_rungs(builder, report)
             family = builder.build(head_device(model))
             rung = family.sparsities[-1] if inputs.plan.prunes else model.ladder.sparsity
-            with restored_on_failure(untouched, folder):
+            # In memory, which the search has just freed: by now a disk may be full, and the work would be lost.
+            with restored_on_failure(untouched, None):
                 for target in (*targets, *inputs.ends):
                     target.parameter.data.copy_(family.tensor(rung, target.name, target.device))
                 model.ladder = Ladder(Attachment(model, family, rung, report, inputs.tokenizer, original, source_repo))

@@ -103,7 +103,7 @@ def resolve(
 
 
 def is_large_for_a_cpu(targets: Sequence[Target]) -> bool:
-    return targets[0].device.type == "cpu" and sum(target.size for target in targets) > _LARGE_FOR_A_CPU
+    return sum(target.size for target in targets if target.device.type == "cpu") > _LARGE_FOR_A_CPU
 
 
 def calibration_size(

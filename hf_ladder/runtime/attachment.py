@@ -20,6 +20,7 @@ from hf_ladder.family.verify import verify_shapes
 from hf_ladder.models.placement import real_tensors, with_offloaded_weights
 from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
+from hf_ladder.utils.bits import picked
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -167,7 +168,7 @@ class Attachment:
     def require_zeros(self) -> None:
         tensors = self.tensors_of(self.model)
         for name in self.family.shapes:
-            if tensors[name].masked_select(~self.family.mask(self.sparsity, name, tensors[name].device)).any():
+            if picked(tensors[name], ~self.family.mask(self.sparsity, name, tensors[name].device)).any():
                 raise LadderError(
                     f"{name} has lost the zeros of rung {self.sparsity}, as after merging an adapter, so the export "
                     "would not be that sparse. To write the model as it is, use model.save_pretrained(). To mask it "

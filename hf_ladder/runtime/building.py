@@ -11,7 +11,7 @@ from hf_ladder.family.family import Family
 from hf_ladder.runtime.bitmask import compress
 from hf_ladder.runtime.codes import compress_codes
 from hf_ladder.runtime.compressed import Compressed
-from hf_ladder.utils.bits import pack
+from hf_ladder.utils.bits import pack, picked
 from hf_ladder.utils.tensor_store import Tensors
 
 
@@ -26,7 +26,7 @@ def build_parts(
             return tensor.view(holder.experts or 1, -1, tensor.shape[-1]).mT if holder.transposed else tensor
 
         kept = as_held(family.mask(rung, name, device)).contiguous()
-        values, mask = as_held(family.tensor(rung, name, device)).masked_select(kept), pack(kept)
+        values, mask = picked(as_held(family.tensor(rung, name, device)), kept), pack(kept)
     else:
         values, mask = family.section(rung, name, "values"), family.packed_mask(rung, name, device)
     return compress(values.to(device, dtype), mask, holder.rows, holder.columns)

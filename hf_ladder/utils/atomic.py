@@ -30,10 +30,14 @@ def is_vacant(folder: Path, allowed: Collection[str] = ()) -> bool:
     return all(any(map(entry.match, (f"{WORKING_PREFIX}*", *allowed))) for entry in entries)
 
 
+def nearest_existing(folder: Path) -> Path:
+    """The folder itself, or the one that it would be made in."""
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
 def check_writable(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
-        tempfile.TemporaryFile(dir=existing).close()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
     except OSError as error:
         raise LadderError(f"Cannot write to {folder}: {error.strerror}.") from None
 

@@ -7,6 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def pack(mask: Tensor) -> Tensor:
     bits = torch.nn.functional.pad(mask.reshape(-1).view(torch.uint8), (0, -mask.numel() % 8)).view(-1, 8)
@@ -119,3 +121,12 @@ def spread(values: Tensor, places: Tensor) -> Tensor:
     flat = places.flatten()
     slots = flat.cumsum(0, dtype=_count_dtype(len(flat))).mul_(flat)
     return torch.cat([values.new_zeros(1), values]).index_select(0, slots).view(places.shape)
+
+
+def picked(tensor: Tensor, places: Tensor) -> Tensor:
+    """The reverse of `spread`: the values at the True `places`, which have the tensor's shape."""
+    if not tensor.is_cpu:
+        return tensor.detach().masked_select(places)
+    # numpy takes a tenth of torch's time. It has no bfloat16, so it is given the bits.
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
+    return torch.from_numpy(bits.compress(places.flatten().numpy())).view(tensor.dtype)

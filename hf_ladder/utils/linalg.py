@@ -109,13 +109,15 @@ class _FastMatmuls(TorchDispatchMode):
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         if func is torch.ops.aten.mm.default and args[0].dtype == torch.float32:
-            left, right = args
-            if self._in_bfloat16 and left.numel() * right.shape[1] >= _BFLOAT16_MIN_MULTIPLIES:
-                return (left.bfloat16() @ right.bfloat16()).float()
-            return matmul(left, right)
+            return self._product(*args)
         if func is torch.ops.aten.addmm.default and not kwargs and args[0].dtype == torch.float32:
-            return matmul(*args[1:]).add_(args[0])
+            return self._product(*args[1:]).add_(args[0])
         return func(*args, **(kwargs or {}))
+
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        if self._in_bfloat16 and left.numel() * right.shape[1] >= _BFLOAT16_MIN_MULTIPLIES:
+            return (left.bfloat16() @ right.bfloat16()).float()
+        return matmul(left, right)
 
 
 def fast_matmuls(device: torch.device, in_bfloat16: bool = False) -> AbstractContextManager[object]:

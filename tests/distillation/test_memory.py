@@ -11,10 +11,11 @@ from hf_ladder.cli import main
 from hf_ladder.data.generated import writer
 from hf_ladder.distillation import ways
 from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
+from hf_ladder.distillation.teacher import teacher_mode
 from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.models import memory
 from tests.support.distilling import arguments, distil, family, own_text, sharp_model
-from tests.support.tiny import divergence, same_bits, same_rungs, snapshot
+from tests.support.tiny import divergence, make_model, same_bits, same_rungs, snapshot
 
 
 def optimised(optimizer, parameter, gradients):
@@ -43,6 +44,14 @@ def test_the_optimiser_goes_on_from_its_saved_state_exactly():
     resumed = LeanAdafactor([second], 1.0)
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     assert torch.equal(optimised(resumed, second, gradients[10:]), optimised(optimizer, first, gradients[10:]))
+
+
+def test_experts_are_not_copied_for_each_token_and_their_setting_comes_back():
+    teacher = make_model("mixtral")
+    before = teacher.get_experts_implementation()
+    with teacher_mode(teacher, teacher.device, is_lean=False):
+        assert teacher.get_experts_implementation() == {"": "grouped_mm"}
+    assert teacher.get_experts_implementation() == before
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "per_rung"), (torch.float16, "shared")])

@@ -121,7 +121,7 @@ def test_nothing_is_left_behind():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("error", "is_large"), [(KeyboardInterrupt, True), (RuntimeError, False)])
 def test_a_failure_leaves_the_model_as_it_was(dtype, error, is_large, monkeypatch):
     if is_large:  # so the backup is on disk

@@ -123,6 +123,21 @@ def test_a_disk_without_room_is_refused(workspace, monkeypatch, capsys):
     assert expected.disk.family == pytest.approx(saved, rel=0.05)
 
 
+def test_an_offload_folder_that_cannot_be_written_is_refused(workspace):
+    with pytest.raises(LadderError, match=r"Cannot write to text\.txt"):
+        LadderPruner(offload="text.txt").prune(make_model(), make_rows())
+
+
+def test_a_large_models_backup_is_counted_on_disk_only_where_that_has_room(monkeypatch):
+    monkeypatch.setattr("hf_ladder.pruning.settings._LARGE_FOR_A_CPU", 0)
+    found, estimate = [], estimate_pruning(make_model().cpu())
+    for free in (10**12, 0):
+        monkeypatch.setattr(shutil, "disk_usage", lambda place, free=free: SimpleNamespace(free=free))
+        found.append((estimate.memory["cpu"], estimate.disk.offloaded))
+    assert found[0][1] > found[1][1] == 0
+    assert sum(found[0]) == sum(found[1])
+
+
 def test_a_pruned_model_is_freed_with_its_last_reference():
     weight = weakref.ref(prune().model.layers[0].mlp.up_proj.weight)
     gc.collect()

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from hf_ladder.errors import LadderError
 from hf_ladder.models.memory import gigabytes
+from hf_ladder.pruning.backup import backup_folder
 from hf_ladder.pruning.cost.memory import rung_bytes, store_bytes
 from hf_ladder.pruning.cost.workload import Workload
+from hf_ladder.pruning.passes.working_mode import changed_in_place
 from hf_ladder.runtime.size import held_bytes
+from hf_ladder.utils.atomic import check_writable, nearest_existing
 
 
 class DiskSpace(NamedTuple):
@@ -17,7 +20,7 @@ class DiskSpace(NamedTuple):
     family: int
     #: A checkpoint's state is replaced only once the next is whole, so there may be two.
     checkpoint: int
-    #: 0 unless the run offloads to a folder.
+    #: What goes to the offload folder or, with none, the backup of a model that is large for its CPU.
     offloaded: int
 
 
@@ -25,17 +28,18 @@ def disk_space(run: Workload) -> DiskSpace:
     targets = sum(target.parameter.nbytes for target in run.targets)
     rungs = sum(rung_bytes(run, target, run.settings.sparsities) for target in run.targets)
     stores = sum(store_bytes(run, target).total() for target in run.targets)
+    backup = targets if backup_folder(changed_in_place(run.targets), run.workspace) else 0
     return DiskSpace(
         family=held_bytes(run.model) - targets + rungs,
         checkpoint=rungs + 2 * (targets + stores),
-        offloaded=rungs + stores + 2 * targets if run.workspace.folder else 0,
+        offloaded=backup + (rungs + stores + targets if run.workspace.folder else 0),
     )
 
 
 def require_room(folder: Path, needed: int, what: str) -> None:
     """`folder` need not exist yet."""
-    nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
-    if needed > (free := shutil.disk_usage(nearest).free):
+    check_writable(folder)
+    if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
         raise LadderError(
             f"About {gigabytes(needed)} are needed in {folder} for {what}, and its disk has {gigabytes(free)} free. "
             "To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."

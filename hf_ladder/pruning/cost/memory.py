@@ -24,7 +24,7 @@ from hf_ladder.models.targets import Target, find_ends
 from hf_ladder.pruning.backup import backup_folder
 from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
-from hf_ladder.pruning.passes.working_mode import is_worked_on_a_copy
+from hf_ladder.pruning.passes.working_mode import changed_in_place
 
 #: Float32 temporaries: of a matrix while it is solved or rounded, and of a block of H while it is factorised.
 _SOLVE_COPIES, _ROUNDING_COPIES = 8, 11
@@ -89,7 +89,7 @@ def _writing_bytes(run: Workload, held: int) -> int:
 
 
 def _add_weights(run: Workload, parts: Peaks) -> None:
-    stays = {target.name for target in run.targets if not is_worked_on_a_copy(target)}
+    stays = {target.name for target in changed_in_place(run.targets)}
     for model in filter(None, (run.model, run.dense_model)):
         devices = execution_devices(model)
         for name, parameter in model.named_parameters():
@@ -105,14 +105,15 @@ def _add_stores(run: Workload, parts: Peaks) -> None:
     settings, workspace = run.settings, run.workspace
     if workspace.folder:
         return
-    holds_backup = backup_folder(run.targets, workspace) is None
+    in_place = changed_in_place(run.targets)
+    backed_up_here = set() if backup_folder(in_place, workspace) else set(in_place)
     # Fast search drops its candidates at the last rung. That rung and its repair's backup then take their place.
     makes_room = settings.uses_fast_search and run.prunes and (workspace.offloads or run.targets[0].device == HOST)
     rungs = settings.sparsities[:-1] if makes_room else settings.sparsities
     for target in run.targets:
         # For a repair, for a failure, and of the weights that the next rung is pruned from.
         for_repair = 1 - min(rungs) if settings.repair_passes and rungs else 0
-        backups = for_repair, holds_backup and not is_worked_on_a_copy(target), run.quantizes and run.prunes
+        backups = for_repair, target in backed_up_here, run.quantizes and run.prunes
         parts[HOST].update(backups=int(sum(backups) * target.parameter.nbytes), rungs=rung_bytes(run, target, rungs))
         parts[HOST if workspace.offloads else target.device].update(store_bytes(run, target))
 

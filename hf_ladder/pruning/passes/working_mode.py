@@ -14,7 +14,11 @@ from hf_ladder.pruning.passes.taps import Locator, Precision, Taps
 from hf_ladder.utils.linalg import has_fast_bfloat16
 
 
-def is_worked_on_a_copy(target: Target) -> bool:
+def changed_in_place(targets: Sequence[Target]) -> list[Target]:
+    return [target for target in targets if not _is_worked_on_a_copy(target)]
+
+
+def _is_worked_on_a_copy(target: Target) -> bool:
     """The targets are most of the memory, so they get a float32 copy only where every product would convert them."""
     if target.device.type != "cpu" or target.dtype == torch.float32:
         return False
@@ -25,7 +29,7 @@ def is_worked_on_a_copy(target: Target) -> bool:
 def working_mode(model: PreTrainedModel, targets: Sequence[Target]) -> Iterator[None]:
     """Evaluation mode, in the `working_dtype`, with every product in a form that `Taps` can watch."""
     devices = execution_devices(model)
-    staying = [target for target in targets if not is_worked_on_a_copy(target)]
+    staying = changed_in_place(targets)
     staying_ids = {id(target.parameter) for target in staying}
 
     def convert(tensor: Tensor) -> Tensor:
