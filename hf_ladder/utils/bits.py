@@ -129,4 +129,6 @@ def picked(tensor: Tensor, places: Tensor) -> Tensor:
         return tensor.detach().masked_select(places)
     # numpy takes a tenth of torch's time. It has no bfloat16, so it is given the bits.
     bits = tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
-    return torch.from_numpy(bits.compress(places.flatten().numpy())).view(tensor.dtype)
+    values = bits.compress(places.flatten().numpy())
+    # An empty array has a stride of 0, and could not be viewed as bytes.
+    return torch.from_numpy(values).view(tensor.dtype) if len(values) else tensor.new_empty(0)

@@ -9,4 +9,4 @@ from hf_ladder.utils.bits import picked
 def test_picking_is_masked_select_in_any_layout(dtype, share):
     torch.manual_seed(0)
     tensor, places = torch.randint(3, (2, 7, 5)).to(dtype).mT, torch.rand(2, 5, 7) < share
-    torch.testing.assert_close(picked(tensor, places), tensor.masked_select(places), rtol=0, atol=0)
+    assert torch.equal(picked(tensor, places).view(torch.uint8), tensor.masked_select(places).view(torch.uint8))
