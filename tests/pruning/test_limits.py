@@ -173,8 +173,7 @@ def test_hard_numerics_give_finite_weights(backend, trouble):
 
 def test_float16_targets_that_stay_narrow_as_on_a_gpu(monkeypatch):
     """Everything else is widened, so generation too must get the targets converted."""
-    for module in ("passes.working_mode", "run"):
-        monkeypatch.setattr(f"hf_ladder.pruning.{module}._is_worked_on_a_copy", lambda target: False)
+    monkeypatch.setattr("hf_ladder.pruning.passes.working_mode._is_worked_on_a_copy", lambda target: False)
     model = make_model(dtype=torch.float16)
     overflow(model)
     seen = []
