@@ -15,10 +15,12 @@ from hf_ladder.distillation.teacher import teaching_dtypes
 from hf_ladder.distillation.training_rows import batch_size
 from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
+from hf_ladder.losses.heads import logit_cap
 from hf_ladder.models.memory import (
     HOST,
     LIBRARY_BYTES,
     Peaks,
+    channels_by_block,
     describe_peaks,
     gigabytes,
     saved_bytes_by_block,
@@ -112,8 +114,9 @@ class Footprint:
         args, head, targets = self.args, self.students[0].get_output_embeddings().weight, self._targets
         weights = sum(target.size for target in targets)
         width = sampled_width(head, weights) if args.may_sample_vocabulary else len(head)
+        logits = logits_bytes(self._tokens, width, args.device, logit_cap(self.students[0]))
         # A head that is trained runs on all the tokens, and so has all their gradients too.
-        logits = logits_bytes(self._tokens, width, args.device) + 8 * width * self._tokens * args.train_embeddings
+        logits += 8 * width * self._tokens * args.train_embeddings
         # Unless they add up over several passes, the gradients are made as the saved activations are freed.
         adds_up = args.gradient_accumulation_steps > 1 or trains_shared_values(self.students, args)
         saved, passing = self._saved_bytes(), self._passing_bytes()
@@ -149,8 +152,7 @@ class Footprint:
     @property
     def _value_bytes(self) -> int:
         """Of an activation."""
-        # Autocast passes over the experts' products, which are most of a model that has any.
-        if (self.args.bf16 or self.args.fp16) and not any(target.experts for target in self._targets):
+        if self.args.bf16 or self.args.fp16:
             return 2
         return working_dtype(self.students[0].dtype, self.args.device).itemsize if self.is_lean else 4
 
@@ -168,7 +170,11 @@ class Footprint:
         return self._value_bytes * masked + sum(blocks) * self._tokens
 
     def _saved_by_block(self) -> list[int]:
-        return saved_bytes_by_block(self.students[0], self._targets, self._value_bytes, self.length, self.args.device)
+        student, targets = self.students[0], self._targets
+        saved = saved_bytes_by_block(student, targets, self._value_bytes, self.length, self.args.device)
+        # Autocast passes over the experts' products, so in a full run their activations stay in float32.
+        in_experts = max(channels_by_block(student, [target for target in targets if target.experts]), default=0)
+        return [each + in_experts * (0 if self.is_lean else 4 - self._value_bytes) for each in saved]
 
     def _passing_bytes(self) -> int:
         """What the backward pass holds for the block that it is in."""

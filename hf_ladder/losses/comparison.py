@@ -18,6 +18,8 @@ _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 _FEWEST_POSITIONS = 128
 #: Both models' logits, probabilities and their logarithms, and a gradient.
 _CHUNK_COPIES = 7
+#: A gradient through a cap needs its slopes too, and their product with it.
+_CAP_COPIES = 2
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,9 @@ def positions_at_once(width: int, device: torch.device) -> int:
     return max(_FEWEST_POSITIONS, _LOGITS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"] // width)
 
 
-def logits_bytes(positions: int, width: int, device: torch.device) -> int:
-    """What a KL, or its gradient, holds at once for a head with this many outputs."""
-    return 4 * width * _CHUNK_COPIES * min(positions, positions_at_once(width, device))
+def logits_bytes(positions: int, width: int, device: torch.device, cap: float | None = None) -> int:
+    """What a KL, or its gradient, holds at once for a head with this many outputs. Give a `cap` only for a gradient."""
+    return 4 * width * (_CHUNK_COPIES + _CAP_COPIES * bool(cap)) * min(positions, positions_at_once(width, device))
 
 
 def chunks(

@@ -112,10 +112,14 @@ class NoHead:
 Head = LinearHead | ModelHead | NoHead
 
 
+def logit_cap(model: PreTrainedModel) -> float | None:
+    return getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+
+
 def find_head(model: PreTrainedModel) -> Head:
     head, device = model.get_output_embeddings(), head_device(model)
     if type(head) is nn.Linear and isinstance(head.weight, nn.Parameter):  # the sparse runtime may hold it as codes
-        cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        cap = logit_cap(model)
         # A cap leaves small logits almost as they are, so the test uses large ones.
         marker = torch.linspace(-100, 100, head.out_features, device=device).to(head.weight.dtype)
         expected = marker if cap is None else (marker / cap).tanh() * cap

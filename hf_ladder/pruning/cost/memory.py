@@ -9,6 +9,7 @@ from hf_ladder.data.generated.author import SCORED_AT_ONCE
 from hf_ladder.data.generated.writer import CACHE_SHARE, rows_at_once
 from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
+from hf_ladder.losses.heads import logit_cap
 from hf_ladder.models.memory import (
     HOST,
     LIBRARY_BYTES,
@@ -152,7 +153,8 @@ def _pass_bytes(run: Workload, targets: Sequence[Target]) -> int:
     value_bytes = working_dtype(targets[0].dtype, device).itemsize
     blocks = saved_bytes_by_block(run.model, targets, value_bytes, settings.seq_len, device)
     sampled = sampled_width(head, sum(target.size for target in run.targets))
-    logits = logits_bytes(run.batch_tokens, sampled if settings.allows_approximation else len(head), device)
+    width = sampled if settings.allows_approximation else len(head)
+    logits = logits_bytes(run.batch_tokens, width, device, logit_cap(run.model))
     goes_backward = settings.uses_fast_search or run.backend.needs_output_statistic
     if not goes_backward or (run.workspace.offloads and device != HOST):
         return max(logits, int(_BACKWARD_FACTOR * max(blocks) * run.batch_tokens))
