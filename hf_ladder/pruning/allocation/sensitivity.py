@@ -42,7 +42,8 @@ def estimate_damage(
     With δ = ΔW·x at each token, the damage is mean(g·δ) + ½·mean((f·δ)²): g is the criterion's gradient
     at the matrix's outputs, and f that of the log-loss of labels drawn from the model. If the backend
     wants G = Σ f·fᵀ, these rows are added to it. If the change `is_noise`, the first term is left out: it
-    is then as likely to be negative as positive.
+    is then as likely to be negative as positive. A token's share is then capped too, since a square can reach
+    far beyond any real KL, and one such token would decide the whole estimate.
     """
     runner, seed = state.runner, state.settings.seed
     objective = state.sampler.sample("probe", state.log.round)
@@ -68,7 +69,8 @@ def estimate_damage(
         waiting = shifts[target, part]
         shift = waiting.popleft() if waiting else new_shift(target, part, inputs)
         if shift is not None:
-            damages[target] += _row_dots(gradient, shift).square().sum().to(sums.device) / 2
+            by_token = _row_dots(gradient, shift).square() / 2
+            damages[target] += (by_token.clamp_(max=_KL_CAP) if is_noise else by_token).sum().to(sums.device)
         if fisher:
             fisher.add(target, part, gradient)
 
