@@ -321,10 +321,13 @@ class LadderDistiller(Trainer):
 
     def _bfloat16_products(self, forward: bool) -> AbstractContextManager[object]:
         """Speed up a pass on a CPU. Any model survives bfloat16 going back, but only a bfloat16 one going forward."""
-        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.model.modules())
-        is_safe = self._are_bfloat16 or not (forward or recomputes)
+        is_safe = self._are_bfloat16 or not (forward or self._recomputes_blocks())
         is_allowed = self.args.precision == "auto" and not (self.is_fsdp_enabled or self.args.torch_compile)
         return fast_matmuls(self.args.device, in_bfloat16=True) if is_safe and is_allowed else nullcontext()
+
+    def _recomputes_blocks(self) -> bool:
+        """Whether the backward pass runs them forward again."""
+        return any(getattr(module, "gradient_checkpointing", False) for module in self.model.modules())
 
     @property
     def _plan(self) -> Plan:
