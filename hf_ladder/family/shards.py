@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -18,6 +17,7 @@ from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import Manifest, RungFiles
 from hf_ladder.family.original import FOLDER, Original
 from hf_ladder.family.verify import VerifiedSections
+from hf_ladder.utils.bits import raw_bytes
 from hf_ladder.utils.tensor_store import Tensors, as_tensors
 
 #: Gives the local path of a file of the family, downloading it if need be.
@@ -31,7 +31,7 @@ def checksum(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(raw_bytes(tensor))
     return digest.hexdigest()
 
 

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.settings import is_large_for_a_cpu
 from hf_ladder.utils.atomic import nearest_existing
+from hf_ladder.utils.bits import raw_bytes
 from hf_ladder.utils.tensor_store import Workspace
 
 
@@ -34,7 +35,7 @@ def restored_on_failure(targets: Sequence[Target], folder: Path | None) -> Itera
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) if folder else io.BytesIO() as backup:
         for target in targets:
-            backup.write(target.parameter.data.cpu().flatten().view(torch.uint8).numpy().data)
+            backup.write(raw_bytes(target.parameter))
         backup.seek(0)
         try:
             yield

@@ -12,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-import torch
 import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -26,6 +25,7 @@ from hf_ladder.family.shards import checksum, read_shards, write_shards
 from hf_ladder.pruning.run_rows import RunRows
 from hf_ladder.pruning.state import SearchLog, SearchState
 from hf_ladder.utils.atomic import is_vacant, staged, taking_turns
+from hf_ladder.utils.bits import raw_bytes
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.tensor_store import Bundle, Store, Tensors, as_tensors
 from hf_ladder.utils.typed_json import check_json
@@ -184,7 +184,7 @@ def fingerprint(model: PreTrainedModel) -> str:
     settings.pop("transformers_version", None)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(raw_bytes(tensor))
     return digest.hexdigest()
 
 

@@ -20,7 +20,7 @@ from hf_ladder.family.verify import verify_shapes
 from hf_ladder.models.placement import real_tensors, with_offloaded_weights
 from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
-from hf_ladder.utils.bits import picked
+from hf_ladder.utils.bits import picked, raw_bytes
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -35,7 +35,7 @@ def _digest(tensor: Tensor) -> _Digest | None:
     """Many times as quick as decoding a rung's values to compare them. On a GPU, decoding is the quicker."""
     if not tensor.is_cpu:
         return None
-    return tensor.dtype, xxhash.xxh3_128_digest(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+    return tensor.dtype, xxhash.xxh3_128_digest(raw_bytes(tensor))
 
 
 def attached(model: PreTrainedModel) -> "Attachment":

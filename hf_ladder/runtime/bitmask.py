@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from hf_ladder.utils.bits import ones_before, pack, spread, unpack
+from hf_ladder.utils.bits import ones_before, pack, picked, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Each row of a mask is padded to whole 64-bit words.
@@ -34,7 +34,7 @@ def compress(values: Tensor, mask: Tensor, rows: int, columns: int) -> Tensors:
     is_used = held_mask != 0
     outer = pack(is_used)
     return plain | {
-        "mask": with_slack(held_mask.masked_select(is_used)),
+        "mask": with_slack(picked(held_mask, is_used)),
         "mask_starts": _row_starts(outer, *is_used.shape),
         "outer": mask_by_rows(outer, *is_used.shape),
     }

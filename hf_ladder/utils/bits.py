@@ -132,3 +132,8 @@ def picked(tensor: Tensor, places: Tensor) -> Tensor:
     values = bits.compress(places.flatten().numpy())
     # An empty array has a stride of 0, and could not be viewed as bytes.
     return torch.from_numpy(values).view(tensor.dtype) if len(values) else tensor.new_empty(0)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """For a checksum or a file. A contiguous tensor on the CPU is not copied."""
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
