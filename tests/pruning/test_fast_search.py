@@ -3,26 +3,11 @@ import copy
 import pytest
 import torch
 
-from hf_ladder import LadderPruningConfig
-from hf_ladder.data.rows import Rows
-from hf_ladder.models.targets import find_targets
 from hf_ladder.pruning.allocation.candidates import as_candidate, change_of
 from hf_ladder.pruning.allocation.sensitivity import estimate_damage
 from hf_ladder.pruning.passes.runner import Runner
-from hf_ladder.pruning.prepare import prepare_search
-from hf_ladder.pruning.run_rows import RunRows
-from hf_ladder.utils.tensor_store import Workspace
+from tests.support.searching import start_search
 from tests.support.tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
-
-
-def start_search(model, rows, **settings):
-    config = LadderPruningConfig(precision="full", **settings)
-    workspace = Workspace(None, {target.name: target.device for target in find_targets(model)})
-    with torch.no_grad():
-        model.requires_grad_(False)
-        return prepare_search(
-            model, None, find_targets(model), RunRows({"given": Rows.plain(rows)}, {}, {}, {}), config, workspace
-        )
 
 
 @pytest.mark.slow

@@ -2,15 +2,17 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from hf_ladder.losses.objective import Gradients
 from hf_ladder.models.targets import Part, Target
-from hf_ladder.pruning.passes.runner import Cursor
+from hf_ladder.pruning.passes.runner import Cursor, Runner
 from hf_ladder.pruning.passes.statistics import output_blocks, output_moments
+from hf_ladder.pruning.passes.taps import Taps
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.pruning.stores import FisherSums
 from hf_ladder.utils.linalg import matmul, require_finite
@@ -35,19 +37,15 @@ _MAX_PENDING_BLOCKS = 4
 
 
 def estimate_damage(
-    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None, is_noise: bool = False
+    state: SearchState, numbers: Tensor, change: Callable[[Target], Tensor | None] | None = None
 ) -> tuple[float, dict[Target, float]]:
     """Return the criterion on the numbered rows, and the estimated damage of each target's `change`.
 
     With δ = ΔW·x at each token, the damage is mean(g·δ) + ½·mean((f·δ)²): g is the criterion's gradient
     at the matrix's outputs, and f that of the log-loss of labels drawn from the model. If the backend
-    wants G = Σ f·fᵀ, these rows are added to it. If the change `is_noise`, the first term is left out: it
-    is then as likely to be negative as positive. A token's share is then capped too, since a square can reach
-    far beyond any real KL, and one such token would decide the whole estimate.
+    wants G = Σ f·fᵀ, these rows are added to it.
     """
-    runner, seed = state.runner, state.settings.seed
-    objective = state.sampler.sample("probe", state.log.round)
-    predicted_tokens = runner.rows.shape[1] - 1
+    runner = state.runner
     # A stack of experts asks for its change many times in a row.
     change_of = lru_cache(maxsize=4)(change or (lambda target: None))
     shifts: defaultdict[tuple[Target, Part], deque[Tensor]] = defaultdict(deque)
@@ -61,7 +59,7 @@ def estimate_damage(
 
     def first_order(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         if (shift := new_shift(target, part, inputs)) is not None:
-            damages[target] += _row_dots(gradient, shift).sum().to(sums.device)
+            damages[target] += row_dots(gradient, shift).sum().to(sums.device)
             if not runner.offload:  # whose batches are so large that to fetch the change again moves less
                 shifts[target, part].append(shift)
 
@@ -69,27 +67,32 @@ def estimate_damage(
         waiting = shifts[target, part]
         shift = waiting.popleft() if waiting else new_shift(target, part, inputs)
         if shift is not None:
-            by_token = _row_dots(gradient, shift).square() / 2
-            damages[target] += (by_token.clamp_(max=_KL_CAP) if is_noise else by_token).sum().to(sums.device)
+            damages[target] += row_dots(gradient, shift).square().sum().to(sums.device) / 2
         if fisher:
             fisher.add(target, part, gradient)
 
-    for batch in runner.batches(numbers):
-        taps = runner.taps(state.precision)
-        hidden = runner.recorded(batch, taps)
-        uniforms = keyed_uniforms(seed, "labels", state.log.round, rows=batch, length=predicted_tokens)
-        gradients = objective.gradients(batch, hidden, uniforms, _KL_CAP)
+    for batch, taps, hidden, gradients in probes(state, runner, numbers):
         sums[0] += gradients.value
-        if change is not None and not is_noise:
+        if change is not None:
             taps.backward(hidden, gradients.gradient, first_order, again=True)
         taps.backward(hidden, gradients.sampled_gradient, second_order)
         runner.count("outputs" if change is None else "sweep", batch)
     if fisher:
         fisher.finish()
-    means = runner.ranks.sum(sums) / (len(numbers) * predicted_tokens)
+    means = runner.ranks.sum(sums) / (len(numbers) * (runner.rows.shape[1] - 1))
     require_finite(means, "The model's gradients")
     criterion, *estimates = means.tolist()
     return criterion, dict(zip(damages, estimates, strict=True))
+
+
+def probes(state: SearchState, runner: Runner, numbers: Tensor) -> Iterator[tuple[Tensor, Taps, Tensor, Gradients]]:
+    """Run each batch forward. Gives its row numbers, and what a backward pass needs."""
+    objective, predicted_tokens = state.sampler.sample("probe", state.log.round), runner.rows.shape[1] - 1
+    for batch in runner.batches(numbers):
+        taps = runner.taps(state.precision)
+        hidden = runner.recorded(batch, taps)
+        uniforms = keyed_uniforms(state.settings.seed, "labels", state.log.round, rows=batch, length=predicted_tokens)
+        yield batch, taps, hidden, objective.gradients(batch, hidden, uniforms, _KL_CAP)
 
 
 class _FisherUpdate:
@@ -194,5 +197,5 @@ def sweep_order(state: SearchState) -> Tensor:
     return torch.randperm(len(state.runner.rows), generator=keyed_generator(state.settings.seed, "slices"))
 
 
-def _row_dots(left: Tensor, right: Tensor) -> Tensor:
+def row_dots(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(1).double()

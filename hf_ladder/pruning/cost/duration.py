@@ -22,7 +22,8 @@ from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.prepare import SCORED_TOKENS
 from hf_ladder.pruning.quantization.ends import HEAD_ITERATIONS
-from hf_ladder.pruning.quantization.rung import ITERATIONS, TRIAL_ITERATIONS, TRIAL_TOKENS
+from hf_ladder.pruning.quantization.rung import ITERATIONS, TRIAL_ITERATIONS
+from hf_ladder.pruning.quantization.trial import TRIAL_TOKENS
 from hf_ladder.pruning.repair import rows_per_step
 from hf_ladder.pruning.state import solve_cost
 from hf_ladder.utils.linalg import matmul

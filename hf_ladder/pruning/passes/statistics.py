@@ -8,10 +8,13 @@ from torch import Tensor
 
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.passes.runner import Cursor
-from hf_ladder.utils.linalg import Gram, block_width, require_finite
+from hf_ladder.utils.linalg import Gram, block_width, positive_quantile, require_finite
 
 #: G is kept as diagonal blocks of at most this width, so it grows with the outputs and not their square.
 FISHER_BLOCK = 512
+#: A token's gradient counts as at most this many times as long as a long one: that at this quantile of its batch.
+#: At a token that is on the verge of becoming an attention sink, it could otherwise outweigh all the rest of G.
+_GRADIENT_CAP, _LONG_QUANTILE = 10, 0.9
 
 
 def input_moments(
@@ -61,5 +64,9 @@ def output_moments(gradient: Tensor) -> Tensor:
     """The diagonal blocks of Σ f·fᵀ over the rows f of `gradient`, padded with zeros to one width."""
     count, width = output_blocks(gradient.shape[1])
     padded = torch.nn.functional.pad(gradient, (0, count * width - gradient.shape[1]))
+    if len(gradient):  # an expert may get no tokens
+        lengths = gradient.norm(dim=1, keepdim=True).float()
+        cap = _GRADIENT_CAP * positive_quantile(lengths, _LONG_QUANTILE)
+        padded *= torch.where(lengths > cap, cap / lengths, 1).to(padded.dtype)
     blocks = padded.view(len(gradient), count, width).transpose(0, 1)
     return (blocks.mT @ blocks).float()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,13 +14,14 @@ from hf_ladder.config import NARROWEST, WIDEST
 from hf_ladder.family.quantized import PackedCodes, Quantized
 from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.allocation.sensitivity import estimate_damage, refresh_statistics, sweep_order
+from hf_ladder.pruning.allocation.sensitivity import refresh_statistics
 from hf_ladder.pruning.backends.fisher import Fisher
 from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.quantization.ends import TOLERANCE, quantize_end, values_of
 from hf_ladder.pruning.quantization.grid import Profile, rounding_error
 from hf_ladder.pruning.quantization.matrices import bytes_at, level_count, profile_of, quantize_matrix
 from hf_ladder.pruning.quantization.scales import along_scales, rescaled
+from hf_ladder.pruning.quantization.trial import rounding_damages
 from hf_ladder.pruning.quantization.widths import Option, choose_widths
 from hf_ladder.pruning.repair import repair
 from hf_ladder.pruning.settings import widest_block
@@ -32,8 +34,6 @@ from hf_ladder.utils.heap import release_freed_memory
 
 #: Of the solver. A rough rounding is enough to compare the matrices by.
 ITERATIONS, TRIAL_ITERATIONS = 16, 3
-#: The damage of that trial is measured on this many tokens.
-TRIAL_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _quantize_targets(state: SearchState, budget: Budget, end_bytes: int) -> Non
     for target, packed in quantize_all(dict.fromkeys(costs, trial_width), TRIAL_ITERATIONS):
         state.stores.codes[target.name] = packed
     release_freed_memory()
-    damages = _trial_damages(state)
+    damages = rounding_damages(state, partial(_trial_error, state))
     release_freed_memory()
     options = {
         target: _options(state, target, profiles[target], trial_width, damages[target], byte_limit is not None)
@@ -127,14 +127,8 @@ def _quantize_targets(state: SearchState, budget: Budget, end_bytes: int) -> Non
         _commit(state, target, Quantized.unpacked(packed, state.mask(target)))
 
 
-def _trial_damages(state: SearchState) -> dict[Target, float]:
-    def error(target: Target) -> Tensor:
-        return _stored_codes(state, target).weights().view(target.matrix.shape).sub_(target.read())
-
-    rows = sweep_order(state)[: math.ceil(TRIAL_TOKENS / state.runner.rows.shape[1])]
-    # The rounded ends and the codes are held by now, and half a batch's activations make room for them.
-    runner = state.runner.changed(batch_size=max(1, state.runner.batch_size // 2))
-    return estimate_damage(replace(state, runner=runner), rows, error, is_noise=True)[1]
+def _trial_error(state: SearchState, target: Target) -> Tensor:
+    return _stored_codes(state, target).weights().view(target.matrix.shape).sub_(target.read())
 
 
 def _options(

@@ -1,18 +1,46 @@
-from hf_ladder import quantize_ladder
-from hf_ladder.pruning.allocation.sensitivity import estimate_damage
-from hf_ladder.pruning.quantization import rung
-from tests.support.quantizing import wide_model
-from tests.support.tiny import make_rows, prune
+import copy
+
+import pytest
+import torch
+
+from hf_ladder.pruning.quantization.trial import rounding_damages
+from tests.support.searching import start_search
+from tests.support.tiny import divergence, make_model, make_rows
+
+ROWS = make_rows(96, 24)
 
 
-def test_no_token_adds_more_to_a_trials_damage_than_a_real_kl_could(monkeypatch):
-    def exaggerated(state, rows, error, is_noise):
-        found = estimate_damage(state, rows, lambda target: 1e8 * error(target), is_noise)
-        damages.extend(found[1].values())
-        return found
+def damages(model):
+    """With the errors that they are of."""
+    state, generator = start_search(model, ROWS), torch.Generator().manual_seed(0)
+    errors = {target: 1e-2 * torch.randn(target.matrix.shape, generator=generator) for target in state.targets}
+    with torch.no_grad():
+        return list(rounding_damages(state, errors.get).values()), errors
 
-    damages = []
-    monkeypatch.setattr(rung, "estimate_damage", exaggerated)
-    model = prune(wide_model(), sparsities=0.5, allocation="uniform", backend="magnitude")
-    quantize_ladder(model, 3, make_rows(), dense_model=False)
-    assert 5 < max(damages) <= 10
+
+def test_a_trials_damage_is_the_kl_that_the_error_adds():
+    dense = make_model()
+    estimates, errors = damages(copy.deepcopy(dense))
+    measured = []
+    for target, error in errors.items():
+        changed = copy.deepcopy(dense)
+        changed.get_parameter(target.name).data += error
+        measured.append(divergence(dense, changed, ROWS))
+    assert (torch.tensor(estimates) - torch.tensor(measured)).norm() < 0.3 * torch.tensor(measured).norm()
+
+
+def test_one_token_with_a_huge_gradient_decides_no_width():
+    def steepen(gradient):
+        gradient = gradient.clone()
+        gradient[0, 0] *= 1e4
+        return gradient
+
+    def watch(block, args, output):
+        if output.requires_grad:
+            output.register_hook(steepen)
+
+    steep = make_model()
+    steep.model.layers[0].register_forward_hook(watch)
+    usual, steepened = damages(make_model())[0], damages(steep)[0]
+    assert steepened != usual
+    assert steepened == pytest.approx(usual, rel=0.25)
