@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import logging
 import shutil
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from hf_ladder.cli.flags import (
@@ -19,15 +21,18 @@ from hf_ladder.cli.flags import (
 from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError
-from hf_ladder.utils.sizes import parse_size
+from hf_ladder.utils.sizes import parse_size, show_bytes
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
+    from hf_ladder.pruning.cost.disk import DiskSpace
     from hf_ladder.pruning.cost.estimate import Estimate
     from hf_ladder.pruning.pruner import LadderPruner
     from hf_ladder.utils.distributed import Ranks
+
+logger = logging.getLogger(__name__)
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -71,26 +76,61 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
     """All that can be checked before any weights are downloaded. With --dry-run, print the estimate."""
     from hf_ladder.data.names import require_present
     from hf_ladder.loading.checkpoints import load_config
-    from hf_ladder.pruning.cost.disk import require_room
 
     require_present(config.calibration)
-    if args.max_memory and (args.device != "auto" or parse_size(args.max_memory).is_per_weight):
-        raise LadderError("--max-memory takes bytes, such as 20GB, and needs --device auto.")
-    if args.dry_run and args.device == "auto":
-        raise LadderError("--dry-run estimates for one device: give --device cuda or cpu.")
+    if args.dry_run and (args.device == "auto" or args.max_memory):
+        raise LadderError("--dry-run estimates for one whole device: give --device cuda or cpu, and no --max-memory.")
+    if args.max_memory:
+        _check_max_memory(args)
     if args.dense_model:
         load_config(args.dense_model, dataclasses.replace(load_options(args), revision=None))
     if args.output is not None:
         _check_folders(args)
     if args.output is None and not args.dry_run:
         raise LadderError("Say where the family goes, with --output DIR.")
-    if args.dry_run or (_usable_device(args) != "auto" and not args.no_memory_check):
-        expected = estimate()
-        if args.dry_run:
-            print(expected)
+    if args.dry_run:
+        print(estimate())
+    if args.no_memory_check:
+        return
+    expected = estimate()
+    if args.dry_run or _usable_device(args) != "auto":  # a device map is checked once it is made
         expected.require_fit()
-        if args.output is not None:  # a checkpoint that does not fit only gets a warning
-            require_room(args.output, expected.disk.family, "the family")
+    if args.output is not None:
+        _check_disk(args, expected.disk)
+
+
+def _check_disk(args: argparse.Namespace, space: "DiskSpace") -> None:
+    """Turns checkpoints off if they could take the family's room. One that is there already is still resumed."""
+    from hf_ladder.pruning.cost.disk import room_for_checkpoints
+    from hf_ladder.utils.tensor_store import Workspace
+
+    room, checkpoint = (
+        room_for_checkpoints(space, args.output, Workspace(args.offload).folder),
+        _checkpoint_folder(args),
+    )
+    if checkpoint and not checkpoint.exists() and room < space.checkpoint:
+        logger.warning(
+            "Checkpoints would need %s, and the disk of %s has %s to spare. The run makes none, and cannot resume.",
+            show_bytes(space.checkpoint),
+            args.output,
+            show_bytes(room),
+        )
+        args.no_checkpoint = True
+
+
+def _check_max_memory(args: argparse.Namespace) -> None:
+    import torch
+
+    if args.device != "auto" or parse_size(args.max_memory).is_per_weight:
+        raise LadderError("--max-memory takes bytes, such as 20GB, and needs --device auto.")
+    if not torch.cuda.is_available():
+        raise LadderError("--max-memory limits what is used of each GPU, and there is none here.")
+
+
+def _checkpoint_folder(args: argparse.Namespace) -> Path | None:
+    from hf_ladder.utils.atomic import WORKING_PREFIX
+
+    return None if args.no_checkpoint else args.output / f"{WORKING_PREFIX}checkpoint"
 
 
 def _check_folders(args: argparse.Namespace) -> None:
@@ -164,13 +204,12 @@ def _room_for_weights(args: argparse.Namespace, estimate: Callable[[], "Estimate
 
 def make_pruner(args: argparse.Namespace, config: LadderPruningConfig) -> "LadderPruner":
     from hf_ladder.pruning.pruner import LadderPruner
-    from hf_ladder.utils.atomic import WORKING_PREFIX
 
     return LadderPruner(
         config,
         progress_bar=not args.quiet,
         offload=args.offload,
-        checkpoint_dir=None if args.no_checkpoint else args.output / f"{WORKING_PREFIX}checkpoint",
+        checkpoint_dir=_checkpoint_folder(args),
         check_memory=not args.no_memory_check,
         rows_file=args.save_rows,
     )

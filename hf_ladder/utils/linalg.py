@@ -125,9 +125,10 @@ def fast_matmuls(device: torch.device, in_bfloat16: bool = False) -> AbstractCon
     return _FastMatmuls(in_bfloat16 and has_fast_bfloat16(device)) if device.type == "cpu" else nullcontext()
 
 
-def positive_quantile(values: Tensor, share: float) -> Tensor:
+def nonzero_quantile(values: Tensor, share: float) -> Tensor:
     """Zeros are left out: some models run every expert on every token, and most of those then have no gradient."""
-    return values.masked_fill(values == 0, torch.nan).nanquantile(share).nan_to_num()
+    # Among a few values, a point between two would be drawn far up by an outlier.
+    return values.masked_fill(values == 0, torch.nan).nanquantile(share, interpolation="lower").nan_to_num()
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -123,6 +123,27 @@ def test_a_disk_without_room_is_refused(workspace, monkeypatch, capsys):
     assert expected.disk.family == pytest.approx(saved, rel=0.05)
 
 
+def test_needs_on_one_disk_add_up_and_checkpoints_give_way(workspace, monkeypatch, capsys, caplog):
+    config = LadderPruningConfig(sparsities=[0.6], num_samples=4)
+    space = estimate_pruning(make_model("qwen3", torch.bfloat16), config, offload="scratch").disk
+    command = "prune base --output out --sparsities 0.6 --num-samples 4 --offload scratch --device".split()
+    monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=free))
+    free = space.family + space.offloaded - 1
+    for device in ("cpu", "auto"):
+        assert main([*command, device]) == 1
+        assert "for the family and offloading" in capsys.readouterr().err
+    free += space.checkpoint
+    monkeypatch.setattr("hf_ladder.pruning.checkpoint.Checkpoint.save", lambda *_: pytest.fail("it has no room"))
+    assert main([*command, "cpu"]) == 0
+    assert "cannot resume" in caplog.text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the flag works on a GPU")
+def test_a_limit_on_gpus_that_are_not_there_is_refused(workspace, capsys):
+    assert main("prune base --output out --device auto --max-memory 1GB".split()) == 1
+    assert "there is none here" in capsys.readouterr().err
+
+
 def test_an_offload_folder_that_cannot_be_written_is_refused(workspace):
     with pytest.raises(LadderError, match=r"Cannot write to text\.txt"):
         LadderPruner(offload="text.txt").prune(make_model(), make_rows())

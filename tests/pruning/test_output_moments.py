@@ -19,6 +19,14 @@ def test_an_expert_with_no_tokens_adds_nothing():
     assert not output_moments(gradients()[:0]).any()
 
 
+@pytest.mark.parametrize("tokens", [2, 5, 10])
+def test_a_huge_gradient_is_capped_among_an_experts_few_tokens(tokens):
+    gradient = gradients()[:tokens]
+    longest = gradient[1:].square().sum(1).max()
+    gradient[0] *= 1e4
+    assert output_moments(gradient)[0].trace() < (101 + tokens) * longest
+
+
 def test_one_huge_gradient_does_not_outweigh_the_rest():
     usual, steep = gradients(), gradients()
     steep[0] *= 1e4

@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_ladder.pruning.backends.admm import Schedule, solve
 from hf_ladder.pruning.backends.base import Costs, RepairingBackend
 from hf_ladder.pruning.backends.selection import Selection
-from hf_ladder.utils.linalg import matmul, square_blocks
+from hf_ladder.utils.linalg import matmul, nonzero_quantile, square_blocks
 
 #: A share of the usual variance. It keeps a channel that calibration barely reached from being given a huge weight.
 _VARIANCE_FLOOR = 0.01
@@ -59,7 +59,7 @@ class Fisher(RepairingBackend[Eigenbasis, Eigenbasis]):
     def update_inputs(self, hessian: Tensor, earlier: Eigenbasis | None) -> Eigenbasis:
         blocks, scales, spectra = square_blocks(hessian), [], []
         variances = torch.cat([block.diagonal() for block in blocks])
-        floor = _VARIANCE_FLOOR * variances.masked_fill(variances == 0, torch.nan).nanmedian()
+        floor = _VARIANCE_FLOOR * nonzero_quantile(variances, 0.5)
         basis = earlier["basis"] if earlier else torch.zeros_like(hessian, dtype=self.matmul_dtype)
         for block, vectors in zip(blocks, square_blocks(basis), strict=True):
             scale, spectrum, found = _decompose(block, floor, vectors if earlier else None)

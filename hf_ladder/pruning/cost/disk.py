@@ -36,11 +36,19 @@ def disk_space(run: Workload) -> DiskSpace:
     )
 
 
-def require_room(folder: Path, needed: int, what: str) -> None:
-    """`folder` need not exist yet."""
+def room_for_checkpoints(space: DiskSpace, output: Path, offload: Path | None) -> int:
+    """What is left in `output` beside the family, which must fit. Offloaded files last until that is saved."""
+    if offload and nearest_existing(offload).stat().st_dev == nearest_existing(output).stat().st_dev:
+        return require_room(output, space.family + space.offloaded, "the family and offloading")
+    return require_room(output, space.family, "the family")
+
+
+def require_room(folder: Path, needed: int, what: str) -> int:
+    """Returns the bytes to spare. `folder` need not exist yet."""
     check_writable(folder)
     if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
         raise LadderError(
             f"About {gigabytes(needed)} are needed in {folder} for {what}, and its disk has {gigabytes(free)} free. "
             "To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."
         )
+    return free - needed

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.passes.runner import Cursor
-from hf_ladder.utils.linalg import Gram, block_width, positive_quantile, require_finite
+from hf_ladder.utils.linalg import Gram, block_width, nonzero_quantile, require_finite
 
 #: G is kept as diagonal blocks of at most this width, so it grows with the outputs and not their square.
 FISHER_BLOCK = 512
@@ -66,7 +66,7 @@ def output_moments(gradient: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(gradient, (0, count * width - gradient.shape[1]))
     if len(gradient):  # an expert may get no tokens
         lengths = gradient.norm(dim=1, keepdim=True).float()
-        cap = _GRADIENT_CAP * positive_quantile(lengths, _LONG_QUANTILE)
+        cap = _GRADIENT_CAP * nonzero_quantile(lengths, _LONG_QUANTILE)
         padded *= torch.where(lengths > cap, cap / lengths, 1).to(padded.dtype)
     blocks = padded.view(len(gradient), count, width).transpose(0, 1)
     return (blocks.mT @ blocks).float()

@@ -10,12 +10,13 @@ from torch import Tensor
 from hf_ladder.models.targets import Part, Target
 from hf_ladder.pruning.allocation.sensitivity import probes, row_dots, sweep_order
 from hf_ladder.pruning.state import SearchState
-from hf_ladder.utils.linalg import matmul, positive_quantile, require_finite
+from hf_ladder.utils.linalg import matmul, nonzero_quantile, require_finite
 
 TRIAL_TOKENS = 4096
-#: No token counts for more than the one at this quantile. A token that is on the verge of becoming an attention
-#: sink can seem to take a million times the usual damage, which would win the first blocks all the bits.
-_CAP_QUANTILE = 0.99
+#: A token that is on the verge of becoming an attention sink can seem to take a million times the usual damage, which
+#: would win the first blocks all the bits. So none counts for more than these multiples of these quantiles. The second
+#: is for a gradient that attention has spread over a whole row.
+_CAPS = {0.99: 1, 0.9: 30}
 
 
 def rounding_damages(state: SearchState, error: Callable[[Target], Tensor]) -> dict[Target, float]:
@@ -25,7 +26,8 @@ def rounding_damages(state: SearchState, error: Callable[[Target], Tensor]) -> d
     runner = state.runner.changed(batch_size=max(1, state.runner.batch_size // 2))
     # A stack of experts asks for its error many times in a row.
     error_of = lru_cache(maxsize=4)(error)
-    seen: dict[Target, list[Tensor]] = {target: [] for target in state.targets}
+    # Each begins with a zero, since a matrix may get no tokens.
+    seen = {target: [torch.zeros(1, dtype=torch.float64, device=target.device)] for target in state.targets}
 
     def observe(target: Target, part: Part, inputs: Tensor, gradient: Tensor) -> None:
         shift = matmul(inputs, error_of(target)[part].to(inputs.dtype).T)
@@ -34,14 +36,14 @@ def rounding_damages(state: SearchState, error: Callable[[Target], Tensor]) -> d
     for batch, taps, hidden, gradients in probes(state, runner, rows):
         taps.backward(hidden, gradients.sampled_gradient, observe)
         runner.count("sweep", batch)
-    by_process = runner.ranks.gather([[piece.cpu() for piece in pieces] for pieces in seen.values()])
-    predicted_tokens, damages = len(rows) * (runner.rows.shape[1] - 1), {}
-    for place, target in enumerate(seen):
-        pieces = [piece for own in by_process for piece in own[place] if len(piece)]
-        damages[target] = _capped_sum(torch.cat(pieces)) / predicted_tokens if pieces else 0.0
-    return damages
+    own = {target.name: torch.cat(pieces).cpu() for target, pieces in seen.items()}
+    by_process, predicted_tokens = runner.ranks.gather(own), len(rows) * (runner.rows.shape[1] - 1)
+    return {
+        target: _capped_sum(torch.cat([each[target.name] for each in by_process])) / predicted_tokens for target in seen
+    }
 
 
 def _capped_sum(by_token: Tensor) -> float:
     require_finite(by_token, "The model's gradients")
-    return float(by_token.clamp(max=positive_quantile(by_token, _CAP_QUANTILE)).sum())
+    cap = min(times * float(nonzero_quantile(by_token, share)) for share, times in _CAPS.items())
+    return float(by_token.clamp(max=cap).sum())
