@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_ladder.errors import LadderError
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.base import Allocation, priority
-from hf_ladder.pruning.allocation.sensitivity import factor_outputs
+from hf_ladder.pruning.curvature.refresh import factor_outputs
 from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.utils.bits import pack, unpack

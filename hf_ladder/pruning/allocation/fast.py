@@ -10,13 +10,9 @@ from torch import Tensor
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.base import Allocation, priority
 from hf_ladder.pruning.allocation.candidates import as_candidate, change_of
-from hf_ladder.pruning.allocation.sensitivity import (
-    SLICE_SHARE,
-    SLICE_TOKENS,
-    estimate_damage,
-    refresh_statistics,
-    slice_of_rows,
-)
+from hf_ladder.pruning.curvature.refresh import refresh_statistics
+from hf_ladder.pruning.curvature.sensitivity import estimate_damage
+from hf_ladder.pruning.curvature.slices import SLICE_SHARE, SLICE_TOKENS, slice_of_rows
 from hf_ladder.pruning.state import SearchState, solve_cost
 from hf_ladder.pruning.stores import FastCandidate
 from hf_ladder.sparsity import masked_count

@@ -14,11 +14,11 @@ from hf_ladder.data.generated.author import HELD_OUT_TOKENS
 from hf_ladder.data.generated.mixture import SCAN_SHARE
 from hf_ladder.data.generated.writer import rows_at_once
 from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, FACTORISE_AT_SHARE, REFRESH_AT_SHARE
-from hf_ladder.pruning.allocation.sensitivity import FIRST_SHARE, FIRST_TOKENS, SLICE_SHARE, SLICE_TOKENS, UPDATE_SHARE
 from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.backends.fisher import Fisher
 from hf_ladder.pruning.cost.memory import store_bytes
 from hf_ladder.pruning.cost.workload import Workload
+from hf_ladder.pruning.curvature.slices import FIRST_SHARE, FIRST_TOKENS, SLICE_SHARE, SLICE_TOKENS, UPDATE_SHARE
 from hf_ladder.pruning.passes.statistics import output_blocks
 from hf_ladder.pruning.prepare import SCORED_TOKENS
 from hf_ladder.pruning.quantization.ends import HEAD_ITERATIONS

@@ -13,8 +13,8 @@ from hf_ladder.losses.heads import find_head, pinned
 from hf_ladder.losses.objective import Objective
 from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.allocation.sensitivity import SLICE_TOKENS, sweep_order
 from hf_ladder.pruning.backends.fisher import Eigenbasis, Fisher, rotate
+from hf_ladder.pruning.curvature.slices import SLICE_TOKENS, sweep_order
 from hf_ladder.pruning.quantization.grid import Rounder, as_scales, fit_levels, outer, profile
 from hf_ladder.pruning.quantization.rounding import Curvature, round_matrix
 from hf_ladder.pruning.state import SearchState

@@ -14,8 +14,8 @@ from hf_ladder.config import NARROWEST, WIDEST
 from hf_ladder.family.quantized import PackedCodes, Quantized
 from hf_ladder.models.modes import holding
 from hf_ladder.models.targets import Target
-from hf_ladder.pruning.allocation.sensitivity import refresh_statistics
 from hf_ladder.pruning.backends.fisher import Fisher
+from hf_ladder.pruning.curvature.refresh import refresh_statistics
 from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.quantization.ends import TOLERANCE, quantize_end, values_of
 from hf_ladder.pruning.quantization.grid import Profile, rounding_error

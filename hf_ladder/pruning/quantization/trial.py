@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_ladder.models.targets import Part, Target
-from hf_ladder.pruning.allocation.sensitivity import probes, row_dots, sweep_order
+from hf_ladder.pruning.curvature.sensitivity import probes, row_dots
+from hf_ladder.pruning.curvature.slices import sweep_order
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.utils.linalg import matmul, nonzero_quantile, require_finite
 

@@ -11,7 +11,7 @@ from hf_ladder.models.targets import Target
 from hf_ladder.pruning.allocation.base import Allocation
 from hf_ladder.pruning.allocation.baselines.budget import exact_counts
 from hf_ladder.pruning.allocation.baselines.scores import Block
-from hf_ladder.pruning.allocation.sensitivity import factor_outputs
+from hf_ladder.pruning.curvature.refresh import factor_outputs
 from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.pruning.passes.statistics import input_moments
 from hf_ladder.pruning.state import SearchState
