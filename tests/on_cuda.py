@@ -1,5 +1,7 @@
 """What needs CUDA devices, real or simulated. `.ci/run` names this file; plain `pytest` does not collect it."""
 
+import sys
+
 import pytest
 import torch
 import transformers
@@ -74,6 +76,20 @@ def test_offloading_runs_the_blocks_again_for_the_same_family(architecture):
     offloaded = LadderPruner(config, offload="cpu").prune(make_model(architecture), make_rows())
     assert offloaded.ladder.report["runs"][0]["repairs"]
     assert same_rungs(offloaded, LadderPruner(config).prune(make_model(architecture), make_rows()))
+
+
+def test_offloading_fetches_the_state_for_a_batch_and_not_for_each_row():
+    simulated = sys.modules.get("fake_cuda") or pytest.skip("only the simulated GPU counts its traffic")
+
+    def bytes_moved(rows):
+        model = make_model(hidden_size=128, intermediate_size=256)
+        config = LadderPruningConfig(sparsities=[0.3], seeded_rows=0, repair_passes=0)
+        simulated.counts()
+        LadderPruner(config, offload="cpu").prune(model, make_rows()[:1, :4].repeat(rows, 1))
+        return sum(size for name, (_, size) in simulated.counts().items() if name.startswith(("H2D", "D2H")))
+
+    # The rows are so short that their own activations are small beside the state.
+    assert 0 < bytes_moved(16) < 1.2 * bytes_moved(2)
 
 
 def test_no_logits_are_kept_for_a_backward_pass_that_never_comes(tmp_path):
