@@ -12,6 +12,7 @@ from hf_ladder.cli.flags import (
     add_rungs_flag,
     add_source_flags,
     path,
+    require_output,
     source_options,
 )
 from hf_ladder.cli.results import save_or_rescue
@@ -34,7 +35,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or one of Trainer's flags could be taken for the start of one of these
     parser.set_defaults(trainer_flags=[])
     parser.add_argument("families", nargs="+", metavar="FAMILY", help=f"{FAMILY_HELP}; or several of one rung each")
-    parser.add_argument("--output", "--output-dir", "--output_dir", required=True, type=path, metavar="DIR")
+    parser.add_argument(
+        "--output", "--output-dir", "--output_dir", type=path, metavar="DIR", help="the new family's folder"
+    )
     add_overwrite_flag(parser, "a family that is in DIR")
     add_dry_run_flag(parser)
     parser.add_argument("--data", help="self (the default), c4, wikitext2, a file, a folder or a Hub data set id")
@@ -60,15 +63,16 @@ def run(args: argparse.Namespace) -> None:
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.publishing.save import check_destination
 
+    require_output(args)
     settings = _arguments(args)
     require_present(settings.data)
     require_present(args.eval_data)
     models = [load_ladder(family, dtype=args.dtype, **source_options(args)) for family in args.families]
-    folders = family_folders(models, args.output)
+    folders = family_folders(models, args.output) if args.output else []
     for folder in folders:
         check_destination(folder, args.overwrite)
     teacher = find_teacher(args.dense_model, models[0], args.trust_remote_code)
-    checkpoint = settings.resume_from_checkpoint or unfinished_checkpoint(args.output)
+    checkpoint = settings.resume_from_checkpoint or (unfinished_checkpoint(args.output) if args.output else None)
     if args.dry_run:
         print(_describe(models, teacher, settings, checkpoint))
         print(choose_footprint(wanted_footprint(models, teacher, settings)))
@@ -142,7 +146,9 @@ def _arguments(args: argparse.Namespace) -> "LadderDistillationArguments":
         parser.set_defaults(**PAPER)
     # Without use_cpu, launched processes on a CPU would not connect.
     parser.set_defaults(use_cpu=str(usable_device(args.device)) == "cpu", disable_tqdm=args.quiet)
-    settings: dict[str, Any] = vars(parser.parse_args(args.trainer_flags)) | {"output_dir": str(args.output)}
+    settings: dict[str, Any] = vars(parser.parse_args(args.trainer_flags))
+    if args.output:
+        settings["output_dir"] = str(args.output)
     for name in ("data", "values", "sparsities", "overwrite"):
         if getattr(args, name):
             settings[name] = getattr(args, name)

@@ -77,3 +77,8 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
 def require_one_process(command: str) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise LadderError(f"{command} runs in one process: start it without a launcher.")
+
+
+def require_output(args: argparse.Namespace) -> None:
+    if args.output is None and not args.dry_run:
+        raise LadderError("Say where the family goes, with --output DIR.")

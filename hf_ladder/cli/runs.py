@@ -17,6 +17,7 @@ from hf_ladder.cli.flags import (
     add_source_flags,
     load_options,
     path,
+    require_output,
 )
 from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.config import LadderPruningConfig
@@ -86,8 +87,7 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
         load_config(args.dense_model, dataclasses.replace(load_options(args), revision=None))
     if args.output is not None:
         _check_folders(args)
-    if args.output is None and not args.dry_run:
-        raise LadderError("Say where the family goes, with --output DIR.")
+    require_output(args)
     if args.dry_run:
         print(estimate())
     if args.no_memory_check:

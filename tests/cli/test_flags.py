@@ -60,6 +60,15 @@ def test_a_dry_run_finds_mistakes(command, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["prune base", "distill family --dense-model base"])
+def test_only_a_dry_run_needs_no_output(command, capsys):
+    before = set(Path().iterdir())
+    assert run(f"{command} --dry-run") == 0
+    assert run(command) == 1
+    assert "--output DIR" in capsys.readouterr().err
+    assert set(Path().iterdir()) == before
+
+
 def test_a_dry_push_makes_no_repo(hub, capsys):
     assert run("push family me/family --plain-rungs 0.3 --dry-run") == 0
     assert "sparsity-0.3" in capsys.readouterr().out
