@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import Gemma2Config, GPTNeoXConfig, LlamaConfig, Qwen3MoeConfig
+from transformers import Gemma2Config, GPTNeoXConfig, LlamaConfig, Phi3Config, Qwen3MoeConfig
 
 
 def llama(
@@ -64,6 +64,17 @@ SHAPES = {
         num_key_value_heads=2,
         head_dim=96,
         vocab_size=3000,
+        dtype="bfloat16",
+    ),
+    # A fifth, with fused projections, which the estimator was not fitted to.
+    "small fused": Phi3Config(
+        hidden_size=384,
+        intermediate_size=1024,
+        num_hidden_layers=6,
+        num_attention_heads=6,
+        vocab_size=4000,
+        pad_token_id=0,
+        eos_token_id=2,
         dtype="bfloat16",
     ),
     # Qwen3-30B-A3B's experts, but 16 in a block in place of 128, of which a token takes 4.
