@@ -35,6 +35,23 @@ def test_self_written_chats_are_whole_exchanges_in_the_template():
         assert not any(is_prompt[question_end + 2 : answer_end])
 
 
+def test_rows_that_outgrow_a_gpu_go_on_in_halves_to_the_same_text():
+    def hold_a_small_cache(module, inputs, options):
+        rows = len(options["input_ids"])
+        if rows * options["position_ids"].max() > 100:
+            failures.append(rows)
+            raise torch.OutOfMemoryError
+
+    model, failures = make_model(), []
+    author, form = Author(model, chat_tokenizer(), 0, "test"), find_chat_format(model, chat_tokenizer())
+    wanted = author.chats(form, 13, 24)
+    model.register_forward_pre_hook(hold_a_small_cache, with_kwargs=True)
+    found = author.chats(form, 13, 24)
+    assert failures[:2] == [13, 6]
+    assert torch.equal(found.ids, wanted.ids)
+    assert torch.equal(found.is_prompt, wanted.is_prompt)
+
+
 def test_a_chat_models_plain_text_does_not_turn_into_chats():
     assert END not in run_rows(tokenizer=chat_tokenizer(), num_samples=40).main["plain text"].ids
 

@@ -88,47 +88,73 @@ class Writer:
         for start in range(0, len(own), at_once):
             numbers = own[start : start + at_once]
             uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))
-            director = _Director([scripts[number] for number in numbers], uniforms, self.on_tokens)
-            rows[numbers] = self._generate(director, length)
-            is_prompt[numbers] = torch.tensor(director.is_prompt).T.long()
+            drafts = [_Draft(scripts[number]) for number in numbers]
+            self._finish(drafts, uniforms, length)
+            rows[numbers] = torch.tensor([draft.tokens for draft in drafts])
+            is_prompt[numbers] = torch.tensor([draft.is_prompt for draft in drafts]).long()
         return Rows(self.ranks.sum(rows), self.ranks.sum(is_prompt).bool())
 
-    def _generate(self, director: "_Director", length: int) -> Tensor:
+    def _finish(self, drafts: Sequence["_Draft"], uniforms: Tensor, length: int) -> None:
+        """If a GPU runs out of memory, each half of the rows goes on alone from where they were."""
+        try:
+            self._generate(_Director(drafts, uniforms, self.on_tokens), length)
+            return
+        except torch.OutOfMemoryError:
+            if len(drafts) == 1:
+                raise
+        for half in (slice(len(drafts) // 2), slice(len(drafts) // 2, None)):
+            if len(drafts[half][0].tokens) < length:
+                self._finish(drafts[half], uniforms[half], length)
+
+    def _generate(self, director: "_Director", length: int) -> None:
         prompt = director.prompt(length - 1).to(input_device(self.model))
         # The checkpoint's settings would fill any that are left open here: end tokens, penalties, beams.
         settings = GenerationConfig(max_new_tokens=length - prompt.shape[1], use_cache=True)
         processors = LogitsProcessorList([director])
         try:
             with swapped_generation_config(self.model, settings), sdpa_kernel(_ATTENTION_KERNELS):
-                rows = self.model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
+                self.model.generate(prompt, attention_mask=torch.ones_like(prompt), logits_processor=processors)
         except (LadderError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
             raise CannotWrite(f"The model fails to write its own text ({error!r}).") from error
-        return rows.cpu()
+
+
+class _Draft:
+    """A row as far as it is written, and what its script asks for next."""
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self.request = next(script)
+        self.tokens: list[int] = []
+        self.is_prompt: list[bool] = []
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        self.is_prompt.append(isinstance(self.request, int) or self.request.is_prompt)
+        self.request = self._script.send(token)
 
 
 class _Director:
     """A logits processor that makes greedy decoding follow the scripts. Rows thus differ without any padding."""
 
-    def __init__(self, scripts: Sequence[Script], uniforms: Tensor, on_tokens: Callable[[int], None]) -> None:
-        self._scripts = scripts
+    def __init__(self, drafts: Sequence[_Draft], uniforms: Tensor, on_tokens: Callable[[int], None]) -> None:
+        self._drafts = drafts
         self._uniforms = uniforms
         self._on_tokens = on_tokens
-        self._requests = [next(script) for script in scripts]
-        #: For each position so far, and each row.
-        self.is_prompt: list[list[bool]] = []
+
+    @property
+    def _requests(self) -> list[int | Sample]:
+        return [draft.request for draft in self._drafts]
 
     def prompt(self, longest: int) -> Tensor:
-        """The first positions, for as long as no script asks for a sample. They take one pass together."""
-        columns: list[list[int]] = []
-        while len(columns) < longest:
+        """The positions so far, and more until a script asks for a sample. They take one pass together."""
+        while len(self._drafts[0].tokens) < longest:
             given = [request for request in self._requests if isinstance(request, int)]
             if len(given) < len(self._requests):
                 break
-            columns.append(given)
             self._advance(given)
-        return torch.tensor(columns).T.contiguous()
+        return torch.tensor([draft.tokens for draft in self._drafts])
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         uniforms = self._uniforms[:, ids.shape[1]].to(scores.device)
@@ -150,8 +176,8 @@ class _Director:
         return scores.zero_().scatter_(1, torch.tensor(picks, device=scores.device)[:, None], 1.0)
 
     def _advance(self, tokens: Sequence[int]) -> None:
-        self.is_prompt.append([isinstance(request, int) or request.is_prompt for request in self._requests])
-        self._requests = [script.send(token) for script, token in zip(self._scripts, tokens, strict=True)]
+        for draft, token in zip(self._drafts, tokens, strict=True):
+            draft.add(token)
         self._on_tokens(len(tokens))
 
 
