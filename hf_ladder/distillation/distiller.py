@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ from hf_ladder.distillation.resuming import (
     resumed_log,
 )
 from hf_ladder.distillation.session import Session
+from hf_ladder.distillation.splitting import Batch, BatchSplitter
 from hf_ladder.distillation.student import check_students, detached_copy, training_copy
 from hf_ladder.distillation.teacher import find_teacher, teacher_mode
 from hf_ladder.distillation.training_rows import RowsDataset, prepare_data
@@ -160,7 +162,7 @@ class LadderDistiller(Trainer):
             self.train_dataset = RowsDataset(self._data.training)
         elif self.args.save_strategy != "no" and not self._has_trained:
             require_no_unfinished_run(Path(self.args.output_dir), self._identity())
-        if self._footprint.is_lean and self._footprint.args.memory == "auto":
+        if self._footprint.is_lean and self._footprint.args.memory == "auto" and not checkpoint:
             logger.warning("Adam in float32 would not fit, so this run is lean: it trains in 16 bits, with Adafactor.")
         self._has_trained = True
         # Read now: while the model holds its training copy, the report takes that for fine-tuning.
@@ -171,6 +173,8 @@ class LadderDistiller(Trainer):
             if self.args.precision == "auto":
                 session.use_cheap_heads(_spread_sample(self._data.training.ids))
             self._divergences: dict[float, list[Tensor]] = defaultdict(list)
+            # With several processes, the others would be left waiting in the middle of a sum.
+            self._splitter = BatchSplitter(may_split=self._ranks.count == 1 and not self.is_fsdp_enabled)
             output = super().train(checkpoint, **kwargs)
             if session.log.validated_at != self.state.global_step:  # a callback stopped it early
                 self.evaluate()
@@ -182,27 +186,17 @@ class LadderDistiller(Trainer):
         return output
 
     def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: object = None) -> Tensor:
-        """A backward pass for each rung, finished before the next mask goes on: checkpointing runs the blocks again."""
         session, update = self._active, self.state.global_step
         stage, weights = self._plan.stage(update), self._plan.weights(update)
         inputs = self._prepare_inputs(inputs)
         ids, is_prompt = inputs["input_ids"], None
         if not self.args.train_on_prompts and "labels" in inputs:
             is_prompt = inputs["labels"] == IGNORED
-        with self._bfloat16_products(forward=True):
-            teacher = session.teacher_outputs(ids, update)
+        losses = self._splitter.run(update, (ids, is_prompt), partial(self._backward, model), model.zero_grad)
         total = torch.zeros((), device=self.args.device)
-        model.train()
-        for index, (rung, weight) in enumerate(weights.items(), 1):
-            # FSDP would hold whole gradients until it syncs.
-            waits = index < len(weights) and not self.is_fsdp_enabled
-            with session.standing_on(rung, stage), self.accelerator.no_sync(model) if waits else nullcontext():
-                with self._bfloat16_products(forward=True):
-                    loss = session.loss(model, ids, is_prompt, teacher)
-                with self._bfloat16_products(forward=False):
-                    self.accelerator.backward(loss * weight / self.current_gradient_accumulation_steps)
-            self._divergences[rung].append(loss.detach())
-            total += loss.detach() * weight / self.current_gradient_accumulation_steps
+        for rung, loss in losses.items():
+            self._divergences[rung].append(loss)
+            total += loss * weights[rung] / self.current_gradient_accumulation_steps
         if not self._ranks.sum(total.clone()).isfinite():
             raise LadderError(
                 f"The loss is not finite at update {update + 1}. The family is as it was. Lower learning_rate, "
@@ -212,6 +206,25 @@ class LadderDistiller(Trainer):
             if parameter.grad is not None:
                 parameter.grad.zero_()
         return total
+
+    def _backward(self, model: nn.Module, batch: Batch, share: float) -> dict[float, Tensor]:
+        """A backward pass for each rung, finished before the next mask goes on: checkpointing runs the blocks again."""
+        session, update, (ids, is_prompt) = self._active, self.state.global_step, batch
+        stage, weights = self._plan.stage(update), self._plan.weights(update)
+        with self._bfloat16_products(forward=True):
+            teacher = session.teacher_outputs(ids, update)
+        losses = {}
+        model.train()
+        for index, (rung, weight) in enumerate(weights.items(), 1):
+            # FSDP would hold whole gradients until it syncs.
+            waits = index < len(weights) and not self.is_fsdp_enabled
+            with session.standing_on(rung, stage), self.accelerator.no_sync(model) if waits else nullcontext():
+                with self._bfloat16_products(forward=True):
+                    loss = session.loss(model, ids, is_prompt, teacher)
+                with self._bfloat16_products(forward=False):
+                    self.accelerator.backward(loss * (weight * share) / self.current_gradient_accumulation_steps)
+            losses[rung] = loss.detach()
+        return losses
 
     def evaluate(
         self, eval_dataset: object = None, ignore_keys: object = None, metric_key_prefix: str = "eval"

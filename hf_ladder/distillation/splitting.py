@@ -1,0 +1,66 @@
+"""Going on after a GPU runs out of memory, with the same updates made from fewer rows at a time."""
+
+import gc
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hf_ladder.losses.scores import counted_positions
+
+logger = logging.getLogger(__name__)
+
+#: Token ids and, unless every position counts, which of them are prompts.
+Batch = tuple[Tensor, Tensor | None]
+#: Adds a batch's gradients, times a share, and returns each rung's loss on it.
+Backward = Callable[[Batch, float], dict[float, Tensor]]
+
+
+class BatchSplitter:
+    """Takes whole batches until one does not fit. From then on, it takes them in pieces."""
+
+    def __init__(self, may_split: bool) -> None:
+        self._may_split = may_split
+        self._most_rows: int | None = None
+        self._update = -1
+        #: All those of the current update, which has several if gradients are accumulated.
+        self._batches: list[Batch] = []
+
+    def run(self, update: int, batch: Batch, backward: Backward, zero_grad: Callable[[], None]) -> dict[float, Tensor]:
+        self._batches = [*self._batches, batch] if update == self._update else [batch]
+        self._update, earlier = update, list[Batch]()
+        while True:
+            try:
+                for each in earlier:
+                    self._in_pieces(each, backward)
+                return self._in_pieces(batch, backward)
+            except torch.OutOfMemoryError:
+                rows = self._most_rows or max(len(ids) for ids, _ in self._batches)
+                if rows == 1 or not self._may_split:
+                    raise
+            # Some parameters may have got the failed pass's gradient, so the whole update starts again.
+            zero_grad()
+            gc.collect()
+            self._most_rows, earlier = rows // 2, self._batches[:-1]
+            logger.warning("The GPU ran out of memory, so batches go through in pieces of %d rows.", self._most_rows)
+
+    def _in_pieces(self, batch: Batch, backward: Backward) -> dict[float, Tensor]:
+        ids, is_prompt = batch
+        if self._most_rows is None:
+            return backward(batch, 1)
+        shares: defaultdict[float, list[Tensor]] = defaultdict(list)
+        for start in range(0, len(ids), self._most_rows):
+            rows = slice(start, start + self._most_rows)
+            piece = ids[rows], None if is_prompt is None else is_prompt[rows]
+            share = _positions(piece) / max(1, _positions(batch))
+            for rung, loss in backward(piece, share).items():
+                shares[rung].append(loss * share)
+        return {rung: torch.stack(losses).sum() for rung, losses in shares.items()}
+
+
+def _positions(batch: Batch) -> int:
+    """Those that its loss is the mean over."""
+    ids, is_prompt = batch
+    return ids.numel() if is_prompt is None else int(counted_positions(is_prompt).sum())
