@@ -1,5 +1,6 @@
 """What needs CUDA devices, real or simulated. `.ci/run` names this file; plain `pytest` does not collect it."""
 
+import gc
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from accelerate import dispatch_model
 
 from hf_ladder import LadderDistiller, LadderPruner, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
 from hf_ladder.cli import main
+from hf_ladder.models.memory import LIBRARY_BYTES
 from tests.support.distilling import arguments, distil
 from tests.support.rows import chat_tokenizer, exchanges
 from tests.support.tiny import QUICK, make_model, make_rows, prune, same_rungs
@@ -163,6 +165,25 @@ def test_a_device_map_leaves_room_for_the_run(workspace, monkeypatch, capsys):
     )
     command = "prune base --output family --sparsities 0.5 --num-samples 4 --device auto --max-memory"
     assert main(f"{command} 100MB".split()) != 0
-    assert "No GPU has room" in capsys.readouterr().err
+    assert "No device map leaves room" in capsys.readouterr().err
     assert main(f"{command} 1GB".split()) == 0, capsys.readouterr().err
     assert 0 < limits[0][0] == limits[0][torch.cuda.device_count() - 1] < 0.4e9
+
+
+@pytest.mark.parametrize(("from_family", "room"), [(False, 8_000_000), (True, 10_000_000)])
+def test_a_run_stays_within_max_memory_or_is_refused_before_loading(from_family, room, workspace, monkeypatch, capsys):
+    simulated = sys.modules.get("fake_cuda") or pytest.skip("a real GPU's libraries take more than this model")
+    monkeypatch.setenv("FAKE_CUDA_COUNT", "1")
+    make_model(hidden_size=96, intermediate_size=384, num_hidden_layers=8).save_pretrained("base")
+    rows = "--num-samples 2 --seq-len 16 --seeded-rows 0"
+    if from_family:  # whose dense model must fit too
+        assert main(f"prune base --output start --sparsities 0.3 --allocation uniform {rows}".split()) == 0
+    command = f"prune {'start' if from_family else 'base'} --output out --sparsities 0.4 {rows} --device auto"
+    gc.collect()
+    before = simulated.lib.live_bytes()
+    limit = LIBRARY_BYTES["cuda"] + before + room
+    assert main(f"{command} --max-memory {limit}".split()) == 1
+    assert "It would fit with LadderPruner(offload='cpu')" in capsys.readouterr().err
+    simulated.lib.peak_bytes()
+    assert main(f"{command} --max-memory {limit} --offload cpu".split()) == 0, capsys.readouterr().err
+    assert 1e6 < simulated.lib.peak_bytes() - before < 1.15 * room

@@ -25,6 +25,12 @@ COMMANDS = {
     "export": export,
     "push": push,
 }
+_OFFLOAD = "Run the command again with --offload cpu: it goes on from its last checkpoint, if it made one."
+_WITH_LESS_MEMORY = {
+    "prune": _OFFLOAD,
+    "quantize": _OFFLOAD,
+    "distill": "Run it again with --activation-checkpointing, which can resume, or start anew with --memory lean.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,6 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             COMMANDS[args.command].run(args)
     except (LadderError, OSError, ImportError) as error:
         print("hf-ladder: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        from torch import OutOfMemoryError
+
+        if not isinstance(error, OutOfMemoryError):
+            raise
+        advice = _WITH_LESS_MEMORY.get(args.command, "Try --device cpu, or a smaller --dtype.")
+        print("hf-ladder: error: The GPU ran out of memory.", advice, "Details:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("hf-ladder: interrupted", file=sys.stderr)

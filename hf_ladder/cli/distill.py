@@ -1,8 +1,10 @@
 """`hf-ladder distill`."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from hf_ladder.cli.disk import warn_of_no_checkpoints
 from hf_ladder.cli.flags import (
     FAMILY_HELP,
     add_device_flag,
@@ -12,6 +14,7 @@ from hf_ladder.cli.flags import (
     add_rungs_flag,
     add_source_flags,
     path,
+    require_family,
     require_output,
     source_options,
 )
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from hf_ladder.distillation.arguments import LadderDistillationArguments
+    from hf_ladder.distillation.memory import Footprint
 
 HELP = "train a family's rungs to imitate the dense model, and save the family"
 
@@ -30,7 +34,7 @@ HELP = "train a family's rungs to imitate the dense model, and save the family"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Every field of LadderDistillationArguments is a flag too, Trainer's among them: --max-steps, "
-        "--learning-rate, --bf16, --seq-len, --push-to-hub and so on. --help-all lists them."
+        "--learning-rate, --bf16, --memory, --seq-len, --push-to-hub and so on. --help-all lists them."
     )
     parser.allow_abbrev = False  # or one of Trainer's flags could be taken for the start of one of these
     parser.set_defaults(trainer_flags=[])
@@ -57,9 +61,15 @@ def run(args: argparse.Namespace) -> None:
     from hf_ladder.data.names import require_present
     from hf_ladder.distillation.distiller import LadderDistiller, family_folders
     from hf_ladder.distillation.progress import show_only_a_bar
-    from hf_ladder.distillation.resuming import unfinished_checkpoint
+    from hf_ladder.distillation.resuming import (
+        find_checkpoint,
+        recorded_way,
+        require_no_foreign_checkpoints,
+        unfinished_checkpoint,
+    )
+    from hf_ladder.distillation.student import check_students
     from hf_ladder.distillation.teacher import find_teacher
-    from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
+    from hf_ladder.distillation.ways import as_before, choose_footprint, wanted_footprint
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.publishing.save import check_destination
 
@@ -67,15 +77,27 @@ def run(args: argparse.Namespace) -> None:
     settings = _arguments(args)
     require_present(settings.data)
     require_present(args.eval_data)
+    for family in args.families:
+        require_family(family, args, "Prune it first, with hf-ladder prune.")
     models = [load_ladder(family, dtype=args.dtype, **source_options(args)) for family in args.families]
+    check_students(models)
     folders = family_folders(models, args.output) if args.output else []
     for folder in folders:
         check_destination(folder, args.overwrite)
     teacher = find_teacher(args.dense_model, models[0], args.trust_remote_code)
-    checkpoint = settings.resume_from_checkpoint or (unfinished_checkpoint(args.output) if args.output else None)
+    checkpoint = find_checkpoint(settings.resume_from_checkpoint, settings.output_dir)
+    if args.output and not checkpoint:
+        checkpoint = unfinished_checkpoint(args.output)
+    if args.output and settings.save_strategy != "no":
+        require_no_foreign_checkpoints(args.output)
+    footprint = choose_footprint(wanted_footprint(models, teacher, settings))
+    if checkpoint:
+        footprint = as_before(footprint, *recorded_way(checkpoint))
+    if args.output and settings.check_memory:
+        _check_disk(args.output, settings, footprint, resumes=bool(checkpoint))
     if args.dry_run:
         print(_describe(models, teacher, settings, checkpoint))
-        print(choose_footprint(wanted_footprint(models, teacher, settings)))
+        print(footprint)
         return
 
     distiller = LadderDistiller(models, teacher, settings, eval_dataset=args.eval_data)
@@ -90,6 +112,22 @@ def run(args: argparse.Namespace) -> None:
         distiller.push_to_hub()
 
 
+def _check_disk(output: Path, settings: "LadderDistillationArguments", footprint: "Footprint", resumes: bool) -> None:
+    """Keeps no more checkpoints than leave room for the family. Those of a run that resumes have their room already."""
+    from transformers.trainer_utils import SaveStrategy
+
+    from hf_ladder.pruning.cost.disk import require_room
+
+    spare = require_room(output, footprint.family_bytes, "the family")
+    if resumes or settings.save_strategy == "no":
+        return
+    if most := spare // footprint.checkpoint_bytes:
+        settings.save_total_limit = min(most, settings.save_total_limit or most)
+    else:
+        warn_of_no_checkpoints(footprint.checkpoint_bytes, output, spare)
+        settings.save_strategy = SaveStrategy.NO
+
+
 def _describe(
     models: "list[PreTrainedModel]",
     teacher: "PreTrainedModel",
@@ -97,10 +135,8 @@ def _describe(
     checkpoint: str | None,
 ) -> str:
     from hf_ladder.distillation.choices import chosen_rungs, trains_shared_values
-    from hf_ladder.distillation.student import check_students
     from hf_ladder.distillation.training_rows import DEFAULT_UPDATES
 
-    check_students(models)
     rungs = ", ".join(map(percent, chosen_rungs(models, settings)))
     values = "one set of values" if trains_shared_values(models, settings) else "values of their own"
     data = "text that it writes" if settings.data == "self" else settings.data
@@ -114,7 +150,7 @@ def _describe(
         f"Would train the rungs {rungs}, with {values}, to imitate {teacher.config.name_or_path} on {data}, "
         f"for {length} on {settings.device}."
     )
-    return f"{plan} It would go on from {checkpoint}." if checkpoint else plan
+    return f"{plan} It would go on from {checkpoint}, if that has the same settings and data." if checkpoint else plan
 
 
 class _HelpAll(argparse.Action):

@@ -79,6 +79,15 @@ def require_one_process(command: str) -> None:
         raise LadderError(f"{command} runs in one process: start it without a launcher.")
 
 
+def require_family(name: str, args: argparse.Namespace, advice: str) -> None:
+    from hf_ladder.family.reader import is_family
+    from hf_ladder.loading.checkpoints import load_config
+
+    if not is_family(name, args.revision):
+        load_config(name, load_options(args))  # which says so if there is no model at all
+        raise LadderError(f"{name} is not a family. {advice}")
+
+
 def require_output(args: argparse.Namespace) -> None:
     if args.output is None and not args.dry_run:
         raise LadderError("Say where the family goes, with --output DIR.")

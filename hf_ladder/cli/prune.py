@@ -26,6 +26,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = _config(args)
+    with runs.within_max_memory(args):
+        _prune(args, config)
+
+
+def _prune(args: argparse.Namespace, config: LadderPruningConfig) -> None:
     estimate = partial(_estimate, args, config)
     runs.check_run(args, config, estimate)
     if args.dry_run:
@@ -49,15 +54,18 @@ def _config(args: argparse.Namespace) -> LadderPruningConfig:
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
     from hf_ladder.family.reader import StoredFamily, is_family
-    from hf_ladder.pruning.continuation import rungs_to_add
+    from hf_ladder.pruning.continuation import goes_on_with_dense_model, rungs_to_add
     from hf_ladder.pruning.cost.estimate import estimate_pruning
     from hf_ladder.pruning.plan import with_family_targets
 
+    has_dense_model = bool(args.dense_model)
     if is_family(args.model, args.revision):
         family = StoredFamily(args.model, revision=args.revision)
         start = family.sparsities[-1] if args.from_sparsity is None else args.from_sparsity
-        rungs_to_add(family.report, find_rung(start, family.sparsities), config)
+        start = find_rung(start, family.sparsities)
+        rungs_to_add(family.report, start, config)
+        has_dense_model |= not args.no_dense and goes_on_with_dense_model(family.report, start)
         config = with_family_targets(config, family.report)
     skeleton, device = runs.skeleton_and_device(args.model, args)
-    dense_model = skeleton if args.dense_model else None
+    dense_model = skeleton if has_dense_model else None
     return estimate_pruning(skeleton, config, offload=args.offload, device=device, dense_model=dense_model)

@@ -5,9 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
-from hf_ladder.cli.flags import FAMILY_HELP, load_options
+from hf_ladder.cli.flags import FAMILY_HELP, require_family
 from hf_ladder.config import DEFAULT_BITS, NARROWEST, WIDEST, LadderPruningConfig, checked_bits
-from hf_ladder.errors import LadderError
 
 if TYPE_CHECKING:
     from hf_ladder.pruning.cost.estimate import Estimate
@@ -26,15 +25,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config, bits = LadderPruningConfig(**runs.given_settings(args)), checked_bits(args.bits)
+    with runs.within_max_memory(args):
+        _quantize(args, config, bits)
 
-    from hf_ladder.family.reader import is_family
-    from hf_ladder.loading.checkpoints import load_config
+
+def _quantize(args: argparse.Namespace, config: LadderPruningConfig, bits: float) -> None:
     from hf_ladder.models.tokenizers import tokenizer_of
     from hf_ladder.pruning.continuation import dense_model_to_quantize_with
 
-    if not is_family(args.family, args.revision):
-        load_config(args.family, load_options(args))  # which says so if there is no model at all
-        raise LadderError(f"{args.family} is not a family. To quantize a dense model, use prune with --sizes.")
+    require_family(args.family, args, "To quantize a dense model, use prune with --sizes.")
     estimate = partial(_estimate, args, config)
     runs.check_run(args, config, estimate)
     if args.dry_run:
@@ -47,11 +46,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
     from hf_ladder.family.reader import StoredFamily
+    from hf_ladder.pruning.continuation import goes_on_with_dense_model
     from hf_ladder.pruning.cost.estimate import estimate_plan
     from hf_ladder.pruning.plan import quantizing_plan
 
     report = StoredFamily(args.family, revision=args.revision).report
     skeleton, device = runs.skeleton_and_device(args.family, args)
     plan = quantizing_plan(skeleton, config, report, args.bits)
-    has_dense_model = args.dense_model or not (args.no_dense or 0 in plan.budgets)
+    has_dense_model = args.dense_model or (not args.no_dense and goes_on_with_dense_model(report, min(plan.budgets)))
     return estimate_plan(skeleton, plan, None, args.offload, device, skeleton if has_dense_model else None)

@@ -2,12 +2,13 @@
 
 import argparse
 import dataclasses
-import logging
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from hf_ladder.cli.disk import warn_of_no_checkpoints
 from hf_ladder.cli.flags import (
     add_dense_model_flags,
     add_device_flag,
@@ -22,7 +23,7 @@ from hf_ladder.cli.flags import (
 from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError
-from hf_ladder.utils.sizes import parse_size, show_bytes
+from hf_ladder.utils.sizes import parse_size
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from hf_ladder.pruning.pruner import LadderPruner
     from hf_ladder.utils.distributed import Ranks
 
-logger = logging.getLogger(__name__)
-
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=path, metavar="DIR", help="the family's folder")
@@ -43,7 +42,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_device_flag(parser)
     add_dtype_flag(parser)
     parser.add_argument("--offload", metavar="cpu|DIR", help="where to keep statistics and finished rungs")
-    parser.add_argument("--max-memory", metavar="SIZE", help="with --device auto, the most to use of each GPU, as 20GB")
+    parser.add_argument("--max-memory", metavar="SIZE", type=_byte_count, help="the most to use of each GPU, as 20GB")
     parser.add_argument("--no-memory-check", action="store_true", help="start even if the run is not expected to fit")
     add_dense_model_flags(parser, "the model that a pruned one should stay close to")
     parser.add_argument("--no-checkpoint", action="store_true", help="keep nothing in DIR to resume from")
@@ -75,14 +74,15 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: Callable[[], "Estimate"]) -> None:
     """All that can be checked before any weights are downloaded. With --dry-run, print the estimate."""
+    import torch
+
     from hf_ladder.data.names import require_present
     from hf_ladder.loading.checkpoints import load_config
+    from hf_ladder.utils.tensor_store import Workspace
 
     require_present(config.calibration)
-    if args.dry_run and (args.device == "auto" or args.max_memory):
-        raise LadderError("--dry-run estimates for one whole device: give --device cuda or cpu, and no --max-memory.")
-    if args.max_memory:
-        _check_max_memory(args)
+    if args.dry_run and args.device == "auto":
+        raise LadderError("--dry-run estimates for one device: give --device cuda or cpu.")
     if args.dense_model:
         load_config(args.dense_model, dataclasses.replace(load_options(args), revision=None))
     if args.output is not None:
@@ -90,10 +90,13 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
     require_output(args)
     if args.dry_run:
         print(estimate())
-    if args.no_memory_check:
+    else:
+        Workspace(args.offload).remove_leftovers()
+    # A dry run for a GPU that is not here is about another machine, whose memory and disks are not known.
+    if args.no_memory_check or (args.dry_run and args.device == "cuda" and not torch.cuda.is_available()):
         return
     expected = estimate()
-    if args.dry_run or _usable_device(args) != "auto":  # a device map is checked once it is made
+    if _usable_device(args) != "auto":  # a device map is checked as it is planned, and again once it is made
         expected.require_fit()
     if args.output is not None:
         _check_disk(args, expected.disk)
@@ -109,22 +112,25 @@ def _check_disk(args: argparse.Namespace, space: "DiskSpace") -> None:
         _checkpoint_folder(args),
     )
     if checkpoint and not checkpoint.exists() and room < space.checkpoint:
-        logger.warning(
-            "Checkpoints would need %s, and the disk of %s has %s to spare. The run makes none, and cannot resume.",
-            show_bytes(space.checkpoint),
-            args.output,
-            show_bytes(room),
-        )
+        warn_of_no_checkpoints(space.checkpoint, args.output, room)
         args.no_checkpoint = True
 
 
-def _check_max_memory(args: argparse.Namespace) -> None:
+def within_max_memory(args: argparse.Namespace) -> AbstractContextManager[None]:
     import torch
 
-    if args.device != "auto" or parse_size(args.max_memory).is_per_weight:
-        raise LadderError("--max-memory takes bytes, such as 20GB, and needs --device auto.")
-    if not torch.cuda.is_available():
-        raise LadderError("--max-memory limits what is used of each GPU, and there is none here.")
+    from hf_ladder.models.memory import gpu_limit
+
+    if args.max_memory and (args.device == "cpu" or not torch.cuda.is_available()):
+        raise LadderError("--max-memory limits what is used of each GPU, and this run has none.")
+    return gpu_limit(args.max_memory)
+
+
+def _byte_count(text: str) -> int:
+    with suppress(LadderError):  # whose message would offer bits a weight too
+        if not (size := parse_size(text)).is_per_weight:
+            return int(size.amount)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes: write it as 20GB or 20GiB")
 
 
 def _checkpoint_folder(args: argparse.Namespace) -> Path | None:
@@ -193,13 +199,14 @@ def _room_for_weights(args: argparse.Namespace, estimate: Callable[[], "Estimate
 
     if not torch.cuda.is_available():
         return None
-    expected, limits = estimate(), [int(parse_size(args.max_memory).amount)] if args.max_memory else []
-    room: dict[int | str, int] = {"cpu": free_bytes(torch.device("cpu"))}
-    for number in range(torch.cuda.device_count()):
-        room[number] = expected.room_for_weights(min([free_bytes(torch.device("cuda", number)), *limits]))
-    if not any(size for place, size in room.items() if place != "cpu"):
-        raise LadderError("No GPU has room for the run's working space: lower --batch-size or --seq-len.")
-    return room
+    free = [free_bytes(torch.device("cuda", number)) for number in range(torch.cuda.device_count())]
+    try:
+        room = estimate().room_for_weights(free)
+    except LadderError:
+        if not args.no_memory_check:
+            raise
+        room = [size // 2 for size in free]  # with no plan to go by, the weights and the run get half each
+    return {**dict(enumerate(room)), "cpu": free_bytes(torch.device("cpu"))}
 
 
 def make_pruner(args: argparse.Namespace, config: LadderPruningConfig) -> "LadderPruner":

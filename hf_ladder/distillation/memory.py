@@ -22,13 +22,14 @@ from hf_ladder.models.memory import (
     Peaks,
     channels_by_block,
     describe_peaks,
-    gigabytes,
     saved_bytes_by_block,
 )
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.sharding import is_sharded
 from hf_ladder.models.targets import Target, find_targets
 from hf_ladder.runtime.attachment import attached
+from hf_ladder.runtime.size import held_bytes
+from hf_ladder.utils.sizes import show_bytes
 
 #: Float32 temporaries of one parameter, in the lean optimiser and in rounding a rung.
 _UPDATE_COPIES = 4
@@ -63,16 +64,26 @@ class Footprint:
         self._add_rungs(parts)
         return dict(parts)
 
-    def __str__(self) -> str:
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The last of a run, which has the best values of nearly every rung."""
         state = self.peaks()[self.args.device]
-        checkpoint = (state["student"] + state["optimiser"]) * self._shards
+        return (state["student"] + state["optimiser"]) * self._shards + self._kept_bytes
+
+    @property
+    def family_bytes(self) -> int:
+        """Of what the run will save."""
+        others = held_bytes(self.students[0]) - self._own_bytes
+        are_shared = len(self.students) == 1 and trains_shared_values(self.students, self.args)
+        return len(self.students) * others + self._mask_bytes + (self._own_bytes if are_shared else self._built_bytes)
+
+    def __str__(self) -> str:
         lines = [
             f"memory       {self.name}{', with activation checkpointing' * self.recomputes}",
             *describe_peaks(self.peaks()),
         ]
-        if self.args.save_strategy != "no":
-            lines.append(f"disk         {gigabytes(checkpoint)} for each checkpoint, and the rungs that are finished")
-        return "\n".join(lines)
+        checkpoints = f", each checkpoint {show_bytes(self.checkpoint_bytes)}" * (self.args.save_strategy != "no")
+        return "\n".join([*lines, f"disk         family {show_bytes(self.family_bytes)}{checkpoints}"])
 
     @property
     def _shards(self) -> int:
@@ -129,15 +140,29 @@ class Footprint:
 
     def _add_rungs(self, parts: Peaks) -> None:
         """The best values so far, the new family that is made of them, and the copy that a validation holds."""
-        targets, rungs = self._targets, chosen_rungs(self.students, self.args)
-        own_bytes = sum(target.parameter.nbytes for target in targets)
-        all_rungs = [rung for student in self.students for rung in student.ladder.sparsities]
-        kept = own_bytes * (1 if trains_shared_values(self.students, self.args) else sum(1 - rung for rung in rungs))
-        built = own_bytes * sum(1 - rung for rung in all_rungs)
-        is_rounded = not self.is_lean and targets[0].dtype != torch.float32
-        validating = 3 * own_bytes * is_rounded
-        masks = sum(target.size for target in targets) * len(all_rungs) // 8
-        parts[HOST]["rungs"] = int(kept + masks + max(built, validating))
+        is_rounded = not self.is_lean and self._targets[0].dtype != torch.float32
+        validating = 3 * self._own_bytes * is_rounded
+        parts[HOST]["rungs"] = self._kept_bytes + self._mask_bytes + max(self._built_bytes, validating)
+
+    @property
+    def _own_bytes(self) -> int:
+        """Of the targets, in the family's dtype."""
+        return sum(target.parameter.nbytes for target in self._targets)
+
+    @property
+    def _kept_bytes(self) -> int:
+        if trains_shared_values(self.students, self.args):
+            return self._own_bytes
+        return int(self._own_bytes * sum(1 - rung for rung in chosen_rungs(self.students, self.args)))
+
+    @property
+    def _built_bytes(self) -> int:
+        return int(self._own_bytes * sum(1 - rung for each in self.students for rung in each.ladder.sparsities))
+
+    @property
+    def _mask_bytes(self) -> int:
+        rungs = sum(len(student.ladder.sparsities) for student in self.students)
+        return sum(target.size for target in self._targets) * rungs // 8
 
     def _optimizer_bytes(self, dtype: torch.dtype) -> int:
         """For a weight. Another optimiser's are not known, and a guess should refuse no run."""

@@ -26,6 +26,8 @@ class LoadOptions:
     trust_remote_code: bool = False
     #: With "auto", the most bytes of weights for each GPU's number and for "cpu".
     max_memory: Mapping[int | str, int] | None = None
+    #: In the place of `device`, where each module goes.
+    device_map: Mapping[str, int | str] | None = None
 
 
 def load_config(name: Name, options: LoadOptions) -> PreTrainedConfig:
@@ -44,7 +46,7 @@ def load_config(name: Name, options: LoadOptions) -> PreTrainedConfig:
 def load_model(name: Name, options: LoadOptions, sparsity: float | None = None) -> PreTrainedModel:
     """A family comes on the rung `sparsity`, or on its sparsest."""
     keywords: dict[str, Any] = {
-        "device_map": usable_device(options.device),
+        "device_map": dict(options.device_map) if options.device_map else usable_device(options.device),
         "dtype": options.dtype,
         "revision": options.revision,
         "trust_remote_code": options.trust_remote_code,

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,17 @@ _SAVED_PER_CHANNEL = 1.1
 #: That covers the usual two norms of a block. Each further one keeps two float32 copies of its input.
 _USUAL_NORMS, _NORM_BYTES = 2, 8
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_gpu_limit: ContextVar[int | None] = ContextVar("gpu_limit", default=None)
+
+
+@contextmanager
+def gpu_limit(most_bytes: int | None) -> Iterator[None]:
+    """Meanwhile, every plan and check takes each GPU to have no more than this."""
+    earlier = _gpu_limit.set(most_bytes)
+    try:
+        yield
+    finally:
+        _gpu_limit.reset(earlier)
 
 
 def capacity(device: torch.device) -> int | None:
@@ -32,7 +45,8 @@ def capacity(device: torch.device) -> int | None:
     if device.type != "cpu":
         if not torch.cuda.is_available():
             return None
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        found = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return min(found, _gpu_limit.get() or found)
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     found = psutil.virtual_memory().available // sharers + psutil.Process().memory_info().rss
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"

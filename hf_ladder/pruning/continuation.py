@@ -101,6 +101,11 @@ def whole_family(model: PreTrainedModel, targets: Sequence[Target]) -> Start:
     return Start(earlier, earlier.family.sparsities, keeps_zeros=False, sparsity=earlier.family.sparsities[0])
 
 
+def goes_on_with_dense_model(report: Report, rung: float) -> bool:
+    """Whether a run from this rung of a family looks for its base model. It needs no weights, so a dry run can ask."""
+    return rung > 0 and not report["fine_tuned"]
+
+
 def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = False) -> PreTrainedModel | None:
     """For pruning a family further: its base model, where the model is. None if it has none that it should imitate."""
     if not hasattr(model, "ladder"):
@@ -108,7 +113,7 @@ def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = 
     earlier = attached(model)
     if earlier.is_compressed or earlier.family.quantized:  # either is about to be refused
         return None
-    if earlier.sparsity == 0 or earlier.report["fine_tuned"] or earlier.changed_tensor():
+    if not goes_on_with_dense_model(earlier.report, earlier.sparsity) or earlier.changed_tensor():
         return None
     options = LoadOptions(trust_remote_code=trust_remote_code)
     try:
@@ -121,7 +126,8 @@ def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = 
         )
         return None
     if is_spread(model) and not hasattr(dense, "ladder"):
-        return loaded_again(dense, replace(options, device="auto"))
+        # With a map of its own, it would fill the room that the model's map has left for the run.
+        return loaded_again(dense, replace(options, device_map=model.hf_device_map))
     return dense.to(head_device(model))
 
 

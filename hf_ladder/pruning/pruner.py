@@ -122,6 +122,7 @@ class LadderPruner:
             check_models(model, dense)
             plan = make_plan()
             estimate = estimate_plan(model, plan, data, self.offload, None, dense)
+            Workspace(self.offload).remove_leftovers()
             if self.check_memory:
                 estimate.require_fit()
             inputs = gather_inputs(model, dense, plan, data, tokenizer, self.distributed)
@@ -133,8 +134,9 @@ class LadderPruner:
                 # With several processes, the others would be left waiting in the middle of a sum.
                 while not self._attempt(inputs, estimate, checkpoint, began, rows > 1 and inputs.ranks.count == 1):
                     rows //= 2
-                    logger.warning("The GPU ran out of memory, so the run goes on with batch_size=%d.", rows)
-                    inputs = replace(inputs, plan=replace(plan, config=replace(plan.config, batch_size=rows)))
+                    logger.warning("The GPU ran out of memory, so the run tries again with batch_size=%d.", rows)
+                    config = replace(inputs.plan.config, batch_size=rows)
+                    inputs = replace(inputs, plan=replace(inputs.plan, config=config))
         logger.info("Done in %.0f s.\n%s", time.monotonic() - began, model.ladder)
         return model
 

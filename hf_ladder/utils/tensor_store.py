@@ -2,21 +2,32 @@
 
 import os
 import shutil
+import socket
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+from filelock import BaseFileLock, FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hf_ladder.errors import LadderError
+from hf_ladder.utils.atomic import write_errors
 
 Tensors = dict[str, Tensor]
+
+_FOLDER_PREFIX = "hf-ladder-"
+#: A store holds this lock in its folder for as long as it lives. Some shared disks do not share their locks, so each
+#: machine has its own name for it, and leaves the others' folders alone.
+_LOCK_FILE = f"in-use-on-{socket.gethostname()}.lock"
+#: As an `offload`, these are more likely mistakes than the names of folders.
+_NOT_FOLDERS = ("cpu", "cuda", "gpu", "none", "off")
 
 #: A dict of tensors. Most are TypedDicts, which name their keys.
 Bundle = TypeVar("Bundle", bound=Mapping[str, object])
@@ -41,8 +52,10 @@ class Store(MutableMapping[str, Bundle]):
         self._serial = count()
         if isinstance(home, Path):
             home.mkdir(parents=True, exist_ok=True)
-            home = Path(tempfile.mkdtemp(prefix="hf-ladder-", dir=home))
-            weakref.finalize(self, shutil.rmtree, home, ignore_errors=True)
+            home = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=home))
+            lock = FileLock(home / _LOCK_FILE, thread_local=False)
+            lock.acquire()
+            weakref.finalize(self, _remove_folder, home, lock)
         self._home = home
 
     def __setitem__(self, name: str, bundle: Bundle) -> None:
@@ -51,7 +64,8 @@ class Store(MutableMapping[str, Bundle]):
             del self[name]
         if isinstance(self._home, Path):
             path = self._home / f"{next(self._serial)}.safetensors"
-            save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path)
+            with write_errors(self._home.parent):
+                save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path)
             self._entries[name] = path
         else:
             home = self._home or self._device_of(name)
@@ -84,6 +98,11 @@ class Store(MutableMapping[str, Bundle]):
         return self._device.get(name, torch.device("cpu")) if isinstance(self._device, Mapping) else self._device
 
 
+def _remove_folder(folder: Path, lock: BaseFileLock) -> None:
+    lock.release()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class Workspace:
     """Where a run's stores are."""
@@ -96,6 +115,18 @@ class Workspace:
     def __post_init__(self) -> None:
         if self.offload is not None and not (self.offload and isinstance(self.offload, str | os.PathLike)):
             raise LadderError(f"offload must be None, 'cpu' or a folder, got {self.offload!r}.")
+        if isinstance(self.offload, str) and self.offload != "cpu" and self.offload.lower() in _NOT_FOLDERS:
+            raise LadderError(f"offload takes 'cpu' or a folder. For a folder of that name, write ./{self.offload}.")
+
+    def remove_leftovers(self) -> None:
+        """Delete the stores of killed runs, which could not delete their own."""
+        for file in self.folder.glob(f"{_FOLDER_PREFIX}*/{_LOCK_FILE}") if self.folder else ():
+            # An empty store may be so new that it has not taken its lock yet.
+            if any(file.parent.glob("*.safetensors")):
+                lock = FileLock(file)
+                with suppress(OSError):  # it is in use, or another user's
+                    lock.acquire(blocking=False)
+                    _remove_folder(file.parent, lock)
 
     @property
     def offloads(self) -> bool:

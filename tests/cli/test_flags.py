@@ -47,6 +47,8 @@ def test_a_dry_run_writes_nothing_and_a_quiet_run_shows_only_its_result(name, ca
     ("command", "message"),
     [
         ("prune base --output family", "already holds a family"),
+        ("prune base --offload CPU", "write ./CPU"),
+        ("distill base", "Prune it first"),
         ("distill family --output out --data missing.txt", "does not exist"),
         ("distill family --output out --sparsities 0.5", "not a rung"),
         ("eval family --data text.txt --seq-len 64", "exceed the model's context"),

@@ -1,12 +1,18 @@
 """The lean way to train, and the choice of a way that fits."""
 
 import copy
+import math
+import shutil
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.optimization import Adafactor
 
-from hf_ladder import LadderDistiller, LadderError
+from hf_ladder import LadderDistiller, LadderError, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.data.generated import writer
 from hf_ladder.distillation import ways
@@ -14,7 +20,17 @@ from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
 from hf_ladder.distillation.teacher import teacher_mode
 from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.models import memory
-from tests.support.distilling import arguments, distil, family, own_text, sharp_model
+from tests.support.distilling import (
+    PLAIN,
+    FirstGradient,
+    arguments,
+    assert_gradients_match,
+    distil,
+    family,
+    own_text,
+    sharp_model,
+)
+from tests.support.rows import chat_tokenizer, exchanges
 from tests.support.tiny import divergence, make_model, same_bits, same_rungs, snapshot
 
 
@@ -115,4 +131,66 @@ def test_a_dry_run_shows_the_memory(saved_family, capsys):
     assert main("distill family --output out --dry-run --memory lean".split()) == 0
     shown = capsys.readouterr().out
     assert "memory       lean" in shown
-    assert "for each checkpoint" in shown
+    assert "each checkpoint" in shown
+
+
+def test_a_dry_run_shows_the_way_of_the_run_that_it_would_resume(saved_family, capsys):
+    command = "distill family --output out --data text.txt --seq-len 12 --max-steps 2"
+    assert main(f"{command} --memory lean".split()) == 0
+    Path("out/ladder.json").unlink()
+    assert main(f"{command} --dry-run".replace("out ", "new --resume-from-checkpoint out/checkpoint-2 ").split()) == 0
+    assert "memory       lean" in capsys.readouterr().out
+
+
+def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys, caplog):
+    def saved_bytes(pattern):
+        return sum(tensor.nbytes for file in Path().glob(pattern) for tensor in load_file(file).values())
+
+    def checkpoints_made_with(free, folder):
+        monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=free))
+        assert main(f"{command} {folder}".split()) == 0
+        return len(list(Path(folder).glob("checkpoint-*")))
+
+    command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --output"
+    expected = wanted_footprint([load_ladder("family")], load_ladder("family"), arguments("out"))
+    family_bytes, checkpoint = expected.family_bytes, expected.checkpoint_bytes
+    assert checkpoints_made_with(family_bytes + 2 * checkpoint, "two") == 2
+    assert checkpoints_made_with(family_bytes + checkpoint, "one") == 1
+    assert "cannot resume" not in caplog.text
+    assert checkpoints_made_with(family_bytes, "none") == 0
+    assert "cannot resume" in caplog.text
+    assert family_bytes == pytest.approx(saved_bytes("none/*/*.safetensors"), rel=0.1)
+    moments = torch.load("one/checkpoint-2/optimizer.pt")["state"].values()
+    optimizer = sum(each["exp_avg"].nbytes + each["exp_avg_sq"].nbytes for each in moments)
+    assert checkpoint == pytest.approx(optimizer + saved_bytes("one/checkpoint-2/**/*.safetensors"), rel=0.15)
+    monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=family_bytes - 1))
+    assert main(f"{command} full".split()) == 1
+    assert "for the family" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("train_on_prompts", [True, False])
+def test_running_out_of_memory_makes_the_same_updates_in_pieces(train_on_prompts, tmp_path, caplog):
+    def train(first_failure=math.inf, most_rows=2):
+        student, recorder, passes = family("shared"), FirstGradient(), count()
+
+        def fail(gradient):  # in the middle of a backward pass, when the later block has its gradients
+            if next(passes) >= first_failure and len(gradient) > most_rows:
+                raise torch.OutOfMemoryError
+
+        def watch(module, inputs, output):
+            if output.requires_grad:
+                output.register_hook(fail)
+
+        student.model.layers[0].mlp.register_forward_hook(watch)
+        settings = {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 2, "seq_len": 24, "max_steps": 1}
+        args = arguments(tmp_path, **PLAIN, **settings, train_on_prompts=train_on_prompts)
+        LadderDistiller(
+            student, sharp_model(), args, exchanges(60), None, chat_tokenizer(), callbacks=[recorder]
+        ).train()
+        return recorder.gradients
+
+    whole, rungs = train(), len(family("shared").ladder.sparsities)
+    assert_gradients_match(train(first_failure=rungs + 1), whole, whole)  # in the update's second batch
+    assert "pieces of 2 rows" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        train(first_failure=0, most_rows=0)

@@ -17,9 +17,11 @@ from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_p
 from hf_ladder.cli import main
 from hf_ladder.models import memory
 from hf_ladder.pruning.cost.memory import peak_memory
+from hf_ladder.utils.tensor_store import Store
 from tests.support.tiny import (
     BACKENDS,
     DEVICE,
+    QUICK,
     block_matrices,
     make_model,
     make_rows,
@@ -141,7 +143,60 @@ def test_needs_on_one_disk_add_up_and_checkpoints_give_way(workspace, monkeypatc
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the flag works on a GPU")
 def test_a_limit_on_gpus_that_are_not_there_is_refused(workspace, capsys):
     assert main("prune base --output out --device auto --max-memory 1GB".split()) == 1
-    assert "there is none here" in capsys.readouterr().err
+    assert "this run has none" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("model", "gigabytes", "fix"), [("8B", [24], "offload='cpu'"), ("70B", [80] * 4, None)])
+def test_a_device_map_is_planned_for_where_its_blocks_will_run(model, gigabytes, fix):
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(SHAPES[model])
+    sizes, weights = [each * 10**9 for each in gigabytes], 2 * skeleton.num_parameters()
+    estimate = estimate_pruning(skeleton, device="cuda")
+    assert estimate.room_for_weights([estimate.memory["cuda"]])[0] >= 0.999 * weights
+    if fix:  # the statistics alone would fill the GPU, wherever the weights wait
+        with pytest.raises(LadderError, match=fix):
+            estimate.room_for_weights(sizes)
+    room = estimate_pruning(skeleton, device="cuda", offload="cpu").room_for_weights(sizes)
+    assert all(size / 2 < each < size for each, size in zip(room, sizes, strict=True))
+
+
+def test_an_estimate_for_going_on_from_a_family_counts_its_dense_model(saved_family, monkeypatch):
+    seen = []
+    monkeypatch.setattr("hf_ladder.pruning.cost.estimate.describe_peaks", lambda peaks: seen.append(peaks) or [])
+    for flag in ("", "--no-dense"):
+        assert main(f"prune family --sparsities 0.8 --dry-run --device cuda {flag}".split()) == 0
+    both, one = (peaks[torch.device("cuda")]["weights"] for peaks in seen)
+    assert both == 2 * one
+
+
+def test_a_killed_runs_offloaded_files_are_deleted_and_no_others(tmp_path):
+    live = Store(tmp_path, torch.device("cpu"))
+    live["kept"] = {"values": torch.ones(3)}
+    (own,) = tmp_path.iterdir()
+    shutil.copytree(own, tmp_path / "hf-ladder-killed")  # a copy's lock is held by nobody
+    shutil.copytree(own, tmp_path / "hf-ladder-of-a-user", ignore=shutil.ignore_patterns("*.lock"))
+    LadderPruner(LadderPruningConfig(**QUICK), offload=tmp_path).prune(make_model(), make_rows())
+    assert not (tmp_path / "hf-ladder-killed").exists()
+    assert any(tmp_path.glob("hf-ladder-of-a-user/*.safetensors"))
+    assert live["kept"]["values"].sum() == 3
+
+
+def test_a_command_that_runs_out_of_memory_resumes_as_it_advises(workspace, monkeypatch, capsys):
+    command = "prune base --sparsities 0.3 0.6 --num-samples 4 --batch-size 1 --output".split()
+
+    def fail_at_the_second_rung(state):
+        if state.log.rungs:
+            raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_ladder.pruning.climb.repair", fail_at_the_second_rung)
+        assert main([*command, "out"]) == 1
+    assert "again with --offload cpu" in capsys.readouterr().err
+    repaired = []
+    monkeypatch.setattr("hf_ladder.pruning.climb.repair", repaired.append)
+    assert main([*command, "out", "--offload", "cpu"]) == 0
+    assert len(repaired) == 1
+    assert load_ladder("out").ladder.sparsity == 0.6
 
 
 def test_an_offload_folder_that_cannot_be_written_is_refused(workspace):

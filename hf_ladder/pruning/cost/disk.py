@@ -49,6 +49,6 @@ def require_room(folder: Path, needed: int, what: str) -> int:
     if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
         raise LadderError(
             f"About {gigabytes(needed)} are needed in {folder} for {what}, and its disk has {gigabytes(free)} free. "
-            "To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."
+            "To try all the same, use check_memory=False (--no-memory-check)."
         )
     return free - needed

@@ -1,7 +1,7 @@
 """What a run will cost, and whether it fits, before any work is done."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +13,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.memory import capacity, describe_peaks, gigabytes, shortage
 from hf_ladder.models.placement import head_device, with_offloaded_weights
+from hf_ladder.pruning.cost.device_map import room_for_weights
 from hf_ladder.pruning.cost.disk import DiskSpace, disk_space, require_room
 from hf_ladder.pruning.cost.duration import expected_seconds, planned_meter
 from hf_ladder.pruning.cost.memory import peak_memory
@@ -20,7 +21,6 @@ from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.plan import Plan, pruning_plan
 from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.settings import calibration_size, resolve
-from hf_ladder.runtime.size import held_bytes
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.sizes import show_bytes
@@ -53,13 +53,13 @@ class Estimate:
     def batch_size(self) -> int:
         return self._run.settings.batch_size
 
-    def room_for_weights(self, gpu_bytes: int) -> int:
-        """How much of a GPU a device map may fill with the model, and leave what the run needs beside it."""
-        parts = peak_memory(self._run)[self._run.targets[0].device]
-        # Every GPU needs the whole working space, but only the stores of its own matrices.
-        fixed = parts["libraries"] + parts["working space"]
-        following = parts.total() - fixed - parts["writing text"]
-        return max(0, (gpu_bytes - fixed) * held_bytes(self._run.model) // following)
+    def room_for_weights(self, gpu_bytes: Sequence[int]) -> list[int]:
+        """The most of the model that a device map may put on each GPU. The error names settings that would fit."""
+        if room := room_for_weights(self._run, gpu_bytes):
+            return room
+        sizes = " and ".join(map(gigabytes, gpu_bytes))
+        advice = self._advice(lambda run: room_for_weights(run, gpu_bytes) is not None)
+        raise LadderError(f"No device map leaves room for the run in {sizes} of GPU memory. {advice}")
 
     def require_fit(self) -> None:
         """Raise an error that names the settings that would fit, unless these do."""
@@ -67,10 +67,7 @@ class Estimate:
             require_room(folder, self.disk.offloaded, "offloading")
         if not (short := _shortage(self._run)):
             return
-        fixes = [advice for advice, run in self._alternatives() if not _shortage(run)]
-        advice = (
-            f"It would fit with {fixes[0]}." if fixes else "No setting would fit: spread the model over more devices."
-        )
+        advice = self._advice(lambda run: not _shortage(run))
         raise LadderError(
             f"{short} {advice} To try all the same, use LadderPruner(check_memory=False) (--no-memory-check)."
         )
@@ -84,7 +81,7 @@ class Estimate:
         for rung, budget in self._plan.budgets.items():
             lines.append(f"{'rung ' + percent(rung):13}{self._size(rung, budget)}")
         lines += describe_peaks(peak_memory(self._run))
-        sizes = (f"{name} {gigabytes(size)}" for name, size in self.disk._asdict().items() if size)
+        sizes = (f"{name} {show_bytes(size)}" for name, size in self.disk._asdict().items() if size)
         lines.append(f"disk         {', '.join(sizes)}")
         seconds = self.seconds
         lines.append("time         " + (f"roughly {_duration(seconds)}" if seconds else "unknown without the device"))
@@ -98,6 +95,10 @@ class Estimate:
         return f"{asked}about {least}" + (
             "" if least == most else f", and up to {most} if the embeddings need more bits"
         )
+
+    def _advice(self, fits: Callable[[Workload], bool]) -> str:
+        fix = next((advice for advice, run in self._alternatives() if fits(run)), None)
+        return f"It would fit with {fix}." if fix else "No setting would fit: spread the model over more devices."
 
     def _alternatives(self) -> Iterator[tuple[str, Workload]]:
         """The least costly first."""

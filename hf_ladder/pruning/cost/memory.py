@@ -41,7 +41,9 @@ def peak_memory(run: Workload) -> Peaks:
     _add_stores(run, parts)
     for device in {target.device for target in run.targets}:
         parts[device]["libraries"] = LIBRARY_BYTES[device.type]
-        parts[device]["working space"] = _working_space(run, device)
+        parts[device]["working space"] = working_space(
+            run, [target for target in run.targets if target.device == device]
+        )
     device = run.targets[0].device
     if run.workspace.offloads and device != HOST:
         parts[HOST]["working space"] = run.block_input_bytes
@@ -119,8 +121,9 @@ def _add_stores(run: Workload, parts: Peaks) -> None:
         parts[HOST if workspace.offloads else target.device].update(store_bytes(run, target))
 
 
-def _working_space(run: Workload, device: torch.device) -> int:
-    here = [target for target in run.targets if target.device == device]
+def working_space(run: Workload, here: Sequence[Target]) -> int:
+    """On a device that runs the targets `here`."""
+    device = here[0].device
     item_bytes = working_dtype(here[0].dtype, device).itemsize
     head = run.model.get_output_embeddings().weight
     predictions = run.tokens * head.shape[1] * item_bytes
