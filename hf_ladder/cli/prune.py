@@ -1,7 +1,7 @@
 """`hf-ladder prune`."""
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prune(args: argparse.Namespace, config: LadderPruningConfig) -> None:
-    estimate = partial(_estimate, args, config)
+    estimate = cache(partial(_estimate, args, config))
     runs.check_run(args, config, estimate)
     if args.dry_run:
         return

@@ -1,7 +1,7 @@
 """`hf-ladder quantize`."""
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
@@ -34,7 +34,7 @@ def _quantize(args: argparse.Namespace, config: LadderPruningConfig, bits: float
     from hf_ladder.pruning.continuation import dense_model_to_quantize_with
 
     require_family(args.family, args, "To quantize a dense model, use prune with --sizes.")
-    estimate = partial(_estimate, args, config)
+    estimate = cache(partial(_estimate, args, config))
     runs.check_run(args, config, estimate)
     if args.dry_run:
         return

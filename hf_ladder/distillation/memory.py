@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedModel
@@ -89,7 +90,7 @@ class Footprint:
     def _shards(self) -> int:
         return self.args.world_size if is_sharded(self.args) else 1
 
-    @property
+    @cached_property
     def _targets(self) -> list[Target]:
         shapes = attached(self.students[0]).family.shapes
         return [target for target in find_targets(self.students[0]) if target.name in shapes]

@@ -51,10 +51,11 @@ class BatchSplitter:
         if self._most_rows is None:
             return backward(batch, 1)
         shares: defaultdict[float, list[Tensor]] = defaultdict(list)
+        positions = max(1, _positions(batch))
         for start in range(0, len(ids), self._most_rows):
             rows = slice(start, start + self._most_rows)
             piece = ids[rows], None if is_prompt is None else is_prompt[rows]
-            share = _positions(piece) / max(1, _positions(batch))
+            share = _positions(piece) / positions
             for rung, loss in backward(piece, share).items():
                 shares[rung].append(loss * share)
         return {rung: torch.stack(losses).sum() for rung, losses in shares.items()}

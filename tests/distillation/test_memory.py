@@ -135,10 +135,9 @@ def test_a_dry_run_shows_the_memory(saved_family, capsys):
 
 
 def test_a_dry_run_shows_the_way_of_the_run_that_it_would_resume(saved_family, capsys):
-    command = "distill family --output out --data text.txt --seq-len 12 --max-steps 2"
-    assert main(f"{command} --memory lean".split()) == 0
-    Path("out/ladder.json").unlink()
-    assert main(f"{command} --dry-run".replace("out ", "new --resume-from-checkpoint out/checkpoint-2 ").split()) == 0
+    command = "distill family --data text.txt --seq-len 12 --max-steps 2"
+    assert main(f"{command} --output out --memory lean".split()) == 0
+    assert main(f"{command} --output new --resume-from-checkpoint out/checkpoint-2 --dry-run".split()) == 0
     assert "memory       lean" in capsys.readouterr().out
 
 
