@@ -1,4 +1,4 @@
-"""Prune, save, load, export and distil a tiny model of every causal-LM type, and write the table of outcomes."""
+"""Estimate, prune, save, load, export, distil and size a tiny model of every causal-LM type, and write the table of outcomes."""
 
 import argparse
 import copy
@@ -21,6 +21,8 @@ from hf_ladder import (
     LadderError,
     LadderPruner,
     LadderPruningConfig,
+    apply_ladder,
+    estimate_pruning,
     load_ladder,
 )
 from hf_ladder.publishing import card
@@ -75,6 +77,19 @@ def exercise(model: Any, dense: Any, folder: Path) -> str:
     return f"{len(model.ladder.masks())} tensors, {share:.0%} of the weights"
 
 
+def exercise_a_size(dense: Any, folder: Path) -> None:
+    """A quantized rung of half the model's size must keep to that, and run compressed as it does dense."""
+    limit = sum(parameter.nbytes for parameter in dense.parameters()) // 2
+    config = LadderPruningConfig(sizes=[limit], seeded_rows=0, repair_passes=0)
+    model = apply_ladder(copy.deepcopy(dense), config, ROWS)
+    model.ladder.save_pretrained(folder / "sized")
+    sparse = load_ladder(folder / "sized", runtime="sparse")
+    held = sum(tensor.nbytes for tensor in (*sparse.parameters(), *sparse.buffers()))
+    assert held == model.ladder.size() <= limit, "the sized rung takes other bytes than it says"
+    got, expected = logits(sparse), logits(model)
+    assert (got - expected).norm() < 0.01 * expected.norm(), "the sized rung gives other logits when compressed"
+
+
 def outcome(model_type: str) -> tuple[str, str]:
     try:
         dense = tiny_model(model_type)
@@ -100,6 +115,8 @@ def outcome(model_type: str) -> tuple[str, str]:
                 raise
             return REFUSED, str(error)
         with tempfile.TemporaryDirectory() as folder:
+            assert str(estimate_pruning(dense, config))
+            exercise_a_size(dense, Path(folder))
             return WORKS, exercise(model, dense, Path(folder)) + remark
     except Exception as error:
         traceback.print_exc(limit=-3)

@@ -57,8 +57,9 @@ from hf_ladder.family.entries import DistillationEntry, DistilledRung
 from hf_ladder.family.manifest import MANIFEST_FILE
 from hf_ladder.family.report import with_distillation, with_held_out_kl
 from hf_ladder.losses.scores import IGNORED
+from hf_ladder.models.identity import identity_of
 from hf_ladder.models.modes import swapped_generation_config
-from hf_ladder.models.origin import is_dense_origin, weights_digest
+from hf_ladder.models.origin import is_dense_origin
 from hf_ladder.models.sharding import check_strategy
 from hf_ladder.publishing.save import check_destination
 from hf_ladder.runtime.attachment import attached
@@ -394,7 +395,7 @@ class LadderDistiller(Trainer):
         made = [[model.ladder.report[key] for key in ("rungs", "distillations")] for model in self.models]
         return {name: getattr(value, "value", value) for name, value in settings.items()} | {
             "data": self._data.identity,
-            "teacher": weights_digest(self.teacher, torch.float32),
+            "teacher": identity_of(self.teacher),
             "family": hashlib.sha256(json.dumps(made).encode()).hexdigest(),
             "number of processes": self._ranks.count,
         }

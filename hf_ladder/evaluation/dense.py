@@ -13,16 +13,16 @@ from transformers import PreTrainedModel
 from hf_ladder.errors import LadderError
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model, loaded_again
-from hf_ladder.models.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
-from hf_ladder.models.placement import embedding_table, is_spread, with_offloaded_weights
-from hf_ladder.models.targets import find_targets
+from hf_ladder.models.origin import is_dense_origin, was_pruned_from_dense
+from hf_ladder.models.placement import embedding_table, is_spread
+from hf_ladder.models.zeros import Zeros
 
 logger = logging.getLogger(__name__)
 
 
 #: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
 _LEAST_SIMILARITY = 0.9
-_COMPARED_VALUES = 1 << 20
+_VALUES_AT_ONCE = 1 << 22
 
 #: A model, its name, True to find the family's own, or False for none.
 DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
@@ -74,8 +74,9 @@ def _require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
         is_related = is_dense_origin(dense, report, model)
     else:
         is_related = _have_similar_embeddings(dense, model)
-    if is_related and (share := measured_sparsity(dense)) > CHANCE_ZEROS:
-        raise LadderError(f"{dense.name_or_path or 'The dense model given'} is not dense: {share:.1%} of it is zeros.")
+    if is_related and not (zeros := Zeros.in_model(dense)).is_dense:
+        name = dense.name_or_path or "The dense model given"
+        raise LadderError(f"{name} is not dense: {zeros.share:.1%} of it is zeros.")
     if not is_related:
         raise LadderError(
             f"{dense.name_or_path or 'The dense model given'} is not the model that this one was pruned from: it has "
@@ -87,12 +88,15 @@ def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) ->
     ours, theirs = embedding_table(first), embedding_table(second)
     if ours.shape != theirs.shape:
         return False
-    ours, theirs = (each.flatten()[:_COMPARED_VALUES].to("cpu", torch.float32) for each in (ours, theirs))
-    return bool(torch.cosine_similarity(ours, theirs, dim=0) > _LEAST_SIMILARITY)
+    # The inner products of the two tables with themselves and with each other.
+    products = torch.zeros(2, 2)
+    for pair in zip(*(table.flatten().split(_VALUES_AT_ONCE) for table in (ours, theirs)), strict=True):
+        both = torch.stack([values.to("cpu", torch.float32) for values in pair])
+        products += both @ both.T
+    return bool(products[0, 1] > _LEAST_SIMILARITY * products.diagonal().prod().sqrt())
 
 
 def measured_sparsity(model: PreTrainedModel) -> float:
-    with with_offloaded_weights(model):
-        targets = find_targets(model)
-        kept = sum(int(target.parameter.count_nonzero()) for target in targets)
-    return round(1 - kept / sum(target.size for target in targets), 3)
+    """The share of a plain checkpoint's weights that is pruned."""
+    zeros = Zeros.in_model(model)
+    return 0.0 if zeros.is_dense else round(zeros.share, 3)

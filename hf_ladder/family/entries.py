@@ -12,7 +12,9 @@ class Origin(TypedDict):
     name: str
     on_hub: bool
     dtype: str
-    #: Of some of its weights, to tell it from a namesake.
+    #: What tells it from a namesake: for each of some dtypes, a digest of all its weights rounded to that.
+    identity: NotRequired[dict[str, str]]
+    #: Families up to 0.3.0 have this in its place, which covers only the first values of each matrix.
     digest: str | None
     licence: dict[str, object]
     revision: NotRequired[str | None]
@@ -101,6 +103,8 @@ class SettingsEntry(TypedDict):
 class StartEntry(TypedDict):
     masked: int
     calibration_loss: float
+    #: Whether nobody had pruned the model. It may have had some zeros all the same.
+    is_dense: NotRequired[bool]
 
 
 class StepEntry(TypedDict):

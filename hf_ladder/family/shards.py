@@ -1,12 +1,13 @@
 """A family's tensors as safetensors files."""
 
 import hashlib
+import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
@@ -28,8 +29,13 @@ SHARD_BYTES = 2 << 30
 
 def checksum(tensors: Mapping[str, Tensor]) -> str:
     """SHA-256 of each tensor's name, dtype, shape and bytes, in the order of the names."""
+    return _checksum(tensors, tensors.__getitem__)
+
+
+def _checksum(names: Iterable[str], read: Callable[[str], Tensor]) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
+    for name in sorted(names):
+        tensor = read(name)
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
         digest.update(raw_bytes(tensor))
     return digest.hexdigest()
@@ -116,46 +122,80 @@ def _key(name: str, section: str) -> str:
     return name if section in ("positions", "values") else f"{name}.{section}"
 
 
+class _OpenFile:
+    """One of a family's files. Each tensor that is read is a copy, so writing over the file changes no model.
+
+    The file is checked against its checksum before the first read, and again if it has been written to since.
+    """
+
+    def __init__(self, name: str, path: Path, expected: str | None) -> None:
+        """`expected` is None in a family that has no checksums."""
+        self._name, self._expected = name, expected
+        with _reading(name):
+            self._tensors = safe_open(path, framework="pt", backend="pread")
+        self.names = frozenset(self._tensors.keys())
+        # The path may come to name another file, while this one stays open.
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened_as = self._stamp()
+        self._checked_as = self._opened_as if expected is None else None
+
+    def read(self, name: str) -> Tensor:
+        if (stamp := self._stamp()) != self._checked_as:
+            if self._expected is None or _checksum(self.names, self._read) != self._expected:
+                raise self._error("its checksum differs")
+            self._checked_as = stamp
+        tensor = self._read(name)
+        if self._stamp() != stamp:
+            raise self._error("it changed while it was read")
+        return tensor
+
+    def _read(self, name: str) -> Tensor:
+        try:
+            return self._tensors.get_tensor(name)
+        except (SafetensorError, RuntimeError, OSError) as error:
+            raise self._error(str(error)) from None
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def _error(self, sign: str) -> LadderError:
+        if self._stamp() != self._opened_as:
+            return LadderError(f"The family's file {self._name} was written over after it was loaded: load it again.")
+        return LadderError(f"The family's file {self._name} is damaged: {sign}. Copy or download it again.")
+
+
 class StoredShards:
-    """Some of a family's files. They are mapped when first needed, and checked when first read."""
+    """Some of a family's files. They are opened when first needed, and none of their tensors stays in memory."""
 
     def __init__(self, names: Sequence[str], fetch: Fetch, checksums: Mapping[str, str]) -> None:
         self._names, self._fetch, self._checksums = names, fetch, checksums
-        self._open: dict[str, Any] = {}
+        self._files: list[_OpenFile] = []
+        #: The tensors themselves, in a copy that was pickled.
+        self._held: Tensors | None = None
 
-    def map_now(self) -> None:
-        """Its tensors are not made yet, since that brings a page or more of each into memory."""
-        for name in self._names:
-            if name not in self._open:
-                with _reading(name):
-                    self._open[name] = safe_open(self._fetch(name), framework="pt")
-
-    def __getstate__(self) -> dict[str, object]:
-        if not self._open:
-            return vars(self)
-        # An open file cannot be pickled. An empty tensor has the address of the next, which torch.save refuses.
-        tensors = {name: tensor if tensor.numel() else tensor.clone() for name, tensor in self._checked.items()}
-        return vars(self) | {"_checked": tensors, "_open": {}}
-
-    @cached_property
-    def _checked(self) -> Tensors:
-        self.map_now()
-        found: Tensors = {}
-        for name in self._names:
-            with _reading(name):
-                tensors = self._open[name].get_tensors()
-            found |= tensors
-            if self._checksums and checksum(tensors) != self._checksums.get(name):
-                raise LadderError(
-                    f"The family's file {name} is damaged: its checksum differs. Copy or download it again."
-                )
-        return found
+    def open(self) -> list[_OpenFile]:
+        if not self._files:
+            self._files = [
+                _OpenFile(name, self._fetch(name), self._checksums.get(name, "") if self._checksums else None)
+                for name in self._names
+            ]
+        return self._files
 
     def read(self) -> Tensors:
-        return dict(self._checked)
+        if self._held is not None:
+            return dict(self._held)
+        return {name: file.read(name) for file in self.open() for name in sorted(file.names)}
 
     def get(self, name: str) -> Tensor | None:
-        return self._checked.get(name)
+        if self._held is not None:
+            return self._held.get(name)
+        return next((file.read(name) for file in self.open() if name in file.names), None)
+
+    def __getstate__(self) -> dict[str, object]:
+        # An open file cannot be pickled.
+        return vars(self) | {"_held": self.read(), "_files": []} if self._files else vars(self)
 
 
 class StoredSections:
@@ -174,11 +214,11 @@ class StoredSections:
 
 
 def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
-    """With `eagerly`, every file is mapped now, so the family survives its files being deleted or saved over."""
+    """With `eagerly`, every file is opened now, so the family survives its files being deleted or saved over."""
     sections = StoredSections(manifest, fetch)
     if eagerly:
         for files in sections.shards.values():
-            files.map_now()
+            files.open()
     sparsities = tuple(sorted(rung.sparsity for rung in manifest.rungs))
     overrides, quantized = tuple(manifest.overrides), frozenset(manifest.quantized)
     unchecked = Family(sparsities, manifest.shapes, sections, manifest.shared_values, overrides, quantized)
@@ -192,7 +232,7 @@ def open_original(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Original |
     unloaded = StoredShards(stored.tensors, fetch, manifest.checksums)
     files: Callable[[], dict[str, bytes]] = partial(_read_original_files, stored.files, fetch)
     if eagerly:
-        unloaded.map_now()
+        unloaded.open()
         files = partial(dict, files())
     return Original(tuple(stored.tensor_names), files, unloaded.read)
 

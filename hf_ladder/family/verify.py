@@ -55,7 +55,8 @@ class VerifiedSections:
         for name in self._family.quantized:
             shape = self._family.shape(rung, name)
             survivors = math.prod(shape) - self._masked[rung].get(name, 0)
-            if not _codes_fit(self._family.packed(rung, name), shape, survivors):
+            packed = self._family.packed(rung, name)
+            if not _codes_fit(packed, shape, survivors) or not self._survive(packed["exact_places"], rung, name):
                 raise LadderError(f"The family is damaged: the codes of {name} do not fit its mask at {rung}.")
         if self._family.quantized:
             return
@@ -65,6 +66,13 @@ class VerifiedSections:
             values = self._family.section(rung, name, "values")
             if values.shape != (free - self._masked[rung][name],) or values.dtype not in _DTYPES:
                 raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
+
+    def _survive(self, places: Tensor, rung: float, name: str) -> bool:
+        """Whether the rung keeps all of these places. Only a survivor may have an exact value."""
+        if not len(places):
+            return True
+        places, mask = places.long(), self._family.packed_mask(rung, name)
+        return bool((mask[places // 8] >> places % 8 & 1).all())
 
 
 def _codes_fit(packed: PackedCodes, shape: tuple[int, ...], survivors: int) -> bool:
@@ -86,6 +94,7 @@ def _codes_fit(packed: PackedCodes, shape: tuple[int, ...], survivors: int) -> b
         and rows.numel() * columns.shape[1] == size > 0
         and places.shape == values.shape == (places.numel(),)
         and bool(((places >= 0) & (places < size)).all() and (places.diff() > 0).all())
+        and all(part.isfinite().all() for part in (rows, columns, values))
     )
 
 

@@ -41,11 +41,12 @@ def loaded_again(dense: PreTrainedModel, options: LoadOptions) -> PreTrainedMode
 def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedModel:
     """A namesake with other weights will not do."""
     attachment = attached(pruned)
-    origin = attachment.report["model"]["origin"]
+    report = attachment.report
+    origin = report["model"]["origin"]
     if 0 in attachment.family.sparsities and not attachment.is_compressed and not attachment.changed_tensor():
         dense = copy.deepcopy(pruned)
         dense.ladder.select(0)
-        if is_origin(dense, origin, pruned):
+        if is_origin(dense, report, pruned):
             return dense
     options = LoadOptions("cpu", revision=origin.get("revision"), trust_remote_code=trust_remote_code)
     problem = "is not here"
@@ -55,7 +56,7 @@ def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedM
         except (LadderError, OSError) as error:
             problem = f"does not load ({error})"
         else:
-            if is_origin(dense, origin, pruned):
+            if is_origin(dense, report, pruned):
                 return dense
             problem = "has other weights than the family was pruned from"
     raise LadderError(f"The family's base model, {origin['name'] or 'which has no name'}, {problem}.")

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from hf_ladder.family.reader import StoredFamily
 from hf_ladder.family.shards import open_family, open_original
 from hf_ladder.family.verify import verify_shapes
 from hf_ladder.ladder import Ladder
-from hf_ladder.models.tensor_names import NameMap
+from hf_ladder.models.tensor_names import NameMap, UnknownConversions
 from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.runtime.sparse_attachment import SparseAttachment, sparse_device
 from hf_ladder.utils.heap import release_freed_memory
@@ -94,21 +94,24 @@ def load_ladder(
         return model
 
     if runtime == "sparse":
-        # Stand-ins that take no memory, already in the dtype that from_pretrained would convert them to.
-        zero = torch.zeros((), dtype=dtype or _named_dtype(config.dtype) or torch.float32)
+        # Stand-ins that take no memory, already in the dtype that from_pretrained would convert them to. Each has its
+        # own value, since from_pretrained ties a head to embeddings that are equal to it.
+        held_in, stand_ins = dtype or _named_dtype(config.dtype) or torch.float32, {}
+        for number, name in enumerate([*(rungs.quantized - rungs.shapes.keys()), *rungs.shapes]):
+            stand_ins[name] = torch.tensor(number, dtype=held_in).expand(rungs.shape(rung, name))
         device = sparse_device(kwargs.pop("device_map", None))
-        model = build({name: zero.expand(rungs.shape(rung, name)) for name in {*rungs.shapes, *rungs.quantized}})
+        model = build(stand_ins)
         attachment = SparseAttachment(model, rungs, rung, stored.report, tokenizer, device)
-        # The pages that were read count as this process's memory for as long as they stay mapped.
-        attachment.family = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
         model.to(device).ladder = Ladder(attachment)
         release_freed_memory()
         return model
     model = build({})
     original = open_original(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
     # What `save_pretrained` undoes. transformers has just noted that the family's names needed no conversion.
-    names = original.tensor_names if original else ()
-    model._weight_conversions = NameMap(model, names).conversions if names else None
+    model._weight_conversions = None
+    if original is not None and original.tensor_names:
+        with suppress(UnknownConversions):  # it then undoes those that are usual for the type
+            model._weight_conversions = NameMap(model, original.tensor_names).conversions
     source_repo = None if stored.source.is_local else stored.source.name
     model.ladder = Ladder(Attachment(model, rungs, rung, stored.report, tokenizer, original, source_repo))
     if not any(parameter.is_meta for parameter in model.parameters()):  # as those offloaded to a disk are

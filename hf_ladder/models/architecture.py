@@ -14,6 +14,8 @@ _OTHER_MODALITY = re.compile(r"vision|visual|image|audio|speech|multi_modal")
 #: Modules that choose experts, or tokens to attend to. A small error there changes the choice.
 _CHOOSER = re.compile(r"router|indexer")
 _GATE = re.compile(r"(^|_)gate$")
+#: Embeddings of anything but a token. They are small, and a model's code often slices or extends them.
+_NOT_OF_TOKENS = re.compile(r"pos|wpe|type|segment|lang_|relative|bias")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ def find_matrices(module: nn.Module) -> Iterator[Matrix]:
             yield from find_matrices(child)
 
 
+def find_token_tables(model: PreTrainedModel) -> list[nn.Module]:
+    """The input embeddings, the head, and any further embeddings of text, such as Gemma 4's for each block."""
+    further = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and is_for_text(name) and not _NOT_OF_TOKENS.search(name)
+    ]
+    return list(dict.fromkeys([model.get_input_embeddings(), model.get_output_embeddings(), *further]))
+
+
 def is_for_text(name: str) -> bool:
     """Whether a parameter is not of a vision or audio tower, or of what joins one to the decoder."""
     return not _OTHER_MODALITY.search(name)
@@ -59,9 +71,23 @@ def is_of_router(name: str) -> bool:
     return any(_CHOOSER.search(part) or _GATE.search(part) for part in name.split(".")[:-1])
 
 
-def context_length(config: PreTrainedConfig) -> int | None:
+def block_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """The settings of each of the text decoder's blocks. Where blocks differ in one, the config refuses to give it."""
     text = config.get_text_config()
-    lengths = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    if text.is_heterogeneous:
+        return list(text.per_layer_config)
+    return [text] * (getattr(text, "num_hidden_layers", None) or 1)
+
+
+def largest_setting(config: PreTrainedConfig, name: str) -> int | None:
+    """The most that any block has of a count, such as its heads. None if the config has no such count."""
+    counts = [getattr(block, name, None) for block in block_configs(config)]
+    return max((count for count in counts if isinstance(count, int)), default=None)
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    lengths = (largest_setting(config, name) for name in names)
     return min((length for length in lengths if length and length > 0), default=None)
 
 

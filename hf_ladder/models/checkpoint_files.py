@@ -1,9 +1,11 @@
-"""A checkpoint's files on this machine: its tensors, and which commit of a Hub repo a model was loaded from."""
+"""The checkpoint that a model was loaded from: where it lies on this machine, and whether the model still equals it."""
 
+import copy
 import json
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
@@ -12,7 +14,6 @@ from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, CONFIG_NAME, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
-from hf_ladder.models.placement import real_tensors
 from hf_ladder.models.tensor_names import NameMap
 from hf_ladder.utils.hub_source import is_local_path
 from hf_ladder.utils.rounding import is_cast_of
@@ -20,12 +21,30 @@ from hf_ladder.utils.tensor_store import Tensors
 
 #: What reading a folder that holds no whole checkpoint raises.
 UNREADABLE = (OSError, ValueError, KeyError, SafetensorError, RuntimeError)
-_COMPARED_VALUES = 1024
+
+
+def cache_of(repo: str) -> Path:
+    """The Hub cache that has the weights of `repo`, or else the default one.
+
+    transformers does not record a `cache_dir`. But weights that stay on the CPU in their own dtype remain mapped from
+    their files, so the process's memory maps show it.
+    """
+
+    def has_weights(cache: Path) -> bool:
+        return any(path.suffix in (".safetensors", ".bin") for path in _snapshots(repo, cache).glob("*/*"))
+
+    default = Path(constants.HF_HUB_CACHE)
+    with suppress(ValueError):  # it is no repo's name
+        if not (is_local_path(repo) or has_weights(default) or psutil.MACOS):
+            mapped = [Path(each.path) for each in psutil.Process().memory_maps()]
+            in_caches = [path for path in mapped if {"blobs", "snapshots"} & set(path.parts)]
+            return next((folder for path in in_caches for folder in path.parents if has_weights(folder)), default)
+    return default
 
 
 def cached_folder(repo: str, revision: str | None) -> Path | None:
     with suppress(ValueError):  # it is no repo's name
-        if isinstance(path := try_to_load_from_cache(repo, CONFIG_NAME, revision=revision), str):
+        if isinstance(path := try_to_load_from_cache(repo, CONFIG_NAME, cache_of(repo), revision), str):
             return Path(path).parent
     return None
 
@@ -38,36 +57,40 @@ def loaded_commit(model: PreTrainedModel) -> str | None:
     if not repo or is_local_path(repo):
         return None
     with suppress(ValueError):  # it is no repo's name
-        snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "snapshots")
         main = cached_folder(repo, None)
-        folders = sorted(snapshots.glob("*"), key=lambda folder: folder != main)
+        folders = sorted(_snapshots(repo, cache_of(repo)).glob("*"), key=lambda folder: folder != main)
         if len(folders) == 1:
             return folders[0].name
-        for folder in folders:
-            with suppress(*UNREADABLE):
-                if has_same_weights(model, map_tensors(folder)):
-                    return folder.name
-        return folders[0].name if main else None
+        found = next((folder for folder in folders if equals_checkpoint(model, folder)), main)
+        return found.name if found else None
     return None
 
 
-def is_as_published(model: PreTrainedModel, commit: str | None) -> bool:
-    """False for a model that was trained, or had an adapter merged, since it was loaded. False too if unknown."""
-    folder = cached_folder(model.config.name_or_path, commit)
+def loaded_folder(model: PreTrainedModel) -> Path | None:
+    """The local folder, or the one in the Hub's cache, that the model was loaded from."""
+    if not (name := model.config.name_or_path):
+        return None
+    return Path(name) if is_local_path(name) else cached_folder(name, loaded_commit(model))
+
+
+def equals_checkpoint(model: PreTrainedModel, folder: Path | None) -> bool:
+    """Whether every weight of the model is the checkpoint's, but for its dtype. False too if that cannot be told."""
     with suppress(*UNREADABLE):
-        return folder is not None and has_same_weights(model, map_tensors(folder))
+        if folder is not None and (stored := map_tensors(folder)):
+            ours = NameMap(model, list(stored)).checkpoint_tensors()
+            return all(name in stored and is_cast_of(tensor.cpu(), stored[name]) for name, tensor in ours)
     return False
 
 
-def has_same_weights(model: PreTrainedModel, tensors: Tensors, only: torch.Tensor | None = None) -> bool:
-    """By some values of every tensor, or of the model's tensor `only`."""
-    own = real_tensors(model)
-    pairs = [(own[target], tensors[name]) for name, target in NameMap(model, list(tensors)).renamed.items()]
-    pairs = [(ours, theirs) for ours, theirs in pairs if only is None or ours.data_ptr() == only.data_ptr()]
-    return bool(pairs) and all(
-        is_cast_of(ours.flatten()[:_COMPARED_VALUES].cpu(), theirs.flatten()[:_COMPARED_VALUES])
-        for ours, theirs in pairs
-    )
+def before_rounding(model: PreTrainedModel) -> PreTrainedModel | None:
+    """The model's checkpoint in its own dtype, if loading it in another has rounded it and nothing else has changed."""
+    if model.dtype == torch.float32 or (folder := loaded_folder(model)) is None:
+        return None
+    with suppress(*UNREADABLE):
+        dtype = max(map_tensors(folder).values(), key=torch.Tensor.numel).dtype
+        if dtype != model.dtype and equals_checkpoint(model, folder):
+            return type(model).from_pretrained(folder, config=copy.deepcopy(model.config), dtype=dtype)
+    return None
 
 
 def config_as_loaded(path: Path, model: PreTrainedModel) -> PreTrainedConfig:
@@ -79,7 +102,7 @@ def config_as_loaded(path: Path, model: PreTrainedModel) -> PreTrainedConfig:
 
 
 def map_tensors(folder: Path) -> Tensors:
-    """They cost no memory until they are used, and outlive the folder."""
+    """A checkpoint's tensors, which cost no memory until they are used. They follow their files: copy any to keep."""
     for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
         if (folder / single).is_file():
             return _map_file(folder / single)
@@ -93,3 +116,7 @@ def _map_file(path: Path) -> Tensors:
     if path.suffix == ".safetensors":
         return load_file(path)
     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _snapshots(repo: str, cache: Path) -> Path:
+    return cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots"

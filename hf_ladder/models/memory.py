@@ -13,7 +13,7 @@ from torch import nn
 from torch.backends.cuda import is_flash_attention_available
 from transformers import PreTrainedModel
 
-from hf_ladder.models.architecture import find_blocks
+from hf_ladder.models.architecture import block_configs, find_blocks, largest_setting
 from hf_ladder.models.targets import Target
 
 HOST = torch.device("cpu")
@@ -59,19 +59,22 @@ def free_bytes(device: torch.device) -> int:
 
 
 def cache_values(model: PreTrainedModel) -> int:
-    """For each token, if every block attends to all the tokens. Many kinds of block need fewer."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None)
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    if not isinstance(heads, int) or not isinstance(shared, int) or not heads:
-        return 0
-    head_width = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
-    return 2 * getattr(config, "num_hidden_layers", 0) * shared * head_width
+    """The keys and values that are cached for each token, if every block attends to all the tokens."""
+    values = 0
+    for block in block_configs(model.config):
+        heads = getattr(block, "num_attention_heads", None)
+        shared = getattr(block, "num_key_value_heads", None) or heads
+        if isinstance(heads, int) and isinstance(shared, int) and heads:
+            head_size = getattr(block, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
+            values += 2 * shared * head_size
+    return values
 
 
 def channels_by_block(model: PreTrainedModel, targets: Sequence[Target], inputs: bool = True) -> list[int]:
     """How many values a token puts into and takes out of each block's targets. Activations are in proportion."""
-    experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    experts_per_token = largest_setting(model.config, "num_experts_per_tok") or largest_setting(
+        model.config, "top_k_experts"
+    )
     channels: Counter[int] = Counter()
     for target in targets:
         experts, height, width = target.stack_shape
@@ -111,7 +114,7 @@ def saved_bytes_by_block(
     is_unfused = device.type == "cuda" and torch.cuda.is_available() and not is_flash_attention_available()
     attention = 0
     if is_unfused or config._attn_implementation == "eager":  # its weights, queries, keys and values, in float32
-        attention = 4 * ((getattr(config, "num_attention_heads", None) or 0) * length + 3 * width)
+        attention = 4 * ((largest_setting(config, "num_attention_heads") or 0) * length + 3 * width)
     norms = sum(_is_norm(module, width) for module in find_blocks(model)[targets[-1].block].modules())
     beside_targets = attention + max(0, norms - _USUAL_NORMS) * _NORM_BYTES * width
     return [int(_SAVED_PER_CHANNEL * value_bytes * each) + beside_targets for each in channels_by_block(model, targets)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
-from hf_ladder.models.architecture import find_blocks, find_matrices
+from hf_ladder.models.architecture import find_blocks, find_matrices, find_token_tables
 from hf_ladder.models.placement import execution_devices
 from hf_ladder.utils.rounding import round_at_random, saturate
 
@@ -106,10 +106,10 @@ def find_targets(model: PreTrainedModel, include: Patterns = None, exclude: Patt
 
 
 def find_ends(model: PreTrainedModel) -> list[Target]:
-    """The embeddings and the head, which are quantized but never pruned. If they are tied, there is one."""
+    """The embeddings and the head, which are quantized but never pruned. Tied ones count once."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     devices, found = execution_devices(model), {}
-    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for module in find_token_tables(model):
         if isinstance(module, nn.Embedding | nn.Linear) and (name := names.get(id(module.weight))):
             weight = cast(nn.Parameter, module.weight)
             found[name] = Target(name, weight, False, -1, weight.dtype, devices[id(weight)])

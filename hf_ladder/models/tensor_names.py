@@ -1,30 +1,44 @@
 """Between the names that a checkpoint's files give their tensors and those that transformers gives them in memory."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
+from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
+from hf_ladder.errors import LadderError
 from hf_ladder.models.placement import real_tensors
 from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
 
+class UnknownConversions(LadderError):
+    """This version of transformers does not show how it converts a checkpoint's tensors."""
+
+
 class NameMap:
     """Follows the checkpoint's `names` through the conversions that `from_pretrained` would apply to them."""
 
     def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
-        self._model, own = model, model.state_dict()
+        # These are private to transformers. If one is renamed, only what needs a checkpoint's names should fail.
+        try:
+            from transformers.conversion_mapping import get_model_conversion_mapping
+            from transformers.core_model_loading import (
+                WeightConverter,
+                WeightRenaming,
+                dot_natural_key,
+                rename_source_key,
+                revert_weight_conversion,
+            )
+        except ImportError as error:
+            raise UnknownConversions(
+                f"hf-ladder cannot follow how this version of transformers renames tensors: upgrade it. ({error})"
+            ) from error
+        self._model, self._revert, own = model, revert_weight_conversion, model.state_dict()
         conversions = get_model_conversion_mapping(model)
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
@@ -44,27 +58,33 @@ class NameMap:
             else:
                 self.converted.add(name)
         #: What `save_pretrained` undoes.
-        self.conversions: list[WeightRenaming | WeightConverter] = [each for each in conversions if each.was_used()]
+        self.conversions = [each for each in conversions if each.was_used()]
 
-    def checkpoint_tensors(self) -> Tensors:
+    def checkpoint_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The model's tensors as the checkpoint holds them. Of those that are tied, it has the same ones."""
         own = real_tensors(self._model)
-        tensors = {name: own[target] for name, target in self.renamed.items()}
-        placed = {tensor.data_ptr() for tensor in tensors.values()}
-        others = {}
+        yield from ((name, own[target]) for name, target in self.renamed.items())
+        placed = {own[target].data_ptr() for target in self.renamed.values()}
+        # Undoing a conversion may copy its tensors, so it is done for one block at a time.
+        by_block: dict[str, Tensors] = defaultdict(dict)
         for name, tensor in own.items():
             if tensor.data_ptr() not in placed:
                 placed.add(tensor.data_ptr())
-                others[name] = tensor
-        with ExitStack() as undo:
-            undo.callback(
-                setattr, self._model, "_weight_conversions", getattr(self._model, "_weight_conversions", None)
-            )
-            self._model._weight_conversions = self.conversions
-            others = revert_weight_conversion(self._model, others)
-        for name, tensor in others.items():
-            bare = name.removeprefix(f"{self._model.base_model_prefix}.")
-            tensors[bare if bare in self.converted else name] = tensor
-        if lost := self.converted - tensors.keys():
+                block = re.match(r".*?\.\d+\.", name)
+                by_block[block[0] if block else ""][name] = tensor
+        lost = set(self.converted)
+        for tensors in by_block.values():
+            for name, tensor in self._unconverted(tensors).items():
+                bare = name.removeprefix(f"{self._model.base_model_prefix}.")
+                stored_name = bare if bare in self.converted else name
+                lost.discard(stored_name)
+                yield stored_name, tensor
+        if lost:
             logger.warning("transformers cannot write %s as the base has it, so it keeps its own layout.", min(lost))
-        return tensors
+
+    def _unconverted(self, tensors: Tensors) -> Tensors:
+        model = self._model
+        with ExitStack() as undo:
+            undo.callback(setattr, model, "_weight_conversions", getattr(model, "_weight_conversions", None))
+            model._weight_conversions = self.conversions
+            return self._revert(model, tensors)

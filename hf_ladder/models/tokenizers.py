@@ -4,7 +4,7 @@ import logging
 
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.models.checkpoint_files import loaded_commit
+from hf_ladder.models.checkpoint_files import cache_of, loaded_commit
 
 logger = logging.getLogger(__name__)
 
@@ -16,8 +16,9 @@ def tokenizer_of(model: PreTrainedModel, trust_remote_code: bool = False) -> Pre
     if not (name := model.config.name_or_path):
         return None
     try:
-        revision = loaded_commit(model)
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=loaded_commit(model), cache_dir=cache_of(name), trust_remote_code=trust_remote_code
+        )
     except (OSError, ValueError, TypeError, ImportError) as error:
         logger.warning("No tokenizer loads from %s, so the family will have none: %s", name, error)
         return None

@@ -22,10 +22,10 @@ from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import DataOrigin
 from hf_ladder.family.family import Family
 from hf_ladder.family.shards import checksum, read_shards, write_shards
+from hf_ladder.models.identity import identity_of
 from hf_ladder.pruning.run_rows import RunRows
 from hf_ladder.pruning.state import SearchLog, SearchState
 from hf_ladder.utils.atomic import is_vacant, staged, taking_turns
-from hf_ladder.utils.bits import raw_bytes
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.tensor_store import Bundle, Store, Tensors, as_tensors
 from hf_ladder.utils.typed_json import check_json
@@ -179,13 +179,12 @@ def reserved(folder: Path, ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def fingerprint(model: PreTrainedModel) -> str:
+def fingerprint(model: PreTrainedModel) -> dict[str, object]:
+    """The model's config and the identity of its weights."""
     settings = json.loads(model.config.to_json_string())
     settings.pop("transformers_version", None)
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for tensor in model.state_dict().values():
-        digest.update(raw_bytes(tensor))
-    return digest.hexdigest()
+    config_digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return {"config": config_digest, "dtype": str(model.dtype), **identity_of(model)}
 
 
 def family_fingerprint(family: Family) -> str:

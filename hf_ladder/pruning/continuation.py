@@ -15,9 +15,10 @@ from hf_ladder.family.entries import Report, is_quantized
 from hf_ladder.family.report import restricted
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import load_dense_model, loaded_again
-from hf_ladder.models.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
+from hf_ladder.models.origin import is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import head_device, is_spread
 from hf_ladder.models.targets import Target
+from hf_ladder.models.zeros import CHANCE_ZEROS, Zeros
 from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.sparsity import masked_count, matching_rung, percent
 
@@ -34,10 +35,8 @@ class Start:
     keeps_zeros: bool
     #: The share of the target weights that is masked already.
     sparsity: float
-
-    @property
-    def is_dense(self) -> bool:
-        return self.sparsity <= CHANCE_ZEROS
+    #: Whether nobody has pruned the model yet.
+    is_dense: bool
 
     @property
     def kept_sparsities(self) -> list[float]:
@@ -80,25 +79,25 @@ def find_start(
         if not attached(model).changed_tensor():
             return _start_from_rung(attached(model), targets, requested)
         logger.warning("The weights have changed since their rung was selected, so they start a new family.")
-    total = sum(target.size for target in targets)
-    zeros = total - sum(int(target.parameter.count_nonzero()) for target in targets)
-    fits = zeros <= masked_count(sparsities[0], total)
-    if not fits and zeros > CHANCE_ZEROS * total:
+    found = Zeros.in_targets(targets)
+    fits = found.zeros <= masked_count(sparsities[0], found.weights)
+    if not fits and not found.is_dense:
         advice = "Start from the dense model." if requested.sizes else "Ask for higher sparsities."
         raise LadderError(
-            f"{zeros / total:.4%} of the target weights are zero already, and zeros are kept, so there can be no "
+            f"{found.share:.4%} of the target weights are zero already, and zeros are kept, so there can be no "
             f"rung at {percent(sparsities[0])}. {advice}"
         )
-    if zeros > CHANCE_ZEROS * total:
-        logger.info("Going on from a checkpoint that is %.1f%% sparse. Its zeros are kept.", 100 * zeros / total)
-    return Start(None, tuple(sparsities), keeps_zeros=fits, sparsity=zeros / total if fits else 0.0)
+    if not found.is_dense:
+        logger.info("Going on from a checkpoint that is %.1f%% sparse. Its zeros are kept.", 100 * found.share)
+    return Start(None, tuple(sparsities), fits, found.share if fits else 0.0, found.is_dense)
 
 
 def whole_family(model: PreTrainedModel, targets: Sequence[Target]) -> Start:
     """For a run that makes all of a family's rungs again, beginning with the densest."""
     earlier = attached(model)
     _require_own_targets(earlier, targets)
-    return Start(earlier, earlier.family.sparsities, keeps_zeros=False, sparsity=earlier.family.sparsities[0])
+    rungs = earlier.family.sparsities
+    return Start(earlier, rungs, keeps_zeros=False, sparsity=rungs[0], is_dense=rungs[0] <= CHANCE_ZEROS)
 
 
 def goes_on_with_dense_model(report: Report, rung: float) -> bool:
@@ -181,4 +180,4 @@ def _start_from_rung(earlier: Attachment, targets: Sequence[Target], config: Lad
         logger.warning(
             "Rungs %s need not nest with those made from rung %s, so the new family leaves them out.", dropped, current
         )
-    return Start(earlier, new, keeps_zeros=False, sparsity=current)
+    return Start(earlier, new, keeps_zeros=False, sparsity=current, is_dense=current <= CHANCE_ZEROS)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import LadderPruningConfig
@@ -11,7 +10,7 @@ from hf_ladder.data.given import GivenRows, Prompts
 from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_dense_model, check_model, check_targets, check_weights
-from hf_ladder.models.origin import weights_digest
+from hf_ladder.models.identity import identity_of
 from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Target, find_targets
 from hf_ladder.models.tokenizers import tokenizer_of
@@ -131,7 +130,7 @@ def _join_processes(model: PreTrainedModel, targets: Sequence[Target], plan: Pla
         if {target.device for target in targets} != {ranks.device}:
             raise LadderError(f"With several processes, each needs the whole model on its own {ranks.device}.")
         ranks.require_same((plan.config.to_dict(), plan.budgets), "their settings")
-        ranks.require_same(weights_digest(model, torch.float32), "their weights")
+        ranks.require_same(identity_of(model), "their weights")
     return ranks
 
 

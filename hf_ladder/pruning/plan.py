@@ -10,6 +10,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import Report, is_quantized
 from hf_ladder.models.checks import check_targets
 from hf_ladder.models.targets import Target, find_ends, find_targets
+from hf_ladder.models.zeros import Zeros
 from hf_ladder.pruning.quantization.budgets import Budget, Layout, plan_sizes, width_budget
 from hf_ladder.runtime.size import held_bytes
 
@@ -38,7 +39,8 @@ def pruning_plan(model: PreTrainedModel, requested: LadderPruningConfig, targets
         _check_group(layout.targets, requested.group)
     if requested.sizes is None:
         return Plan(requested, requested, layout)
-    budgets = plan_sizes(requested.sizes, layout)
+    has_values = not any(target.parameter.is_meta for target in layout.targets)
+    budgets = plan_sizes(requested.sizes, layout, Zeros.in_targets(layout.targets).share if has_values else 0)
     return Plan(requested, replace(requested, sizes=None, sparsities=tuple(budgets)), layout, budgets)
 
 

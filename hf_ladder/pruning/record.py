@@ -36,7 +36,7 @@ def first_report(inputs: RunInputs) -> Report:
     """What is known before the run: the model, and the rungs that it goes on from."""
     model, earlier = inputs.model, inputs.start.earlier_report()
     entry: ModelEntry = {
-        "origin": earlier["model"]["origin"] if earlier else describe_origin(inputs.dense_model or model),
+        "origin": earlier["model"]["origin"] if earlier else describe_origin(model, inputs.dense_model),
         "name": earlier["model"]["name"] if earlier else public_name(model.config.name_or_path),
         "class": type(model).__name__,
         "dtype": dtype_name(model.dtype),

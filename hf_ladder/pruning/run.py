@@ -93,7 +93,7 @@ class Run:
                     stack.enter_context(dense_mode.pop_all())
             for target in targets:
                 state.set_mask(target, target.orient(start.mask(target)))
-            first = StartEntry(masked=state.masked, calibration_loss=state.initial_loss)
+            first = StartEntry(masked=state.masked, calibration_loss=state.initial_loss, is_dense=start.is_dense)
             climb = Climb(state, builder, self.checkpoint, reporter, describe_rung, inputs.ends, plan.budgets)
             if plan.prunes:
                 climb.prune(start.sparsities)

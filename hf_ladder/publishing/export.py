@@ -86,7 +86,7 @@ def _write_weights(folder: Path, model: PreTrainedModel, original: Original | No
         with swapped_generation_config(model, GenerationConfig()), with_offloaded_weights(model):
             model.save_pretrained(folder)
         return
-    tensors = original.unloaded() | NameMap(model, original.tensor_names).checkpoint_tensors()
+    tensors = original.unloaded() | dict(NameMap(model, original.tensor_names).checkpoint_tensors())
     seen = set()
     for name, tensor in tensors.items():
         # safetensors takes no two tensors that share memory, as tied weights and slices of fused experts do.

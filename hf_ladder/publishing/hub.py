@@ -14,6 +14,7 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import Report
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
+from hf_ladder.models.origin import is_of_published_weights
 from hf_ladder.publishing.card import PLOT_FILES, Address
 from hf_ladder.publishing.card_file import BACKUP, BESIDE, CARD, place_card, with_digest
 from hf_ladder.publishing.export import is_of_checkpoint
@@ -56,7 +57,7 @@ class Repo:
             origin = report["model"]["origin"]
             parents = [name for name in (origin["name"] if origin["on_hub"] else None, source) if name]
             access = {name: self._is_open(name) for name in parents if private is None}
-            is_public_work = origin.get("as_published") and not report["fine_tuned"] and all(access.values())
+            is_public_work = is_of_published_weights(report) and all(access.values())
             creates_private = not is_public_work if private is None else private
             self.name = self._api.create_repo(repo_id, private=creates_private, exist_ok=True).repo_id
             # create_repo leaves an existing repo as public as it was.

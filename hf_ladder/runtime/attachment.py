@@ -3,6 +3,7 @@
 Users see this through `model.ladder`. The rest of the package reaches it with `attached(model)`.
 """
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ from hf_ladder.family.family import Family
 from hf_ladder.family.original import Original
 from hf_ladder.family.report import after_fine_tuning, restricted, with_sizes
 from hf_ladder.family.verify import verify_shapes
+from hf_ladder.models.identity import Imprint
 from hf_ladder.models.placement import real_tensors, with_offloaded_weights
 from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
@@ -24,9 +26,8 @@ from hf_ladder.utils.bits import picked, raw_bytes
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
-#: Of a tensor that the rungs share, about this many values are watched for changes, and a few from every row.
-_SAMPLED_VALUES, _SAMPLED_PER_ROW = 1021, 4
-
+#: Two threads that each selected a rung would leave some matrices of each.
+_selecting = threading.RLock()
 
 _Digest = tuple[torch.dtype, bytes]
 
@@ -83,17 +84,13 @@ class Attachment:
     @property
     def report(self) -> Report:
         """Training may change only what the rungs share, such as the embeddings. The scores then describe no rung."""
-        now = self._sample_shared()
-        for name, earlier in self._shared_samples.items():
-            if name in now and not is_cast_of(now[name], earlier):
-                return after_fine_tuning(self._report)
-        return self._report
+        return after_fine_tuning(self._report) if self._shared.differs_from(self._shared_tensors()) else self._report
 
     @report.setter
     def report(self, report: Report) -> None:
         """`report` describes the model as it is now."""
         self._report = report
-        self._shared_samples = self._sample_shared()
+        self._shared = Imprint(self._shared_tensors())
 
     def find(self, sparsity: float | None) -> float:
         """The rung that is meant. None is the current one."""
@@ -101,17 +98,18 @@ class Attachment:
 
     def select(self, sparsity: float, discard_changes: bool = False) -> None:
         rung = self.family.find(sparsity)
-        if not discard_changes:
-            self.require_unchanged()
-            if rung == self.sparsity:
-                return
-        try:
-            self._write(rung)
-        except BaseException:  # a failed download or Ctrl-C must not leave half of each rung
-            self._write(self.sparsity)
-            raise
-        self.sparsity = rung
-        self.note_unchanged()
+        with _selecting:
+            if not discard_changes:
+                self.require_unchanged()
+                if rung == self.sparsity:
+                    return
+            try:
+                self._write(rung)
+            except BaseException:  # a failed download or Ctrl-C must not leave half of each rung
+                self._write(self.sparsity)
+                raise
+            self.sparsity = rung
+            self.note_unchanged()
 
     @contextmanager
     def visiting(self, sparsity: float) -> Iterator[None]:
@@ -228,14 +226,11 @@ class Attachment:
 
         return rung_bytes(dense_bytes, {target: held(target) for target in self._targets()})
 
-    def _sample_shared(self) -> Tensors:
-        """Every row is sampled, since training may change the embeddings of only a few tokens."""
-        own, samples = set(self.family.names), {}
-        for name, parameter in self.model.named_parameters():
-            # Reading a sharded parameter would wait for the other processes.
-            if name in own or parameter.is_meta or hasattr(parameter, "device_mesh"):
-                continue
-            rows = torch.atleast_2d(parameter.detach()).flatten(1)
-            per_row = max(_SAMPLED_PER_ROW, _SAMPLED_VALUES // max(1, len(rows)))
-            samples[name] = rows[:, :: 1 + rows.shape[1] // per_row].to("cpu", copy=True)
-        return samples
+    def _shared_tensors(self) -> Tensors:
+        """The parameters that are the same in every rung. Reading a sharded one would wait for the other processes."""
+        own = set(self.family.names)
+        return {
+            name: parameter.detach()
+            for name, parameter in self.model.named_parameters()
+            if name not in own and not parameter.is_meta and not hasattr(parameter, "device_mesh")
+        }

@@ -2,18 +2,24 @@
 
 The block's own code makes about sixty small torch calls, which take longer than its compressed products do. That code
 still runs for prompts, and whenever the block or its arguments are not the plain ones that the kernels stand for.
+A block is recognised by its class's name, so its first token is decoded both ways, in case that code has changed.
 """
 
+import copy
+import logging
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_ladder.runtime.watch import Watch
 
 if TYPE_CHECKING:
     from hf_ladder.runtime.step import Step
+
+logger = logging.getLogger(__name__)
 
 _BLOCKS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
@@ -22,6 +28,9 @@ _BLOCKS = {
 #: transformers' versions differ in what they call the cache.
 _CACHE_NAMES = ("cache", "past_key_values")
 _KNOWN_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", *_CACHE_NAMES}
+#: How far the kernels may be from the block's own code, as a share of what the block adds to its input. They round
+#: their inputs to 16 bits, which the first covers. The block rounds after each step, so it gets some of its dtype's ε.
+_TOLERANCE, _EPSILONS = 0.005, 8
 
 
 def fuse_blocks(model: PreTrainedModel) -> None:
@@ -35,38 +44,86 @@ def forget_steps(model: PreTrainedModel) -> None:
     """They would keep a rung's matrices in memory beside the next rung's."""
     for module in model.modules():
         if isinstance(fused := vars(module).get("forward"), FusedBlock):
-            fused.watch = fused.step = None
+            fused.fusion = None
+
+
+@dataclass
+class _Fusion:
+    """The kernels for a block as it was when `watch` was made."""
+
+    watch: Watch
+    #: None if the kernels cannot stand in for the block.
+    step: "Step | None"
+    is_verified: bool = False
 
 
 class FusedBlock:
     """Stands in for a block's `forward`."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: Any) -> None:
         self._block = block
         self._stock_types = [type(module) for module in block.modules()]
-        self.watch: Watch | None = None
-        self.step: Step | None = None
+        #: Another thread may drop this at any time, as `select` does, so each call reads it only once.
+        self.fusion: _Fusion | None = None
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling() and not args and _is_a_step(hidden_states, kwargs):
-            step, cache = self._current_step(), kwargs.get("cache", kwargs.get("past_key_values"))
-            if step and type(cache) is DynamicCache:
+            fusion, cache = self._current_fusion(), kwargs.get("cache", kwargs.get("past_key_values"))
+            if (step := fusion.step) and type(cache) is DynamicCache and not fusion.watch.is_intercepted():
                 cosines, sines = kwargs["position_embeddings"]
                 if step.fits(hidden_states, cosines, sines):
+                    if not fusion.is_verified:
+                        return self._both_ways(fusion, step, hidden_states, cache, kwargs)
                     return step(hidden_states, cosines, sines, kwargs.get("attention_mask"), cache)
         return type(self._block).forward(self._block, hidden_states, *args, **kwargs)
 
-    def _current_step(self) -> "Step | None":
-        if self.watch is None or self.watch.has_changed():
+    def _current_fusion(self) -> _Fusion:
+        fusion = self.fusion
+        if fusion is None or fusion.watch.has_changed():
             from hf_ladder.runtime.step import Step  # Numba is optional
 
+            # The watch comes first, so that it notices a rung that is selected while the step is made.
+            watch = Watch(self._block)
             is_stock = [type(module) for module in self._block.modules()] == self._stock_types
-            self.step = Step.of(self._block) if is_stock else None
-            self.watch = Watch(self._block)
-        return None if self.watch.is_intercepted() else self.step
+            fusion = self.fusion = _Fusion(watch, Step.of(self._block) if is_stock else None)
+        return fusion
+
+    def _both_ways(
+        self, fusion: _Fusion, step: "Step", hidden: Tensor, cache: DynamicCache, options: dict[str, Any]
+    ) -> Tensor:
+        """Decode a token with the kernels and with the block's own code. If they differ, the kernels are given up."""
+        block, number = self._block, self._block.self_attn.layer_idx
+        # A token with nothing before it attends only to itself, so it would not show a fault in the attention.
+        is_telling = bool(cache.get_seq_length(number) > 0)
+        twin = copy.copy(cache)
+        twin.layers = [copy.deepcopy(each) if place == number else each for place, each in enumerate(cache.layers)]
+        with_twin = {name: twin if value is cache else value for name, value in options.items()}
+        wanted = type(block).forward(block, hidden, **with_twin)
+        cosines, sines = options["position_embeddings"]
+        got = step(hidden, cosines, sines, options.get("attention_mask"), cache)
+        if _agree(got, wanted, hidden):
+            fusion.is_verified = is_telling
+            return got
+        if not fusion.watch.has_changed():  # or else the two have read different rungs
+            logger.warning(
+                "Block %d does not compute what its fused kernels do, so its own, slower code decodes it.", number
+            )
+        fusion.step, cache.layers[:] = None, twin.layers
+        return wanted
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"watch": None, "step": None}  # they hold addresses
+        return vars(self) | {"fusion": None}  # it holds addresses
+
+
+def _agree(got: Tensor, wanted: object, hidden: Tensor) -> bool:
+    """Whether two outputs of a block for the input `hidden` differ by no more than rounding."""
+    if not isinstance(wanted, Tensor) or (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
+        return False
+    epsilon = torch.finfo(got.dtype).eps
+    got, wanted, hidden = got.float(), wanted.float(), hidden.float()
+    # Adding to the input rounds twice, by an amount that goes with the sum and not with what is added.
+    error = ((got - wanted).abs() - epsilon * torch.maximum(wanted.abs(), hidden.abs())).clamp(min=0)
+    return bool(error.norm() <= (_TOLERANCE + _EPSILONS * epsilon) * (wanted - hidden).norm())
 
 
 def _is_a_step(hidden: Tensor, options: dict[str, Any]) -> bool:

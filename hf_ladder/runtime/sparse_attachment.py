@@ -29,7 +29,7 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
 
 
 def _stay_tied(*args: object, **kwargs: object) -> None:
-    """The embeddings and the head share one compressed matrix. transformers can tie only parameters."""
+    """What should be tied shares one compressed matrix already. transformers can tie only parameters."""
 
 
 class SparseAttachment(Attachment):
@@ -63,7 +63,8 @@ class SparseAttachment(Attachment):
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.save_pretrained = _refuse
-        if self._compressed.keys() & set(model.all_tied_weights_keys.values()):
+                _keep_a_parameter(module, self._compressed[targets[0].name].like)
+        if family.quantized or self._compressed.keys() & set(model.all_tied_weights_keys.values()):
             model.tie_weights = _stay_tied
         fuse_blocks(model)
 
@@ -119,3 +120,9 @@ def _swap_in(model: nn.Module, by_parameter_id: Mapping[int, Compressed]) -> Non
                 delattr(module, name)
                 module.add_module(f"{name}_compressed", compressed)
                 setattr(module, name, Weight.of(compressed))
+
+
+def _keep_a_parameter(model: PreTrainedModel, like: torch.Tensor) -> None:
+    """transformers reads a model's device and dtype from its first parameter. If none is left, give it an empty one."""
+    if next(model.parameters(), None) is None:
+        model.placement = nn.Parameter(torch.empty_like(like), requires_grad=False)

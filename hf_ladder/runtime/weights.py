@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -50,12 +51,13 @@ class Weight(Tensor):
         return f"Weight({self.source.extra_repr()})"
 
     def dense(self) -> Tensor:
-        source = self.source
-        matrix = source.products.decompress(self.rows or range(source.rows))
-        matrix = matrix.clone() if source.products.is_dense else matrix
+        """A decompressed copy."""
+        source, products = self.source, self.source.products
+        matrix = products.decompress(self.rows or range(source.rows))
+        matrix = matrix.clone() if products.is_dense else matrix
         if self.rows is None:
             matrix = matrix.view(source.experts or 1, -1, source.columns)
-        return (matrix.mT if self.flipped else matrix).reshape(self.shape)
+        return (matrix.mT if self.flipped else matrix).reshape(self.shape).contiguous()
 
     @classmethod
     @torch.compiler.disable
@@ -66,7 +68,7 @@ class Weight(Tensor):
         if func is nn.functional.embedding and _is_a_table(args[1], args[0], kwargs):
             table = args[1].source
             return table.products.look_up(args[0].flatten()).view(*args[0].shape, table.columns)
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
+        name = _name_of(func)
         if args and isinstance(args[0], Weight):
             if name in _OF_THE_SHAPE:
                 with torch._C.DisableTorchFunctionSubclass():
@@ -75,16 +77,11 @@ class Weight(Tensor):
                 return func(args[0].source.like, *args[1:], **kwargs)
             if (view := args[0]._view(name, args[1:])) is not None:
                 return view
-        is_in_place = name in _CHANGES or (name.endswith("_") and not name.endswith("__"))
-        written = (args[0] if args else kwargs.get("tensor")) if is_in_place else kwargs.get("out")
-        if any(isinstance(each, Weight) for each in tree_leaves(written)):
-            raise LadderError(f"A compressed weight cannot be changed. {INFERENCE_ONLY}")
-        return cls.__torch_dispatch__(func, types, args, kwargs)
+        return _read_only(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
-        args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return _read_only(func, args, kwargs or {})
 
     def _view(self, name: str, arguments: tuple[Any, ...]) -> "Weight | None":
         """The result of an operation, if that can stay compressed."""
@@ -102,6 +99,55 @@ class Weight(Tensor):
         if rows not in self._views:
             self._views[rows] = Weight(self.source, rows, flipped)
         return self._views[rows]
+
+
+class WeightView(Tensor):
+    """A slice or another view of a `Weight`. Its memory is a copy, so it refuses a write that would be lost."""
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
+        return _read_only(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+
+def _read_only(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Call `func` with plain tensors for weights and their views. It may not write to one, nor may its result."""
+    name = _name_of(func).partition(".")[0]  # an operator's name ends in its overload's
+    is_in_place = name in _CHANGES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    written = (args[0] if args else kwargs.get("tensor")) if is_in_place else kwargs.get("out")
+    if any(isinstance(each, Weight | WeightView) for each in tree_leaves(written)):
+        raise LadderError(f"A compressed weight cannot be changed. {INFERENCE_ONLY}")
+    copies: list[Tensor] = []
+
+    def as_plain(weight: Weight | WeightView) -> Tensor:
+        if isinstance(weight, Weight):
+            copies.append(weight.dense())
+        else:
+            with torch._C.DisableTorchFunctionSubclass():
+                copies.append(weight.as_subclass(Tensor))
+        return copies[-1]
+
+    def guarded(result: Tensor) -> Tensor:
+        is_plain_memory = type(result) is Tensor and result.layout == torch.strided
+        is_a_view = is_plain_memory and any(result.untyped_storage() is copy.untyped_storage() for copy in copies)
+        return result.as_subclass(WeightView) if is_a_view else result
+
+    args, kwargs = tree_map_only((Weight, WeightView), as_plain, (args, kwargs))
+    result = func(*args, **kwargs)
+    if isinstance(result, numpy.ndarray):
+        result.flags.writeable = result.flags.owndata
+    return result if isinstance(result, torch.Size) else tree_map_only(Tensor, guarded, result)
+
+
+def _name_of(func: Function) -> str:
+    """That of a function, or of the attribute that it reads."""
+    return func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
 
 
 def _product(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Writing a folder so that a crash leaves what was there before, or all that is new. Writers take turns."""
 
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -12,6 +13,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from hf_ladder.errors import LadderError
+
+logger = logging.getLogger(__name__)
 
 #: Begins the names of the working files that hf_ladder keeps inside a folder that it is to fill.
 WORKING_PREFIX = ".hf-ladder-"
@@ -102,8 +105,12 @@ def staged(folder: Path, index: str, replaces: Collection[str] = ()) -> Iterator
             _roll_back(folder, scratch)
             raise
         for name in set(replaces) - set(names):
-            if (folder / name).exists():
+            try:
                 (folder / name).rename(old / name)
+            except FileNotFoundError:
+                pass
+            except PermissionError:  # Windows moves no file that is open, as those of a loaded family are
+                logger.warning("%s is no longer needed, but is in use. Delete it afterwards.", folder / name)
 
 
 def _set_aside(path: Path, old: Path) -> None:

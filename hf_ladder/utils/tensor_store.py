@@ -73,7 +73,8 @@ class Store(MutableMapping[str, Bundle]):
 
     def __getitem__(self, name: str) -> Bundle:
         entry = self._entries[name]
-        tensors = load_file(entry) if isinstance(entry, Path) else entry
+        # Read and not mapped, since Windows cannot delete a file that is mapped.
+        tensors = load_file(entry, backend="pread") if isinstance(entry, Path) else entry
         return cast(Bundle, {key: tensor.to(self._device_of(name)) for key, tensor in tensors.items()})
 
     def __delitem__(self, name: str) -> None:

@@ -90,15 +90,15 @@ def width_budget(bits: float) -> Budget:
     return Budget(Counts.MEAN_WIDTH, bits, _end_widths(bits, WIDEST))
 
 
-def plan_sizes(sizes: Sequence[str | int], layout: Layout) -> dict[float, Budget]:
-    """A rung for each size, densest first."""
+def plan_sizes(sizes: Sequence[str | int], layout: Layout, zeros: float) -> dict[float, Budget]:
+    """A rung for each size, densest first. Each has room for the share of `zeros` that the model has already."""
     budgets = sorted((_size_budget(parse_size(size), layout) for size in sizes), key=lambda pair: -pair[0])
     plan, percent = {}, 0
     for target_bytes, budget in budgets:
         bits = 8 * (target_bytes - layout.scale_bytes) / layout.target_weights
         best = round(100 * numpy.interp(bits, list(_BEST_SPARSITY), list(_BEST_SPARSITY.values())))
         least = next(each for each in _PERCENTS if layout.least_target_bytes(each / 100) <= target_bytes)
-        percent = max(best, least, percent + 1)
+        percent = max(best, least, math.ceil(100 * zeros), percent + 1)
         if percent >= 100:
             raise LadderError(f"{budget.size} is too close to the other sizes for a rung of its own: leave it out.")
         plan[percent / 100] = budget
