@@ -1,4 +1,4 @@
-"""Estimate, prune, save, load, export, distil and size a tiny model of every causal-LM type, and write the table of outcomes."""
+"""Take a tiny model of every causal-LM type through all that hf_ladder does, and write the table of outcomes."""
 
 import argparse
 import copy
@@ -22,7 +22,6 @@ from hf_ladder import (
     LadderPruner,
     LadderPruningConfig,
     apply_ladder,
-    estimate_pruning,
     load_ladder,
 )
 from hf_ladder.publishing import card
@@ -31,6 +30,8 @@ from .tiny_models import VOCABULARY, tiny_model
 
 WORKS, REFUSED, FAILS, NOT_BUILT = "works", "refused", "FAILS", "not built"
 ROWS = torch.randint(3, VOCABULARY, (6, 16), generator=torch.Generator().manual_seed(0))
+#: For each weight of a sized rung. The scales and masks of such tiny matrices take up to five.
+BITS = 6
 
 
 @torch.no_grad()
@@ -78,14 +79,16 @@ def exercise(model: Any, dense: Any, folder: Path) -> str:
 
 
 def exercise_a_size(dense: Any, folder: Path) -> None:
-    """A quantized rung of half the model's size must keep to that, and run compressed as it does dense."""
-    limit = sum(parameter.nbytes for parameter in dense.parameters()) // 2
-    config = LadderPruningConfig(sizes=[limit], seeded_rows=0, repair_passes=0)
+    """A quantized rung must keep to its size, and run compressed as it does dense."""
+    config = LadderPruningConfig(sizes=[f"{BITS}bpw"], seeded_rows=0, repair_passes=0)
     model = apply_ladder(copy.deepcopy(dense), config, ROWS)
     model.ladder.save_pretrained(folder / "sized")
-    sparse = load_ladder(folder / "sized", runtime="sparse")
+    sparse, report = load_ladder(folder / "sized", runtime="sparse"), model.ladder.report
     held = sum(tensor.nbytes for tensor in (*sparse.parameters(), *sparse.buffers()))
-    assert held == model.ladder.size() <= limit, "the sized rung takes other bytes than it says"
+    assert held == model.ladder.size(), "the sized rung takes other bytes than it says"
+    assert 8 * report["rungs"][0]["codes"]["target_bytes"] <= BITS * report["model"]["target_weights"], (
+        "it is too large"
+    )
     got, expected = logits(sparse), logits(model)
     assert (got - expected).norm() < 0.01 * expected.norm(), "the sized rung gives other logits when compressed"
 
@@ -115,7 +118,6 @@ def outcome(model_type: str) -> tuple[str, str]:
                 raise
             return REFUSED, str(error)
         with tempfile.TemporaryDirectory() as folder:
-            assert str(estimate_pruning(dense, config))
             exercise_a_size(dense, Path(folder))
             return WORKS, exercise(model, dense, Path(folder)) + remark
     except Exception as error:

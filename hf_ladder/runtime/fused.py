@@ -30,7 +30,7 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _KNOWN_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", *_CACHE_NAMES}
 #: How far the kernels may be from the block's own code, as a share of what the block adds to its input. They round
 #: their inputs to 16 bits, which the first covers. The block rounds after each step, so it gets some of its dtype's ε.
-_TOLERANCE, _EPSILONS = 0.005, 8
+_TOLERANCE, _EPSILONS = 0.005, 4
 
 
 def fuse_blocks(model: PreTrainedModel) -> None:

@@ -1,13 +1,13 @@
-"""A varied part of the sweep over all model types, and what is particular to experts and shared matrices."""
+"""What is particular to experts, shared matrices, and blocks that differ from each other."""
 
 import copy
 
 import pytest
 import torch
 
-from benchmarks.architectures import REFUSED, WORKS, outcome
 from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderPruningConfig, apply_ladder
+from hf_ladder.models.memory import cache_values
 from hf_ladder.models.targets import find_targets
 from hf_ladder.pruning.passes.runner import Cursor, Runner
 from hf_ladder.pruning.passes.statistics import input_moments
@@ -17,23 +17,18 @@ from tests.support.tiny import BACKENDS, divergence, make_model, make_rows, prun
 EXPERTS = "model.layers.0.mlp.experts"
 
 
+def test_the_cache_is_counted_by_each_blocks_own_settings():
+    model = tiny_model("gemma4_text")
+    assert len({block.self_attn.head_dim for block in model.model.layers}) > 1
+    cache = model(make_rows(1, 4), use_cache=True).past_key_values
+    assert 4 * cache_values(model) == sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        *("falcon", "bloom", "cohere2", "gemma3", "gemma3n_text", "bart"),
-        *("mamba", "jamba", "zamba2"),
-        *("qwen2_moe", "gpt_oss", "llama4_text", "dbrx"),
-    ],
-)
-def test_a_type_works(model_type):
-    status, note = outcome(model_type)
-    assert status == WORKS, note
-
-
-@pytest.mark.parametrize("model_type", ["xlnet", "prophetnet", "mllama"])
-def test_a_type_is_refused_before_any_work(model_type):
-    assert outcome(model_type)[0] == REFUSED
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
+def test_the_embeddings_of_each_block_are_quantized(model_type):
+    model = apply_ladder(tiny_model(model_type), LadderPruningConfig(sizes=["6bpw"], seeded_rows=0), make_rows())
+    assert "model.embed_tokens_per_layer.weight" in model.ladder.report["rungs"][0]["codes"]["widths"]
 
 
 def test_routers_and_towers_are_not_targets():

@@ -1,20 +1,24 @@
 """A model in the sparse runtime can be treated as any other."""
 
 import copy
+import inspect
 import multiprocessing
 import pickle
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
+from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderError, evaluate_ladder, load_ladder, quantize_ladder
 from hf_ladder.family.family import Family
 from hf_ladder.runtime.products import Products
 from hf_ladder.runtime.step import Step
-from tests.support.tiny import ARCHITECTURES, make_model, make_rows, prune
+from tests.support.tiny import ARCHITECTURES, QUICK, make_model, make_rows, prune
 
 pytestmark = pytest.mark.slow  # the kernels take long to compile
 
@@ -200,6 +204,96 @@ def test_a_weight_is_a_tensor_that_describes_itself_without_decompressing(model,
     ):
         with pytest.raises(LadderError, match="cannot be changed"):
             change()
+
+
+def test_a_write_through_any_view_of_a_weight_is_refused(model, folder):
+    weight, dense = (each.model.layers[0].mlp.up_proj.weight for each in (model, load_ladder(folder)))
+    for change in (
+        lambda: weight[3:5].zero_(),
+        lambda: weight.data[3].mul_(2),
+        lambda: weight[3].__setitem__(0, 1),
+        lambda: weight.view(-1)[4:][:2].copy_(torch.ones(2)),
+        lambda: weight.chunk(2)[1].add_(1),
+        lambda: next(iter(weight)).fill_(0),
+        lambda: weight.float().contiguous().zero_(),
+        lambda: torch.nn.init.normal_(weight[:, 0]),
+        lambda: torch.mul(dense[0], 0, out=weight[0]),
+        lambda: torch.nn.functional.relu(weight, inplace=True),
+    ):
+        with pytest.raises(LadderError, match="cannot be changed"), torch.inference_mode():
+            change()
+    with pytest.raises(ValueError, match="read-only"):
+        weight[0].numpy()[0] = 1
+    for own in (weight[3:5].clone(), weight[3:5] * 1, weight[[3, 4]], copy.deepcopy(weight[3:5])):
+        assert torch.equal(own.add_(1), dense[3:5] + 1)
+
+
+def in_a_newer_transformers(monkeypatch, name, old, new):
+    """Edit a function's source, as a release of transformers might."""
+    owner, _, attribute = name.rpartition(".")
+    holder = getattr(modeling_llama, owner) if owner else modeling_llama
+    source, made = textwrap.dedent(inspect.getsource(inspect.unwrap(getattr(holder, attribute)))), {}
+    assert old in source
+    exec(source[source.index("def ") :].replace(old, new), vars(modeling_llama), made)
+    monkeypatch.setattr(holder, attribute, made[attribute])
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("LlamaMLP.forward", "return down_proj", "return 0.9 * down_proj"),
+        ("LlamaRMSNorm.forward", "return self.weight *", "return (1 + self.weight) *"),
+        ("LlamaAttention.forward", "scaling=self.scaling", "scaling=2 * self.scaling"),
+    ],
+)
+@pytest.mark.parametrize("prompt", [1, 4])
+def test_a_block_whose_own_code_has_changed_is_not_fused(name, old, new, prompt, model, folder, monkeypatch, caplog):
+    in_a_newer_transformers(monkeypatch, name, old, new)
+    options = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    got, wanted = (
+        torch.stack(m.generate(make_rows(1, prompt), **options).logits) for m in (model, load_ladder(folder))
+    )
+    assert (got - wanted).norm() < 2e-3 * wanted.norm()
+    assert "does not compute what its fused kernels do" in caplog.text
+
+
+def test_a_rung_may_be_selected_at_any_moment_of_another_threads_token(model, folder):
+    """A trace function stands in for the other thread: it selects between any two lines of the fused block's code."""
+    seen = set()
+
+    def interrupt(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(("fused.py", "watch.py", "compressed.py")):
+            return None
+        if event == "line" and (frame.f_code, frame.f_lineno) not in seen:
+            seen.add((frame.f_code, frame.f_lineno))
+            model.ladder.select(0.02 if model.ladder.sparsity == 0.6 else 0.6)
+        return interrupt
+
+    sys.settrace(interrupt)
+    try:
+        logits_of(model)
+    finally:
+        sys.settrace(None)
+    assert len(seen) > 20
+    assert_alike(model, load_ladder(folder, model.ladder.sparsity))
+
+
+def test_a_head_of_its_own_beside_a_config_that_says_tied(tmp_path):
+    model = make_model("qwen3")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    quantize_ladder(prune(model, sparsities=0.5, **QUICK), 4, make_rows(), dense_model=False)
+    model.ladder.save_pretrained(tmp_path)
+    sparse = load_ladder(tmp_path, runtime="sparse")
+    sparse.tie_weights()
+    assert_alike(sparse, model.cpu())
+
+
+def test_a_model_with_no_parameter_left_knows_its_device_and_dtype(tmp_path):
+    model = prune(tiny_model("nanochat"), sparsities=0.5, **QUICK)
+    quantize_ladder(model, 4, make_rows(), dense_model=False).ladder.save_pretrained(tmp_path)
+    sparse = load_ladder(tmp_path, runtime="sparse")
+    assert_alike(sparse, model)
+    assert (sparse.device.type, sparse.half().dtype, sparse.model.dtype) == ("cpu", torch.float16, torch.float16)
 
 
 def test_a_token_outside_the_embeddings_is_refused(model):

@@ -1,12 +1,13 @@
 """`quantize_ladder` and `hf-ladder quantize`."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hf_ladder import (
@@ -255,3 +256,18 @@ def test_the_commands_work_on_a_quantized_family(saved_family, hub, capsys):
     assert "ladder-plots/size.png" in Path("small/README.md").read_text()
     assert same_bits(snapshot(AutoModelForCausalLM.from_pretrained("plain")), snapshot(load_ladder("me/small", 0.3)))
     assert len(evaluate_ladder(load_ladder("small", runtime="sparse"), make_rows()).losses) == 3
+
+
+@pytest.mark.parametrize("runtime", ["dense", "sparse"])
+def test_an_exact_weight_at_a_masked_place_is_refused(runtime, tmp_path):
+    model, name = quantized_family(sparsities=0.5), "model.layers.0.mlp.up_proj.weight"
+    model.ladder.save_pretrained(tmp_path)
+    path = next(tmp_path.glob("weights-1/*values*"))
+    stored = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    stored[f"{name}.exact_places"] = (~model.ladder.masks()[name]).flatten().nonzero()[:1, 0].int()
+    stored[f"{name}.exact_values"] = torch.ones(1)
+    save_file(stored, path)
+    manifest = json.loads((tmp_path / "ladder.json").read_text())
+    (tmp_path / "ladder.json").write_text(json.dumps(manifest | {"checksums": {}}))
+    with pytest.raises(LadderError, match=f"the codes of {name} do not fit its mask"):
+        load_ladder(tmp_path, runtime=runtime)
