@@ -225,7 +225,7 @@ class LadderPruningConfig:
                 "Give sizes or sparsities, not both. To choose the sparsities, prune to them and then quantize."
             )
         self.sparsities = ()
-        self.sizes = tuple(dict.fromkeys(parse_size(size).text for size in listed(self.sizes)))
+        self.sizes = tuple(size.text for size in dict.fromkeys(map(parse_size, listed(self.sizes))))
         if not 1 <= len(self.sizes) <= _MAX_SIZES:
             raise LadderError(f"sizes needs 1 to {_MAX_SIZES} values, got {len(self.sizes)}.")
 

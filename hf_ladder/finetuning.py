@@ -21,6 +21,7 @@ from transformers import (
     TrainingArguments,
 )
 
+from hf_ladder.attachment import attached, require_dense_runtime, require_unquantized
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
@@ -28,8 +29,8 @@ from hf_ladder.family.report import pruned_in_training
 from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from hf_ladder.pruning.pruner import LadderPruner
-from hf_ladder.runtime.attachment import attached, require_dense_runtime, require_unquantized
-from hf_ladder.sparsity import Pattern, find_rung, parse_sparsity
+from hf_ladder.rung_names import RungName, find_rung
+from hf_ladder.sparsity import Pattern, parse_sparsity
 from hf_ladder.utils.bits import pack, picked, unpack
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class LadderCallback(TrainerCallback):
     """Keeps the zeros of the rung that the model stands on, in any Trainer.
 
     Args:
-        schedule: `{step: sparsity}`: after that many updates, climb to that rung. Step 0 is the start.
+        schedule: `{step: rung}`: after that many updates, climb to that rung. Step 0 is the start.
         config: prune the model as it then is, at each step of `schedule`, in place of using its family.
             `schedule` may then be a list with a step for each of `config.sparsities`. By default, they are spread
             over the first half of the training.
@@ -48,7 +49,7 @@ class LadderCallback(TrainerCallback):
 
     def __init__(
         self,
-        schedule: Mapping[int, float] | Sequence[int] | None = None,
+        schedule: Mapping[int, RungName] | Sequence[int] | None = None,
         config: LadderPruningConfig | None = None,
         calibration_data: DataSource | None = None,
     ) -> None:
@@ -65,7 +66,9 @@ class LadderCallback(TrainerCallback):
             raise LadderError(f"A schedule can only climb to higher sparsities, but this one is {self._given}.")
         if config is not None and config.group:
             for sparsity in self._given.values():
-                find_rung(sparsity, config.rungs)  # any other is not the sparsity of one of its patterns
+                find_rung(
+                    sparsity, {each: each for each in config.rungs}
+                )  # any other is not the sparsity of one of its patterns
         self._config, self._calibration_data = config, calibration_data
         self._schedule: dict[int, float] = {}
         #: Packed, and only this process's part of a sharded parameter.
@@ -145,14 +148,15 @@ class LadderCallback(TrainerCallback):
         if self._config is None:
             if not hasattr(model, "ladder"):
                 raise LadderError("The model has no family: use apply_ladder or load_ladder, or give a config=.")
-            schedule = {step: attached(model).family.find(sparsity) for step, sparsity in schedule.items()}
+            family = attached(model).family
+            schedule = {step: family.rungs[find_rung(wanted, family.rungs)] for step, wanted in schedule.items()}
             if (
                 state.global_step == 0
                 and 0 not in schedule
                 and min(schedule.values(), default=1) < model.ladder.sparsity
             ):
                 raise LadderError(
-                    f"The model stands on rung {model.ladder.sparsity}, above the schedule's first. Say where to "
+                    f"The model stands on rung {model.ladder.rung}, above the schedule's first. Say where to "
                     "start with an entry for step 0."
                 )
         else:
@@ -171,13 +175,13 @@ class LadderCallback(TrainerCallback):
 
     def _climb(self, model: PreTrainedModel, sparsity: float) -> None:
         """The new rung's values, plus what training has changed so far."""
-        family, current = attached(model).family, model.ladder.sparsity
-        if sparsity != current:
+        family, current, rung = attached(model).family, model.ladder.rung, attached(model).find(sparsity)
+        if rung != current:
             parameters = parameters_at_rest(model)
             for name in family.names:
                 weight = whole(parameters[name])
                 old = family.tensor(current, name, weight.device).to(weight.dtype)
-                new = family.tensor(sparsity, name, weight.device)
+                new = family.tensor(rung, name, weight.device)
                 assign(parameters[name], weight.float().sub(old).add_(new))
         self._stand_on(model, sparsity)
 
@@ -198,28 +202,28 @@ class LadderCallback(TrainerCallback):
                 )
         attachment = attached(model)
         base = earlier or attachment
-        attachment.report = pruned_in_training(attachment.report, base.report["model"])
+        attachment.record(pruned_in_training(attachment.current_report(), base.recorded_report["model"]))
         attachment.original = base.original
         self._stand_on(model, sparsity)
 
     def _stand_on(self, model: PreTrainedModel, sparsity: float, resumed_at: int = 0) -> None:
-        attachment = attached(model)
-        parameters = parameters_at_rest(model)
+        attachment, parameters = attached(model), parameters_at_rest(model)
+        rung = attachment.find(sparsity)
         self._hooks.close()
         for name in attachment.family.shapes:
             if name not in parameters:
                 raise LadderError(f"The model in training has no parameter {name}, so its zeros cannot be kept.")
             parameter = parameters[name]
-            mask = attachment.family.mask(sparsity, name, local(parameter).device)
+            mask = attachment.family.mask(rung, name, local(parameter).device)
             if resumed_at and picked(whole(parameter), ~mask).any():
                 raise LadderError(
-                    f"The checkpoint does not have the zeros of rung {sparsity}: load the rung that it was trained on."
+                    f"The checkpoint does not have the zeros of rung {rung}: load the rung that it was trained on."
                 )
             self._masks[name] = pack(local_part(mask, parameter).contiguous())
             if parameter.requires_grad and type(parameter) is nn.Parameter:
                 # So that masked weights count for nothing in clipping or in the optimiser's state.
                 self._hooks.enter_context(parameter.register_hook(partial(self._masked, name)))
-        attachment.sparsity = sparsity
+        attachment.rung = rung
         self._zero_masked(model, frozen_too=True)
 
     def _masked(self, name: str, tensor: Tensor) -> Tensor:

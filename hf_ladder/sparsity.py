@@ -76,18 +76,6 @@ def matching_rung(sparsity: float, rungs: Sequence[float]) -> float | None:
     return next((rung for rung in rungs if math.isclose(rung, sparsity, abs_tol=1e-12)), None)
 
 
-def find_rung(sparsity: object, rungs: Sequence[float]) -> float:
-    if (rung := matching_rung(parse_sparsity(sparsity), rungs)) is None:
-        raise LadderError(f"{sparsity} is not a rung of this family. Its rungs are {list(rungs)}.")
-    return rung
-
-
-def find_rungs(sparsities: object, rungs: Sequence[float]) -> list[float]:
-    """The rungs that a user names, in order. By default, all."""
-    wanted = [] if sparsities is None else parse_sparsities(sparsities)
-    return sorted({find_rung(sparsity, rungs) for sparsity in wanted or rungs})
-
-
 def share_of(fraction: float, total: int) -> Fraction:
     """The product with `fraction` read as its decimal: in floats, 0.29 * 100 is 28.999..."""
     return Fraction(str(fraction)) * total

@@ -10,7 +10,7 @@ import transformers
 import trl
 
 from hf_ladder import LadderCallback, LadderError, LadderPruningConfig, load_ladder
-from hf_ladder.runtime.attachment import attached
+from hf_ladder.attachment import attached
 from tests.support.distilling import own_text
 from tests.support.tiny import (
     DEVICE,

@@ -6,10 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from hf_ladder import LadderPruningConfig, apply_ladder
+from hf_ladder.attachment import attached
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.quantized import Quantized
 from hf_ladder.models.targets import find_ends, find_targets
-from hf_ladder.runtime.attachment import attached
 from hf_ladder.utils.tensor_store import Workspace
 
 #: About as in SmolLM2's rung of 2.06 bits.
@@ -23,7 +23,7 @@ def make_family(config: PreTrainedConfig, folder: Path, device: str = "cpu") -> 
     settings = LadderPruningConfig(sparsities=[SPARSITY], allocation="uniform", backend="magnitude")
     apply_ladder(model, settings, torch.randint(config.vocab_size, (1, 16)))
     attachment, masks = attached(model), model.ladder.masks()
-    builder = FamilyBuilder(attachment.family.shapes, Workspace().host_store)
+    builder = FamilyBuilder(attachment.family.shapes, attachment.family.rungs, Workspace().host_store)
     for index, target in enumerate(each for each in find_targets(model) if each.name in masks):
         mask = masks[target.name].view(target.stack_shape)
         with torch.device(device):
@@ -32,7 +32,7 @@ def make_family(config: PreTrainedConfig, folder: Path, device: str = "cpu") -> 
     for end in find_ends(model):
         everywhere = torch.ones(end.stack_shape, dtype=torch.bool)
         builder.add_quantized(SPARSITY, end.name, random_codes(everywhere, END_WIDTH, 0))
-    attachment.replace_family(builder.build(model.device), attachment.report, {})
+    attachment.replace_family(builder.build(model.device), attachment.current_report(), {})
     model.ladder.save_pretrained(folder)
 
 

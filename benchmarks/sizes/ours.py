@@ -23,7 +23,7 @@ def sized_family(trial: Trial, sizes: list[str]) -> Iterator[Row]:
         del model
     cost = json.loads(cost_file.read_text())
     for rung in json.loads((family / "ladder_report.json").read_text())["rungs"]:
-        yield {"setting": rung["codes"]["fits"], **cost, **_measure(trial, family, rung["sparsity"])}
+        yield {"setting": rung["rung"], **cost, **_measure(trial, family, rung["rung"])}
 
 
 def rounded_dense_model(trial: Trial, widths: list[str]) -> Iterator[Row]:
@@ -39,15 +39,15 @@ def rounded_dense_model(trial: Trial, widths: list[str]) -> Iterator[Row]:
         yield {"setting": f"{bits} bits", **cost, **_measure(trial, family, 0)}
 
 
-def _measure(trial: Trial, family: Path, sparsity: float) -> Row:
+def _measure(trial: Trial, family: Path, rung: float | str) -> Row:
     """The bits are counted on the loaded runtime, and not taken from the family's report."""
-    held = load_ladder(family, sparsity, runtime="sparse")
-    masks = held.ladder.masks(sparsity)
+    held = load_ladder(family, rung, runtime="sparse")
+    masks = held.ladder.masks()
     layers = tuple(name.removesuffix("weight") for name in masks)
     buffers = [buffer for name, buffer in held.named_buffers() if name.startswith(layers)]
     bits = 8 * sum(buffer.nbytes for buffer in buffers) / sum(mask.numel() for mask in masks.values())
-    model = load_ladder(family, sparsity, dtype="float32")
-    row = {"sparsity": sparsity, "bits": bits, "bytes": held.ladder.size(), **trial.scores(model)}
+    model = load_ladder(family, rung, dtype="float32")
+    row = {"sparsity": held.ladder.sparsity, "bits": bits, "bytes": held.ladder.size(), **trial.scores(model)}
     # The other tools leave the embeddings and the head as they are.
     dense = trial.dense_model()
     model.get_input_embeddings().weight.data.copy_(dense.get_input_embeddings().weight)

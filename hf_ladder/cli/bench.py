@@ -14,7 +14,7 @@ from hf_ladder.cli.flags import (
     source_options,
 )
 from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
-from hf_ladder.sparsity import find_rungs, percent
+from hf_ladder.rung_names import find_rungs, show_rungs
 
 HELP = "time each rung's sparse runtime beside the dense model's, on this machine"
 
@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> None:
     from hf_ladder.loading.rungs import load_ladder
 
     if args.dry_run:
-        rungs = find_rungs(args.sparsities, StoredFamily(args.family, revision=args.revision).sparsities)
-        print(f"Would time the rungs {', '.join(map(percent, rungs))} on {usable_device(args.device)}.")
+        rungs = find_rungs(args.rungs, StoredFamily(args.family, revision=args.revision).rungs)
+        print(f"Would time the rungs {show_rungs(rungs)} on {usable_device(args.device)}.")
         return
     rows = bench_ladder(
         args.family,
-        args.sparsities,
+        args.rungs,
         new_tokens=args.new_tokens,
         prompt_tokens=args.prompt_tokens,
         repeats=args.repeats,

@@ -185,7 +185,9 @@ def _arguments(args: argparse.Namespace) -> "LadderDistillationArguments":
     settings: dict[str, Any] = vars(parser.parse_args(args.trainer_flags))
     if args.output:
         settings["output_dir"] = str(args.output)
-    for name in ("data", "values", "sparsities", "overwrite"):
+    if args.rungs:
+        settings["sparsities"] = args.rungs
+    for name in ("data", "values", "overwrite"):
         if getattr(args, name):
             settings[name] = getattr(args, name)
     settings["check_memory"] &= not args.no_memory_check

@@ -16,7 +16,7 @@ from hf_ladder.cli.flags import (
     require_one_process,
 )
 from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import show_rungs
 
 HELP = "score every rung, and the dense model, on corpora and tasks"
 
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     model = load_model(args.family, load_options(args))
     evaluator = Evaluator(model, tokenizer_of(model, args.trust_remote_code), request)
     if args.dry_run:
-        rungs = f"the rungs {', '.join(map(percent, evaluator.rungs))}" if evaluator.rungs else args.family
+        rungs = f"the rungs {show_rungs(evaluator.rungs)}" if evaluator.rungs else args.family
         corpora = [f"{len(corpus.rows)} rows of {corpus.name}" for corpus in evaluator.corpora]
         print(f"Would score {rungs} on {', '.join([*corpora, *args.tasks])}.")
         return

@@ -11,14 +11,14 @@ from hf_ladder.cli.flags import (
     path,
     source_options,
 )
-from hf_ladder.sparsity import find_rung
+from hf_ladder.rung_names import find_rung
 
 HELP = "write one rung as a plain transformers checkpoint"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
-    parser.add_argument("--sparsity", required=True, help="the rung")
+    parser.add_argument("--rung", "--sparsity", required=True, help="its name, or its sparsity")
     parser.add_argument("--output", required=True, type=path, metavar="DIR", help="a new or empty folder")
     add_overwrite_flag(parser, "an earlier export that is in DIR")
     add_dry_run_flag(parser)
@@ -33,9 +33,9 @@ def run(args: argparse.Namespace) -> None:
 
     check_export_folder(args.output, args.overwrite)
     if args.dry_run:
-        rung = find_rung(args.sparsity, StoredFamily(args.family, revision=args.revision).sparsities)
+        rung = find_rung(args.rung, StoredFamily(args.family, revision=args.revision).rungs)
         print(f"Would export rung {rung} to {args.output}")
         return
-    model = load_ladder(args.family, args.sparsity, dtype=args.dtype, **source_options(args))
+    model = load_ladder(args.family, args.rung, dtype=args.dtype, **source_options(args))
     model.ladder.export(args.output, overwrite=args.overwrite)
-    print(f"Exported rung {model.ladder.sparsity} to {args.output}")
+    print(f"Exported rung {model.ladder.rung} to {args.output}")

@@ -50,7 +50,8 @@ def add_dense_model_flags(parser: argparse.ArgumentParser, purpose: str) -> None
 
 
 def add_rungs_flag(parser: argparse.ArgumentParser, verb: str) -> None:
-    parser.add_argument("--sparsities", nargs="+", metavar="S", help=f"the rungs to {verb} (default: all)")
+    wanted = f"the rungs to {verb}, by name or by sparsity (default: all)"
+    parser.add_argument("--rungs", "--sparsities", nargs="+", metavar="RUNG", help=wanted)
 
 
 def add_overwrite_flag(parser: argparse.ArgumentParser, what: str) -> None:

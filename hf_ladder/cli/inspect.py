@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         return
     stored.verify_local_tensors()
     sizes = stored.file_sizes()
-    needed = stored.manifest.needed_bytes(sizes) if any(sizes.values()) else {}
+    needed = stored.manifest.needed_bytes(sizes, stored.rungs) if any(sizes.values()) else {}
     print(terminal.describe(stored.report, stored.manifest.shared_values, sum(sizes.values()), needed))
     if args.matrices:
         print("\n" + tables.align(tables.matrices(stored.report)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
 from hf_ladder.config import PRESETS, LadderPruningConfig, overridden
-from hf_ladder.sparsity import find_rung
+from hf_ladder.rung_names import find_rung
 
 if TYPE_CHECKING:
     from hf_ladder.pruning.cost.estimate import Estimate
@@ -17,7 +17,9 @@ HELP = "prune a model to sparsities or to sizes, or go on from a family's rung, 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint or a family: a folder or a Hub id")
     runs.add_run_flags(parser)
-    parser.add_argument("--from-sparsity", metavar="S", help="the rung of a family to go on from (default: its last)")
+    parser.add_argument(
+        "--from-rung", "--from-sparsity", metavar="RUNG", help="a family's rung to go on from (default: its last)"
+    )
     base = parser.add_mutually_exclusive_group()
     base.add_argument("--preset", choices=tuple(PRESETS), help="settings to start from")
     base.add_argument("--config", metavar="FILE", help="a ladder_config.json to start from")
@@ -39,7 +41,7 @@ def _prune(args: argparse.Namespace, config: LadderPruningConfig) -> None:
     from hf_ladder.models.tokenizers import tokenizer_of
     from hf_ladder.pruning.continuation import dense_model_to_go_on_with
 
-    model, dense_model = runs.load_models(args.model, args.from_sparsity, args, dense_model_to_go_on_with, estimate)
+    model, dense_model = runs.load_models(args.model, args.from_rung, args, dense_model_to_go_on_with, estimate)
     pruner = runs.make_pruner(args, config)
     pruner.prune(model, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
     runs.finish_run(model, pruner, args)
@@ -61,8 +63,8 @@ def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimat
     has_dense_model = bool(args.dense_model)
     if is_family(args.model, args.revision):
         family = StoredFamily(args.model, revision=args.revision)
-        start = family.sparsities[-1] if args.from_sparsity is None else args.from_sparsity
-        start = find_rung(start, family.sparsities)
+        rung = list(family.rungs)[-1] if args.from_rung is None else find_rung(args.from_rung, family.rungs)
+        start = family.rungs[rung]
         rungs_to_add(family.report, start, config)
         has_dense_model |= not args.no_dense and goes_on_with_dense_model(family.report, start)
         config = with_family_targets(config, family.report)

@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from hf_ladder.cli.flags import FAMILY_HELP, add_dry_run_flag, add_trust_flag, path, require_one_process
-from hf_ladder.sparsity import find_rung, percent
+from hf_ladder.rung_names import find_rung, show_rungs
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the branch to push to")
     parser.add_argument("--commit-message")
     parser.add_argument("--card", type=path, metavar="FILE", help="a card to publish in place of the generated one")
-    parser.add_argument("--plain-rungs", nargs="+", default=[], metavar="S", help="publish these as exports too")
+    parser.add_argument("--plain-rungs", nargs="+", default=[], metavar="RUNG", help="publish these as exports too")
     add_dry_run_flag(parser)
     add_trust_flag(parser)
 
@@ -61,15 +61,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(args: argparse.Namespace) -> str:
-    """The repo is not looked at, so neither is the token checked."""
+    """Say what a push would do, without looking at the repo or checking the token."""
     from hf_ladder.family.reader import StoredFamily
     from hf_ladder.publishing.hub import plain_branch
     from hf_ladder.utils.sizes import show_bytes
 
     stored = StoredFamily(args.family)
-    rungs = ", ".join(map(percent, stored.sparsities))
+    rungs = show_rungs(stored.rungs)
     lines = [f"Would push the rungs {rungs} ({show_bytes(sum(stored.file_sizes().values()))}) to {args.repo_id}."]
-    for sparsity in args.plain_rungs:
-        rung = find_rung(sparsity, stored.sparsities)
-        lines.append(f"Would push an export of rung {rung} to the branch {plain_branch(rung, args.revision)}.")
+    for wanted in args.plain_rungs:
+        rung = find_rung(wanted, stored.rungs)
+        branch = plain_branch(rung, stored.rungs[rung], args.revision)
+        lines.append(f"Would push an export of rung {rung} to the branch {branch}.")
     return "\n".join(lines)

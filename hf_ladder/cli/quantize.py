@@ -53,5 +53,7 @@ def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimat
     report = StoredFamily(args.family, revision=args.revision).report
     skeleton, device = runs.skeleton_and_device(args.family, args)
     plan = quantizing_plan(skeleton, config, report, args.bits)
-    has_dense_model = args.dense_model or (not args.no_dense and goes_on_with_dense_model(report, min(plan.budgets)))
+    has_dense_model = args.dense_model or (
+        not args.no_dense and goes_on_with_dense_model(report, min(plan.rungs.values()))
+    )
     return estimate_plan(skeleton, plan, None, args.offload, device, skeleton if has_dense_model else None)

@@ -171,7 +171,7 @@ def skeleton_and_device(name: str, args: argparse.Namespace) -> tuple["PreTraine
 
 def load_models(
     name: str,
-    sparsity: float | None,
+    rung: str | None,
     args: argparse.Namespace,
     find_dense: Callable[["PreTrainedModel", bool], "PreTrainedModel | None"],
     estimate: Callable[[], "Estimate"],
@@ -185,7 +185,7 @@ def load_models(
         options = dataclasses.replace(options, device=str(ranks.device))
     elif options.device == "auto":
         options = dataclasses.replace(options, max_memory=_room_for_weights(args, estimate))
-    model = load_model(name, options, sparsity)
+    model = load_model(name, options, rung)
     if args.dense_model:  # --revision is of the model itself
         return model, load_dense_model(args.dense_model, model, dataclasses.replace(options, revision=None))
     return model, not args.no_dense and (find_dense(model, args.trust_remote_code) or False)

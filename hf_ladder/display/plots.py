@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 
@@ -20,17 +20,28 @@ from hf_ladder.display.tables import (
 )
 from hf_ladder.family.entries import MEAN_TASK, Report, is_dense, is_quantized
 from hf_ladder.family.worth import mean_kl
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import RungName, show_rung
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Reports = Mapping[str, Report]
-#: For each panel's title and each family: (sparsity, value, standard error).
-Series = dict[str, dict[str, list[tuple[float, float, float]]]]
+
+
+class Point(NamedTuple):
+    #: None for the dense model.
+    rung: RungName | None
+    sparsity: float
+    value: float
+    error: float = 0
+
+
+#: The points for each panel's title and each family.
+Series = dict[str, dict[str, list[Point]]]
 
 _COLUMNS = 4
 _MAX_MAPS = 4
+_BESIDE_A_POINT: dict[str, Any] = {"xytext": (4, 4), "textcoords": "offset points"}
 
 
 def write_plots(reports: Reports, folder: Path) -> list[Path]:
@@ -54,20 +65,19 @@ def loss_plot(reports: Reports) -> "Figure | None":
     for label, report in reports.items():
         if rows := report["evaluation"]["losses"]:
             for row in rows:
-                series[corpus_name(row, rows)][label].append((row["sparsity"], row["loss"], 0))
+                series[corpus_name(row, rows)][label].append(Point(row["rung"], row["sparsity"], row["loss"]))
         elif report["distillations"]:
             run = report["distillations"][-1]
-            points: list[tuple[float, float, float]] = [
-                (0, run["teacher_loss"], 0),
-                *((rung["sparsity"], rung["after"], 0) for rung in run["rungs"]),
-            ]
-            series["the distillation's validation rows"][label] = points
+            after = [Point(rung["rung"], rung["sparsity"], rung["after"]) for rung in run["rungs"]]
+            series["the distillation's validation data"][label] = [Point(None, 0, run["teacher_loss"]), *after]
         elif known := [
-            (rung["sparsity"], loss, 0) for rung in report["rungs"] if (loss := rung["calibration_loss"]) is not None
+            Point(rung["rung"], rung["sparsity"], loss)
+            for rung in report["rungs"]
+            if (loss := rung["calibration_loss"]) is not None
         ]:
             start = report["runs"][0]["start"]
-            first = round(start["masked"] / report["model"]["target_weights"], 3), start["calibration_loss"], 0
-            series["calibration rows"][label] = [first, *known]
+            sparsity = round(start["masked"] / report["model"]["target_weights"], 3)
+            series["calibration data"][label] = [Point(sparsity or None, sparsity, start["calibration_loss"]), *known]
     return _lines(series, "loss in nats (lower is better)", list(reports))
 
 
@@ -82,13 +92,13 @@ def size_plot(reports: Reports) -> "Figure | None":
         rows = report["evaluation"]["losses"] if are_scored else []
         corpus = next((corpus_name(row, rows) for row in rows if not is_dense(row)), "")
         rows = [row for row in rows if corpus_name(row, rows) == corpus]
-        losses = {row["sparsity"]: row["loss"] for row in rows if not is_dense(row)}
+        losses = {row["rung"]: row["loss"] for row in rows if not is_dense(row)}
         points = []
         for rung in report["rungs"]:
-            value = losses.get(rung["sparsity"]) if are_scored else mean_kl(rung)
+            value = losses.get(rung["rung"]) if are_scored else mean_kl(rung)
             if value is not None and "bytes" in rung:
                 points.append((rung["bytes"] / 1e6, value))
-                axes.annotate(percent(rung["sparsity"]), points[-1], xytext=(4, 4), textcoords="offset points")
+                axes.annotate(show_rung(rung["rung"]), points[-1], **_BESIDE_A_POINT)
         name = printable(", ".join(filter(None, [label if len(reports) > 1 else "rungs", corpus])))
         axes.plot(*numpy.array(sorted(points)).reshape(-1, 2).T, "o-", color=f"C{number}", label=name)
         for row in filter(is_dense, rows):
@@ -104,7 +114,7 @@ def accuracy_plot(reports: Reports) -> "Figure | None":
     for label, report in reports.items():
         rows = list(filter(is_accuracy, report["evaluation"]["tasks"]))
         for row in sorted(rows, key=lambda row: row["task"] != MEAN_TASK):
-            point = row["sparsity"], 100 * row["value"], 100 * (row["stderr"] or 0)
+            point = Point(row["rung"], row["sparsity"], 100 * row["value"], 100 * (row["stderr"] or 0))
             series[f"{task_name(row, rows)} ({row['metric']})"][label].append(point)
     return _lines(series, "accuracy in % (± one standard error)", list(reports))
 
@@ -127,7 +137,7 @@ def allocation_plot(reports: Reports) -> "Figure | None":
             axes.set_xticks(ticks, [str(blocks[tick]) for tick in ticks])
             axes.set_yticks(range(len(kinds[label])), map(printable, kinds[label]))
             prefix = f"{printable(label)}: " if len(reports) > 1 else "rung "
-            axes.set(title=prefix + percent(rung["sparsity"]), xlabel="block")
+            axes.set(title=prefix + show_rung(rung["rung"]), xlabel="block")
         for axes in row[len(rungs) :]:
             axes.set_axis_off()
     figure.colorbar(image, ax=grid, label="sparsity (%)")
@@ -140,7 +150,8 @@ def distillation_plot(reports: Reports) -> "Figure | None":
         return None
     figure = _figure(9, 3.4)
     losses, shares = figure.subplots(1, 2)
-    sparsities = sorted({rung["sparsity"] for run in runs.values() for rung in run["rungs"]})
+    sparsities = {rung["rung"]: rung["sparsity"] for run in runs.values() for rung in run["rungs"]}
+    names = sorted(sparsities, key=sparsities.__getitem__)
     for number, (label, run) in enumerate(runs.items()):
         colour, rungs, width = f"C{list(reports).index(label)}", run["rungs"], 0.8 / len(runs)
         prefix = f"{printable(label)}, " if len(runs) > 1 else ""
@@ -149,13 +160,13 @@ def distillation_plot(reports: Reports) -> "Figure | None":
         losses.plot(percents, before, "o--", color=colour, label=f"{prefix}before", mfc="white")
         losses.plot(percents, after, "o-", color=colour, label=f"{prefix}after")
         losses.axhline(run["teacher_loss"], color="grey", linestyle=":", label=None if number else teacher_name(run))
-        found = {rung["sparsity"]: share for rung in rungs if (share := recovered_share(run, rung)) is not None}
-        places = [sparsities.index(sparsity) + (number + 0.5) * width - 0.4 for sparsity in found]
+        found = {rung["rung"]: share for rung in rungs if (share := recovered_share(run, rung)) is not None}
+        places = [names.index(name) + (number + 0.5) * width - 0.4 for name in found]
         shares.bar_label(shares.bar(places, [100 * s for s in found.values()], width, color=colour), fmt="%.0f")
     losses.set(xlabel="sparsity (%)", ylabel="loss in nats (lower is better)", title="Before and after distillation")
     losses.legend(frameon=False)
-    shares.set_xticks(range(len(sparsities)), [f"{100 * sparsity:g}" for sparsity in sparsities])
-    shares.set(xlabel="sparsity (%)", ylabel="share of the gap recovered (%)", title="Recovered by distillation")
+    shares.set_xticks(range(len(names)), map(show_rung, names))
+    shares.set(xlabel="rung", ylabel="share of the gap recovered (%)", title="Recovered by distillation")
     return figure
 
 
@@ -179,12 +190,16 @@ def _lines(series: Series, quantity: str, labels: list[str]) -> "Figure | None":
     for axes, title in zip(grid, titles, strict=False):
         for label, points in series[title].items():
             colour = f"C{labels.index(label)}"
-            sparsities, values, errors = numpy.array(sorted(points)).T
+            points = sorted(points, key=lambda point: point.sparsity)
+            sparsities, values, errors = numpy.array([point[1:] for point in points]).T
             (line,) = axes.plot(100 * sparsities, values, "o-", color=colour)
             legend[printable(label) if len(labels) > 1 else "rungs"] = line
             axes.fill_between(100 * sparsities, values - errors, values + errors, color=colour, alpha=0.2, linewidth=0)
-            if sparsities[0] == 0:
-                legend[DENSE] = axes.axhline(values[0], color="grey", linestyle=":")
+            for point in points:
+                if point.rung is None:
+                    legend[DENSE] = axes.axhline(point.value, color="grey", linestyle=":")
+                elif isinstance(point.rung, str):  # the axis does not show this name
+                    axes.annotate(point.rung, (100 * point.sparsity, point.value), **_BESIDE_A_POINT)
         axes.set(title=printable(title), xlabel="sparsity (%)")
     for axes in grid[len(titles) :]:
         axes.set_axis_off()

@@ -19,7 +19,7 @@ from hf_ladder.family.entries import (
     TextRow,
     is_dense,
 )
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import RungName, show_rung
 from hf_ladder.utils.sizes import show_bytes
 
 Table = list[list[str]]
@@ -27,37 +27,37 @@ Table = list[list[str]]
 DENSE = "dense"
 
 
-def rung_name(row: ScoreRow) -> str:
-    return DENSE if is_dense(row) else percent(row["sparsity"])
+def rung_name(row: ScoreRow | SpeedRow) -> str:
+    return DENSE if row["rung"] is None else show_rung(row["rung"])
 
 
 def teacher_name(run: DistillationEntry) -> str:
     return DENSE if run.get("from_dense", True) else "teacher"
 
 
-def rungs(report: Report, needed_bytes: dict[float, int] | None = None) -> Table:
+def rungs(report: Report, needed_bytes: dict[RungName, int] | None = None) -> Table:
     """A column that no rung has a figure for is left out."""
     model, start = report["model"], report["runs"][0]["start"]
     is_dense = start["masked"] < model["target_weights"] / 1000
     first = RungEntry(
-        sparsity=-1,  # it is no rung, and has no files
+        rung=DENSE if is_dense else "input",
+        sparsity=start["masked"] / model["target_weights"],
         masked=start["masked"],
         calibration_loss=start["calibration_loss"],
         matrices={},
         bytes=model.get("bytes", 0) if is_dense else 0,
     )
-    rows = [_rung_cells(rung, percent(rung["sparsity"]), model, needed_bytes or {}) for rung in report["rungs"]]
+    rows = [_rung_cells(rung, model, needed_bytes or {}) for rung in report["rungs"]]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    rows.insert(0, _rung_cells(first, DENSE if is_dense else "input", model, {}))
+    rows.insert(0, _rung_cells(first, model, {}))
     return [columns, *([row[name] for name in columns] for row in rows)]
 
 
-def _rung_cells(rung: RungEntry, name: str, model: ModelEntry, needed: dict[float, int]) -> dict[str, str]:
+def _rung_cells(rung: RungEntry, model: ModelEntry, needed: dict[RungName, int]) -> dict[str, str]:
     divergence, loss, codes = worth.mean_kl(rung), rung["calibration_loss"], rung.get("codes")
     return {
-        "rung": name,
-        "pattern": rung.get("pattern", ""),
-        "made for": codes.get("fits", "") if codes else "",
+        "rung": show_rung(rung["rung"]),
+        "sparsity": f"{rung['sparsity']:.0%}" if isinstance(rung["rung"], str) else "",
         "size": show_bytes(rung["bytes"]) if rung.get("bytes") else "",
         "bits a weight": f"{8 * codes['target_bytes'] / model['target_weights']:.2f}" if codes else "",
         "mean width": f"{codes['bits']:.2f}" if codes else "",
@@ -67,14 +67,14 @@ def _rung_cells(rung: RungEntry, name: str, model: ModelEntry, needed: dict[floa
         "masked weights": f"{rung['masked']:,}",
         "of all": f"{rung['masked'] / model['parameters']:.1%}",
         "calibration loss": "" if loss is None else f"{loss:.3f}",
-        "to load": show_bytes(needed[rung["sparsity"]]) if rung["sparsity"] in needed else "",
+        "to load": show_bytes(needed[rung["rung"]]) if rung["rung"] in needed else "",
     }
 
 
 def matrices(report: Report) -> Table:
     each = report["rungs"]
     rows = [[name, *(f"{rung['matrices'].get(name, 0):.1%}" for rung in each)] for name in each[0]["matrices"]]
-    return [["matrix", *(percent(rung["sparsity"]) for rung in each)], *rows]
+    return [["matrix", *(show_rung(rung["rung"]) for rung in each)], *rows]
 
 
 def recovered_share(run: DistillationEntry, rung: DistilledRung) -> float | None:
@@ -87,7 +87,7 @@ def distillation(run: DistillationEntry) -> Table:
     table = [["rung", "loss before", "loss after", "gap recovered"]]
     for rung in run["rungs"]:
         share = "" if (found := recovered_share(run, rung)) is None else f"{found:.0%}"
-        table.append([percent(rung["sparsity"]), f"{rung['before']:.3f}", f"{rung['after']:.3f}", share])
+        table.append([show_rung(rung["rung"]), f"{rung['before']:.3f}", f"{rung['after']:.3f}", share])
     return [*table, [teacher_name(run), f"{run['teacher_loss']:.3f}", "", ""]]
 
 
@@ -154,13 +154,12 @@ def is_accuracy(row: TaskRow) -> bool:
 
 
 def speed(rows: Sequence[SpeedRow]) -> Table:
-    dense = next((row for row in rows if row["sparsity"] is None), rows[0])
+    dense = next((row for row in rows if row["rung"] is None), rows[0])
     table = [["rung", "tokens a second", "against dense", "prompt seconds", "weights in memory"]]
     for row in rows:
-        label = DENSE if row["sparsity"] is None else percent(row["sparsity"])
         ratio = row["tokens_per_second"] / (dense["tokens_per_second"] or math.nan)
         rate, prompt = f"{row['tokens_per_second']:.1f}", f"{row['prompt_seconds']:.3f}"
-        table.append([label, rate, f"{ratio:.2f}×", prompt, show_bytes(row["bytes"])])
+        table.append([rung_name(row), rate, f"{ratio:.2f}×", prompt, show_bytes(row["bytes"])])
     return table
 
 

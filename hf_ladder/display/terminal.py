@@ -11,15 +11,16 @@ from hf_ladder.family.entries import (
     RunEntry,
     RungEntry,
     SpeedRow,
+    default_rung,
 )
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import RungName, show_rung, show_rungs
 from hf_ladder.utils.sizes import show_bytes
 
 #: How much of a sample's prompt and answer is shown.
 _SHOWN_CHARACTERS = 160
 
 
-def rung_table(report: Report, needed_bytes: dict[float, int] | None = None) -> str:
+def rung_table(report: Report, needed_bytes: dict[RungName, int] | None = None) -> str:
     lines = [align(tables.rungs(report, needed_bytes)), "", *verdict_sentences(report)]
     if len({run["calibration"]["sha256"] for run in report["runs"]}) > 1:
         lines.append("Rungs from different runs were calibrated on different rows.")
@@ -32,7 +33,7 @@ def verdict_sentences(report: Report) -> list[str]:
     """What the table's figures come to. They hold none of a user's text."""
 
     def names(rungs: list[RungEntry]) -> str:
-        return ", ".join(percent(rung["sparsity"]) for rung in rungs)
+        return show_rungs(rung["rung"] for rung in rungs)
 
     rungs, sentences = report["rungs"], []
     for verdict, meaning in worth.MEANINGS.items():
@@ -94,11 +95,12 @@ def method(run: RunEntry) -> str:
     return f"{allocation} with {settings['backend']}"
 
 
-def describe(report: Report, shared_values: bool, total_bytes: int, needed_bytes: dict[float, int]) -> str:
+def describe(report: Report, shared_values: bool, total_bytes: int, needed_bytes: dict[RungName, int]) -> str:
     model = report["model"]
     lines = [
         f"model    {model['name'] or 'unnamed'} ({model['class']}, {model['dtype']})",
         f"targets  {model['target_weights']:,} of {model['parameters']:,} weights",
+        f"default  {show_rung(default_rung(report))}",
         f"values   {'shared by all rungs' if shared_values else 'one set per rung'}",
         "nesting  no violations: a family stores each rung as the weights that it adds",
     ]

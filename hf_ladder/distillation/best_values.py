@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_ladder.attachment import attached
 from hf_ladder.errors import LadderError
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.family import Family
 from hf_ladder.family.shards import read_shards, write_shards
-from hf_ladder.runtime.attachment import attached
 from hf_ladder.utils.bits import picked, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
@@ -32,6 +32,7 @@ class BestValues:
             tensors = own if model is models[0] else {name: p.detach() for name, p in model.named_parameters()}
             self._families |= dict.fromkeys(model.ladder.sparsities, attached(model).family)
             self._inputs |= dict.fromkeys(model.ladder.sparsities, tensors)
+        self.names = {sparsity: name for each in self._families.values() for name, sparsity in each.rungs.items()}
         self.rungs = tuple(sorted(self._families))
         self.shapes = attached(models[0]).family.shapes
         self.dtypes = {name: tensor.dtype for name, tensor in own.items()}
@@ -61,7 +62,7 @@ class BestValues:
             shared = shared.to(device)
             return shared.masked_fill(~self.mask(rung, name), 0) if name in self.shapes else shared
         if name in self._families[rung].names:
-            return self._families[rung].tensor(rung, name, device).to(self.dtypes[name])
+            return self._families[rung].tensor(self.names[rung], name, device).to(self.dtypes[name])
         return self._inputs[rung][name].to(device)
 
     def merged(self, name: str) -> Tensor:
@@ -91,10 +92,10 @@ class BestValues:
     def family(self, rungs: Sequence[float]) -> tuple[Family, Tensors]:
         """One model's new family, and the new values of the tensors that are the same in all its rungs."""
         old = self._families[rungs[0]]
-        builder, base = FamilyBuilder(self.shapes, Workspace().host_store), {}
+        builder, base = FamilyBuilder(self.shapes, old.rungs, Workspace().host_store), {}
         for name in self.shapes:
             for rung in rungs:
-                builder.add(rung, name, self.tensor(rung, name), self.mask(rung, name))
+                builder.add(self.names[rung], name, self.tensor(rung, name), self.mask(rung, name))
         others = {name for kept in self._kept.values() for name in kept} | set(old.overrides)
         for name in sorted(others - self.shapes.keys()):
             tensors = [self.tensor(rung, name) for rung in rungs]
@@ -102,7 +103,7 @@ class BestValues:
                 base[name] = tensors[0].cpu()
             else:
                 for rung, tensor in zip(rungs, tensors, strict=True):
-                    builder.add(rung, name, tensor, None)
+                    builder.add(self.names[rung], name, tensor, None)
         return builder.build(self._device), base
 
     def save(self, checkpoint: str | os.PathLike[str], log: dict[str, object]) -> None:
@@ -120,7 +121,8 @@ class BestValues:
         return index["log"]
 
     def _decode_bits(self, rung: float) -> Tensors:
-        return {name: self._families[rung].packed_mask(rung, name, self._device).cpu() for name in self.shapes}
+        family = self._families[rung]
+        return {name: family.packed_mask(self.names[rung], name, self._device).cpu() for name in self.shapes}
 
     def _fetch_bits(self, rung: float) -> Tensors:
         return {name: bits.to(self._device) for name, bits in self._waiting_bits(rung).items()}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
+from hf_ladder.attachment import attached
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.training_rows import (
     DEFAULT_UPDATES,
@@ -16,18 +17,17 @@ from hf_ladder.distillation.training_rows import (
 )
 from hf_ladder.errors import LadderError
 from hf_ladder.models.architecture import is_for_text, is_of_router
-from hf_ladder.runtime.attachment import attached
-from hf_ladder.sparsity import find_rungs
+from hf_ladder.rung_names import find_rungs
 
 
 def chosen_rungs(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> list[float]:
-    rungs = sorted(rung for model in models for rung in model.ladder.sparsities)
-    return find_rungs(args.sparsities, rungs)
+    rungs = {name: sparsity for model in models for name, sparsity in attached(model).family.rungs.items()}
+    return sorted(rungs[name] for name in find_rungs(args.sparsities, rungs))
 
 
 def trains_shared_values(models: Sequence[PreTrainedModel], args: LadderDistillationArguments) -> bool:
     family = attached(models[0]).family
-    is_shared = len(models) > 1 or (family.shared_values and len(family.sparsities) > 1)
+    is_shared = len(models) > 1 or (family.shared_values and len(family.rungs) > 1)
     shared = is_shared if args.values == "auto" else args.values == "shared"
     if args.train_embeddings and not shared:
         raise LadderError("train_embeddings needs values='shared': each rung would need embeddings of its own.")

@@ -32,6 +32,7 @@ from transformers import (
 )
 from transformers.trainer_utils import TrainOutput
 
+from hf_ladder.attachment import attached
 from hf_ladder.data.names import DataSource
 from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
 from hf_ladder.distillation.best_values import BestValues
@@ -62,7 +63,6 @@ from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.origin import is_dense_origin
 from hf_ladder.models.sharding import check_strategy
 from hf_ladder.publishing.save import check_destination
-from hf_ladder.runtime.attachment import attached
 from hf_ladder.utils.atomic import write_errors
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.linalg import fast_matmuls
@@ -420,12 +420,13 @@ class LadderDistiller(Trainer):
                 teacher_loss=log.teacher_loss,
                 from_dense=from_dense,
                 rungs=[
-                    DistilledRung(sparsity=rung, before=log.before[str(rung)], after=log.after[str(rung)])
-                    for rung in family.sparsities
+                    DistilledRung(rung=name, sparsity=rung, before=log.before[str(rung)], after=log.after[str(rung)])
+                    for name, rung in family.rungs.items()
                 ],
             )
-            report = with_distillation(report, entry, best.changed_rungs())
-            report = with_held_out_kl(report, worth, "dense" if from_dense else "teacher")
+            report = with_distillation(report, entry, [best.names[rung] for rung in best.changed_rungs()])
+            by_name = {best.names[rung]: kinds for rung, kinds in worth.items()}
+            report = with_held_out_kl(report, by_name, "dense" if from_dense else "teacher")
             attached(model).replace_family(family, report, shared)
 
 

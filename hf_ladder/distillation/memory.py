@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from transformers import PreTrainedModel
 
+from hf_ladder.attachment import attached
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.choices import chosen_rungs, trained_names, trains_shared_values
 from hf_ladder.distillation.student import gradient_dtype, training_dtype
@@ -28,7 +29,6 @@ from hf_ladder.models.memory import (
 from hf_ladder.models.modes import working_dtype
 from hf_ladder.models.sharding import is_sharded
 from hf_ladder.models.targets import Target, find_targets
-from hf_ladder.runtime.attachment import attached
 from hf_ladder.runtime.size import held_bytes
 from hf_ladder.utils.sizes import show_bytes
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_ladder.attachment import attached, require_dense_runtime
 from hf_ladder.errors import LadderError
 from hf_ladder.models.modes import borrowed, without_expert_copies, working_dtype
 from hf_ladder.models.placement import is_spread
-from hf_ladder.runtime.attachment import attached, require_dense_runtime
 from hf_ladder.utils.tensor_store import Tensors
 
 #: The names of the settings by which a model adds noise in training.

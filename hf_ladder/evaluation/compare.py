@@ -10,10 +10,9 @@ import torch
 from hf_ladder.display.tables import align
 from hf_ladder.errors import LadderError
 from hf_ladder.family.reader import StoredFamily, is_family
-from hf_ladder.family.shards import open_family
 from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.models.targets import find_targets
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import show_rung
 from hf_ladder.utils.bits import count_bits, pack
 from hf_ladder.utils.sizes import show_bytes
 from hf_ladder.utils.tensor_store import Tensors
@@ -77,11 +76,13 @@ def comparison_table(rows: Sequence[ComparisonRow]) -> str:
 def _read(name: str, options: LoadOptions) -> Iterator[Zeros]:
     if is_family(name, options.revision):
         stored = StoredFamily(name, revision=options.revision)
-        family, model = open_family(stored.manifest, stored.fetch, eagerly=False), stored.report["model"]
-        needed = stored.manifest.needed_bytes(stored.file_sizes())
-        for rung in family.sparsities:
+        family, model = stored.family(), stored.report["model"]
+        needed = stored.manifest.needed_bytes(stored.file_sizes(), stored.rungs)
+        for rung in family.rungs:
             kept = {target: pack(family.mask(rung, target)) for target in family.shapes}
-            yield Zeros(f"{name} at {percent(rung)}", kept, model["target_weights"], model["parameters"], needed[rung])
+            yield Zeros(
+                f"{name} at {show_rung(rung)}", kept, model["target_weights"], model["parameters"], needed[rung]
+            )
         return
     plain = load_model(name, options)
     targets = find_targets(plain)

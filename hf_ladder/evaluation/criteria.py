@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_ladder.data.names import as_id_table
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.tasks import Folder, Tasks
+from hf_ladder.family.entries import DENSE_ROW
 from hf_ladder.losses.scores import label_log_probabilities
 
 if TYPE_CHECKING:
@@ -72,5 +73,5 @@ class TaskCriterion:
         self.__name__ = f"{name}:{self._metric}"
 
     def __call__(self, model: PreTrainedModel) -> float:
-        rows = self._tasks.run(model, 0.0, self._tokenizer, self._batch_size)
+        rows = self._tasks.run(model, DENSE_ROW, self._tokenizer, self._batch_size)
         return next(row["value"] for row in rows if row["metric"].partition(",")[0] == self._metric)

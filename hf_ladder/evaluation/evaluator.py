@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.attachment import attached
 from hf_ladder.data.generated.writer import CannotWrite
 from hf_ladder.data.given import check_vocabulary
+from hf_ladder.display.tables import rung_name
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import PAPER_WINDOW, Corpus, Cutting
 from hf_ladder.evaluation.dense import DenseModel, dense_counterpart, measured_sparsity
@@ -25,13 +27,12 @@ from hf_ladder.evaluation.scoring import (
 )
 from hf_ladder.evaluation.sources import paper_corpora, read_corpora
 from hf_ladder.evaluation.tasks import Folder, Tasks
-from hf_ladder.family.entries import EvaluationEntry, LossRow, Report
+from hf_ladder.family.entries import DENSE_ROW, EvaluationEntry, LossRow, Report, ScoreRow
 from hf_ladder.family.report import no_evaluation, with_evaluation, with_held_out_kl
 from hf_ladder.family.worth import is_from_dense
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.models.architecture import context_length
-from hf_ladder.runtime.attachment import attached
-from hf_ladder.sparsity import find_rungs
+from hf_ladder.rung_names import RungName, find_rungs
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Request:
     data: object
     tasks: Sequence[str]
     generate: bool
-    sparsities: Sequence[float] | None
+    rungs: Sequence[RungName] | None
     seq_len: int | None
     max_windows: int | None
     paper_windows: bool
@@ -67,11 +68,11 @@ class Evaluator:
         self._tokenizer = tokenizer
         self._request = request
         #: Empty for a plain checkpoint.
-        self.rungs: list[float] = []
+        self.rungs: list[RungName] = []
         if hasattr(model, "ladder"):
             attached(model).require_unchanged()
-            self.rungs = find_rungs(request.sparsities, model.ladder.sparsities)
-        elif request.sparsities is not None:
+            self.rungs = find_rungs(request.rungs, attached(model).family.rungs)
+        elif request.rungs is not None:
             raise LadderError("The model is not a family, so it has no rungs to choose from.")
         if request.generate and tokenizer is None:
             raise LadderError("generate needs a tokenizer, and this model has none: pass tokenizer=.")
@@ -84,7 +85,7 @@ class Evaluator:
         self._dense: DensePredictions | None = None
         self._held_out: HeldOut | None = None
         #: The held-out KL of the rungs that had none.
-        self._worth: dict[float, dict[str, float]] = {}
+        self._worth: dict[RungName, dict[str, float]] = {}
 
     def run(self, dense_model: DenseModel, trust_remote_code: bool) -> EvaluationEntry:
         model = self._model
@@ -93,13 +94,14 @@ class Evaluator:
                 self._score_dense(dense)
         del dense  # its memory is needed no longer
         if not self.rungs:
-            self._score(measured_sparsity(model))
+            sparsity = measured_sparsity(model)
+            self._score(ScoreRow(rung=sparsity, sparsity=sparsity) if sparsity else DENSE_ROW)
             return self._results
         with model.ladder.visiting(self.rungs[0]):
             for rung in self.rungs:
-                if rung != model.ladder.sparsity:
+                if rung != model.ladder.rung:
                     model.ladder.select(rung)
-                self._score(rung)
+                self._score(ScoreRow(rung=rung, sparsity=model.ladder.sparsity))
         return self._results
 
     def added_to(self, report: Report) -> Report:
@@ -131,48 +133,38 @@ class Evaluator:
         hidden: dict[str, list[Tensor]] = {corpus.name: [] for corpus in self._scored}
         batch_size = self._request.batch_size
         with scoring_mode(dense):
-            rows = [corpus_scores(dense, 0.0, each, batch_size, keep=hidden[each.name]) for each in self._scored]
+            rows = [corpus_scores(dense, DENSE_ROW, each, batch_size, keep=hidden[each.name]) for each in self._scored]
             self._dense = DensePredictions(dense_head(dense, self._model), hidden)
-            if 0 not in self.rungs or _is_quantized(
-                self._model
-            ):  # an unquantized rung 0 would take its place in the tables
-                self._add(dense, 0.0, [{**row, "kl": 0.0, "worst_kl": 0.0, "same_top_token": 1.0} for row in rows])
+            self._add(dense, DENSE_ROW, [{**row, "kl": 0.0, "worst_kl": 0.0, "same_top_token": 1.0} for row in rows])
             if unscored := self._rungs_without_worth():
                 with suppress(CannotWrite):
                     self._held_out = held_out_predictions(dense, self._tokenizer)
                     self._worth = {rung: {} for rung in unscored}
 
-    def _rungs_without_worth(self) -> list[float]:
+    def _rungs_without_worth(self) -> list[RungName]:
         """Those with no held-out KL from the dense model: older ones, and those that were fine-tuned."""
         entries = self._model.ladder.report["rungs"] if self.rungs else []
-        known = [entry["sparsity"] for entry in entries if entry.get("held_out_kl") and is_from_dense(entry)]
+        known = [entry["rung"] for entry in entries if entry.get("held_out_kl") and is_from_dense(entry)]
         return [rung for rung in self.rungs if rung not in known]
 
-    def _score(self, sparsity: float) -> None:
-        logger.info("Scoring sparsity %g.", sparsity)
+    def _score(self, scored: ScoreRow) -> None:
+        logger.info("Scoring %s.", rung_name(scored))
         model, batch_size = self._model, self._request.batch_size
         with scoring_mode(model):
-            if self._held_out and self._dense and sparsity in self._worth:
-                self._worth[sparsity] = held_out_divergences(model, self._held_out, self._dense)
-            losses = [corpus_scores(model, sparsity, corpus, batch_size, self._dense) for corpus in self._scored]
-            self._add(model, sparsity, losses)
+            if self._held_out and self._dense and scored["rung"] in self._worth:
+                self._worth[scored["rung"]] = held_out_divergences(model, self._held_out, self._dense)
+            losses = [corpus_scores(model, scored, corpus, batch_size, self._dense) for corpus in self._scored]
+            self._add(model, scored, losses)
 
-    def _add(self, model: PreTrainedModel, sparsity: float, losses: list[LossRow]) -> None:
+    def _add(self, model: PreTrainedModel, scored: ScoreRow, losses: list[LossRow]) -> None:
         """The `losses`, and what else was asked for."""
         tokenizer, batch_size = self._tokenizer, self._request.batch_size
         corpora = self.corpora if self._request.generate else []
-        generations = [generation_scores(model, sparsity, tokenizer, corpus, batch_size) for corpus in corpora]
-        tasks = self._tasks.run(model, sparsity, tokenizer, batch_size) if self._tasks else []
-        if _is_quantized(model):
-            for row in (*losses, *generations, *tasks):
-                row["quantized"] = True
+        generations = [generation_scores(model, scored, tokenizer, corpus, batch_size) for corpus in corpora]
+        tasks = self._tasks.run(model, scored, tokenizer, batch_size) if self._tasks else []
         self._results["losses"] += losses
         self._results["generations"] += generations
         self._results["tasks"] += tasks
-
-
-def _is_quantized(model: PreTrainedModel) -> bool:
-    return hasattr(model, "ladder") and bool(attached(model).family.quantized)
 
 
 def _check_corpus(corpus: Corpus, model: PreTrainedModel, generates: bool) -> None:

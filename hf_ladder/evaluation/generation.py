@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from hf_ladder.data.chats import find_chat_format
 from hf_ladder.data.vocabulary import end_tokens, special_tokens
 from hf_ladder.evaluation.corpora import Corpus
-from hf_ladder.family.entries import GenerationRow, ShownAnswer
+from hf_ladder.family.entries import GenerationRow, ScoreRow, ShownAnswer
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.placement import input_device
@@ -23,7 +23,7 @@ _PROMPTS_AT_ONCE = 25
 
 
 def generation_scores(
-    model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, batch_size: int | None
+    model: PreTrainedModel, scored: ScoreRow, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, batch_size: int | None
 ) -> GenerationRow:
     """Greedy answers, with none of the checkpoint's penalties, which would hide the loops."""
     stops = set(end_tokens(model, tokenizer))
@@ -40,7 +40,7 @@ def generation_scores(
         for number in range(min(_SAMPLES, len(answers)))
     ]
     return {
-        "sparsity": sparsity,
+        **scored,
         "data": corpus.name,
         "prompts": len(answers),
         "ended": sum(answer[-1] in stops for answer in answers.values()) / len(answers),

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.attachment import attached
 from hf_ladder.data.names import DataSource
 from hf_ladder.display.terminal import evaluation_tables
 from hf_ladder.evaluation.dense import DenseModel
@@ -16,12 +17,12 @@ from hf_ladder.family.entries import EvaluationEntry, GenerationRow, LossRow, Ta
 from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.tokenizers import tokenizer_of
-from hf_ladder.runtime.attachment import attached
+from hf_ladder.rung_names import RungName, either
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One row for each rung and corpus, and for each rung, task and metric. The dense model has sparsity 0."""
+    """One row for each rung and corpus, and for each rung, task and metric. The dense model's `rung` is None."""
 
     losses: list[LossRow] = field(default_factory=list)
     tasks: list[TaskRow] = field(default_factory=list)
@@ -41,7 +42,8 @@ def evaluate_ladder(
     *,
     tasks: str | Sequence[str] = (),
     generate: bool = False,
-    sparsities: Sequence[float] | None = None,
+    rungs: Sequence[RungName] | None = None,
+    sparsities: Sequence[RungName] | None = None,
     dense_model: DenseModel = True,
     seq_len: int | None = None,
     max_windows: int | None = None,
@@ -61,6 +63,7 @@ def evaluate_ladder(
             either, the paper's "wikitext2", "ptb" and "c4".
         tasks: lm-eval's task names or YAML files, or "paper" for the paper's seven.
         generate: also have each rung go on from prompts in `data`, and count the answers that end and that loop.
+        rungs: those to score; by default, all. `sparsities` means the same.
         dense_model: the model that was pruned, to compare with. True finds the family's, if it can be had.
         seq_len: tokens in a window: 2,048, or the model's context if that is shorter.
         paper_windows: give only the first window the tokenizer's start token, as the paper does.
@@ -70,7 +73,7 @@ def evaluate_ladder(
         data=data,
         tasks=[tasks] if isinstance(tasks, str) else list(tasks),
         generate=generate,
-        sparsities=sparsities,
+        rungs=either(rungs, sparsities),
         seq_len=seq_len,
         max_windows=max_windows,
         paper_windows=paper_windows,
@@ -86,5 +89,5 @@ def evaluate_ladder(
     evaluator = Evaluator(model, tokenizer_of(model, trust_remote_code) if tokenizer is None else tokenizer, request)
     results = evaluator.run(dense_model, trust_remote_code)
     if hasattr(model, "ladder"):
-        attached(model).report = evaluator.added_to(model.ladder.report)
+        attached(model).record(evaluator.added_to(model.ladder.report))
     return Evaluation(**results)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_ladder.data.generated.author import held_out_rows
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import Corpus
-from hf_ladder.family.entries import LossRow
+from hf_ladder.family.entries import LossRow, ScoreRow
 from hf_ladder.losses.comparison import Predictions
 from hf_ladder.losses.heads import Head, find_head
 from hf_ladder.losses.held_out import HeldOut
@@ -48,7 +48,7 @@ class DensePredictions:
 
 def corpus_scores(
     model: PreTrainedModel,
-    sparsity: float,
+    scored: ScoreRow,
     corpus: Corpus,
     batch_size: int | None,
     dense: DensePredictions | None = None,
@@ -69,7 +69,7 @@ def corpus_scores(
     if not math.isfinite(loss):
         raise LadderError(f"The loss on {corpus.name} is not finite. If the model is float16, load it in bfloat16.")
     row = LossRow(
-        sparsity=sparsity,
+        **scored,
         data=corpus.name,
         loss=loss,
         perplexity=math.exp(min(loss, 700)),  # past that, a float overflows

@@ -13,14 +13,14 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from hf_ladder.attachment import attached
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import SpeedRow
 from hf_ladder.loading.checkpoints import usable_device
 from hf_ladder.loading.rungs import load_ladder
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.modes import swapped_generation_config
-from hf_ladder.runtime.attachment import attached
-from hf_ladder.sparsity import find_rungs
+from hf_ladder.rung_names import RungName, either, find_rungs
 from hf_ladder.utils.rounding import dtype_name
 from hf_ladder.utils.seeds import keyed_generator
 
@@ -29,8 +29,9 @@ _SHORT_PROMPT, _LONG_PROMPT = 8, 512
 
 def bench_ladder(
     family: str | os.PathLike[str],
-    sparsities: Sequence[float] | None = None,
+    rungs: Sequence[RungName] | None = None,
     *,
+    sparsities: Sequence[RungName] | None = None,
     new_tokens: int = 32,
     prompt_tokens: int | None = None,
     repeats: int = 3,
@@ -38,15 +39,16 @@ def bench_ladder(
     dtype: torch.dtype | str | None = None,
     **options: Any,
 ) -> list[SpeedRow]:
-    """Time batch-1 `generate` in stock transformers, as the row with sparsity None, and in each rung's sparse runtime.
+    """Time batch-1 `generate` in stock transformers, as the row whose rung is None, and in each rung's sparse runtime.
 
-    The two take turns, so that a busy spell on the machine slows both. Other keywords are `load_ladder`'s.
+    The two take turns, so that a busy spell on the machine slows both. `sparsities` means the same as `rungs`.
+    Other keywords are `load_ladder`'s.
     """
     if new_tokens < 2 or repeats < 1 or (prompt_tokens is not None and prompt_tokens < 1):
         raise LadderError("new_tokens must be at least 2, and prompt_tokens and repeats at least 1.")
     options |= {"device_map": usable_device(device), "dtype": dtype or "auto"}
     dense = load_ladder(family, **options)
-    rungs = find_rungs(sparsities, dense.ladder.sparsities)
+    rungs = find_rungs(either(rungs, sparsities), attached(dense).family.rungs)
     context = context_length(dense.config) or float("inf")
     length = prompt_tokens or int(min(_LONG_PROMPT, context - 1))
     if max(length + 1, _SHORT_PROMPT + new_tokens) > context:
@@ -96,12 +98,13 @@ class _Clock(BaseStreamer):
         pass
 
 
-def _row(sparsity: float | None, model: PreTrainedModel, trials: list[tuple[float, float]], setup: str) -> SpeedRow:
+def _row(rung: RungName | None, model: PreTrainedModel, trials: list[tuple[float, float]], setup: str) -> SpeedRow:
     rates, prompts = zip(*trials, strict=True)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     targets = attached(model).family.shapes
     return {
-        "sparsity": sparsity,
+        "rung": rung,
+        "sparsity": None if rung is None else model.ladder.sparsity,
         "tokens_per_second": statistics.median(rates),
         "prompt_seconds": statistics.median(prompts),
         "bytes": sum(tensor.nbytes for tensor in tensors.values()),

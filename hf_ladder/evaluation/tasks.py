@@ -15,7 +15,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.errors import LadderError, require_extra
-from hf_ladder.family.entries import MEAN_TASK, TaskRow
+from hf_ladder.family.entries import MEAN_TASK, ScoreRow, TaskRow
 from hf_ladder.models.placement import head_device
 
 PAPER_SET = "paper"
@@ -58,7 +58,11 @@ class Tasks:
             raise LadderError(f"lm-eval cannot load the tasks {list(names)}: {error.__cause__ or error}") from error
 
     def run(
-        self, model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase | None, batch_size: int | None
+        self,
+        model: PreTrainedModel,
+        scored: ScoreRow,
+        tokenizer: PreTrainedTokenizerBase | None,
+        batch_size: int | None,
     ) -> list[TaskRow]:
         from lm_eval.evaluator import evaluate
         from lm_eval.models.huggingface import HFLM
@@ -71,8 +75,8 @@ class Tasks:
             # HFLM gives a tokenizer a padding token, which must not end up in the family.
             wrapped = HFLM(model, backend="causal", tokenizer=copy.deepcopy(tokenizer), batch_size=batch)
             results = evaluate(wrapped, self._tasks, limit=self._limit, log_samples=False)["results"]
-        rows = [row for task, scores in results.items() for row in self._rows(sparsity, task, scores)]
-        return [*rows, self._mean(rows)] if self._is_paper_set else rows
+        rows = [row for task, scores in results.items() for row in self._rows(scored, task, scores)]
+        return [*rows, self._mean(scored, rows)] if self._is_paper_set else rows
 
     def only_task(self) -> tuple[str, dict[str, bool]]:
         """Its name and, for each of its metrics, whether higher is better."""
@@ -81,7 +85,7 @@ class Tasks:
         ((name, task),) = self._tasks["tasks"].items()
         return name, task.higher_is_better()
 
-    def _rows(self, sparsity: float, task: str, scores: dict[str, object]) -> Iterator[TaskRow]:
+    def _rows(self, scored: ScoreRow, task: str, scores: dict[str, object]) -> Iterator[TaskRow]:
         for key, value in scores.items():
             metric, comma, variant = key.partition(",")
             if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
@@ -90,7 +94,7 @@ class Tasks:
                 continue
             error = scores.get(f"{metric}_stderr,{variant}")
             yield {
-                "sparsity": sparsity,
+                **scored,
                 "task": task,
                 "metric": metric if variant == "none" else key,
                 "value": float(value),
@@ -98,12 +102,12 @@ class Tasks:
                 "limit": self._limit,
             }
 
-    def _mean(self, rows: list[TaskRow]) -> TaskRow:
+    def _mean(self, scored: ScoreRow, rows: list[TaskRow]) -> TaskRow:
         """Unweighted, with the tasks' errors taken as independent."""
         rows = [row for row in rows if row["task"] in PAPER_TASKS]
         errors = [row["stderr"] for row in rows if row["stderr"] is not None]
         return TaskRow(
-            sparsity=rows[0]["sparsity"],
+            **scored,
             task=MEAN_TASK,
             metric="accuracy",
             value=sum(row["value"] for row in rows) / len(rows),

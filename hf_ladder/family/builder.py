@@ -1,4 +1,4 @@
-"""Collecting rungs as a run finds them, densest first, and nesting them at the end."""
+"""Collecting rungs as a run finds them, largest first, and nesting them at the end."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_ladder.family.family import Family
 from hf_ladder.family.quantized import Quantized
+from hf_ladder.rung_names import RungName, Rungs
 from hf_ladder.utils.bits import pack, picked, unpack
 from hf_ladder.utils.tensor_store import Store, Tensors, as_tensors
 
@@ -17,32 +18,33 @@ RungTensors = Tensors
 
 
 class FamilyBuilder:
-    """A finished rung is complete in its own store, and depends on none that comes later."""
+    """Holds each finished rung complete in a store of its own, so that it depends on none that comes later."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], new_store: Callable[[], Store[RungTensors]]) -> None:
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], rungs: Rungs, new_store: Callable[[], Store[RungTensors]]
+    ) -> None:
+        """`shapes` are those of the targets, and `rungs` are all that the family is to have."""
         self._shapes = shapes
-        self._new_store = new_store
-        self._rungs: dict[float, Store[RungTensors]] = {}
+        self._sparsities = dict(rungs)
+        self._rungs = {rung: new_store() for rung in rungs}
 
-    def rung(self, sparsity: float) -> Store[RungTensors]:
-        if sparsity not in self._rungs:
-            self._rungs[sparsity] = self._new_store()
-        return self._rungs[sparsity]
+    def rung(self, rung: RungName) -> Store[RungTensors]:
+        return self._rungs[rung]
 
-    def add(self, sparsity: float, name: str, tensor: Tensor, mask: Tensor | None) -> None:
+    def add(self, rung: RungName, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         """Record a target with its mask or, with no mask, an override."""
         if mask is None:
-            self.rung(sparsity)[name] = {"values": tensor.clone()}
+            self._rungs[rung][name] = {"values": tensor.clone()}
         else:
-            self.rung(sparsity)[name] = {"mask": pack(mask), "values": picked(tensor, mask)}
+            self._rungs[rung][name] = {"mask": pack(mask), "values": picked(tensor, mask)}
 
-    def add_quantized(self, sparsity: float, name: str, codes: Quantized) -> None:
+    def add_quantized(self, rung: RungName, name: str, codes: Quantized) -> None:
         mask = {"mask": pack(codes.mask)} if name in self._shapes else {}
-        self.rung(sparsity)[name] = as_tensors(codes.packed()) | mask
+        self._rungs[rung][name] = as_tensors(codes.packed()) | mask
 
     def build(self, device: torch.device) -> Family:
-        """The builder is used up: each matrix is converted on `device` and put back where it lay."""
-        sparsest_first = [self._rungs[sparsity] for sparsity in sorted(self._rungs, reverse=True)]
+        """Nest the rungs, which uses up the builder. Each matrix is converted on `device`, and put back."""
+        sparsest_first = list(reversed(self._rungs.values()))
         quantized = frozenset(name for name, held in sparsest_first[0].items() if "codes" in held)
         shared = not quantized and all(
             self._agree(sparser, denser, name, device)
@@ -61,16 +63,17 @@ class FamilyBuilder:
                 rung[name] = held | {"positions": pack(picked(mask, ~taken))}
                 taken = mask
         overrides = tuple(name for name in sparsest_first[0] if name not in self._shapes)
-        return Family(tuple(sorted(self._rungs)), self._shapes, self._section, shared, overrides, quantized)
+        return Family(self._sparsities, self._shapes, self._section, shared, overrides, quantized)
 
-    def _section(self, sparsity: float, name: str, section: str) -> Tensor:
-        return self._rungs[sparsity][name][section]
+    def _section(self, rung: RungName, name: str, section: str) -> Tensor:
+        return self._rungs[rung][name][section]
 
     def _read(self, rung: Store[RungTensors], name: str, device: torch.device) -> tuple[Tensor, Tensor]:
         held = rung[name]
         return unpack(held["mask"].to(device), self._shapes[name]), held["values"].to(device)
 
     def _agree(self, sparser: Store[RungTensors], denser: Store[RungTensors], name: str, device: torch.device) -> bool:
+        """Whether two rungs have the same values where both keep a weight."""
         inner, inner_values = self._read(sparser, name, device)
         outer, outer_values = self._read(denser, name, device)
         return torch.equal(picked(outer_values, picked(inner, outer)), inner_values)

@@ -5,6 +5,8 @@ To store something new, add a `NotRequired` key here: families that were saved b
 
 from typing import NotRequired, TypedDict
 
+from hf_ladder.rung_names import RungName, Rungs
+
 
 class Origin(TypedDict):
     """The model that the family was pruned from."""
@@ -52,6 +54,7 @@ class CodesEntry(TypedDict):
 
 
 class RungEntry(TypedDict):
+    rung: RungName
     sparsity: float
     masked: int
     #: None once the rung has been trained.
@@ -153,6 +156,7 @@ class QuantizationEntry(TypedDict):
 
 
 class DistilledRung(TypedDict):
+    rung: RungName
     sparsity: float
     before: float
     after: float
@@ -171,10 +175,15 @@ class DistillationEntry(TypedDict):
 
 
 class ScoreRow(TypedDict):
+    """The keys that say which model a row of results is of."""
+
+    #: None for the dense model. A plain checkpoint that is pruned is named by its sparsity.
+    rung: RungName | None
     #: 0 for the dense model.
     sparsity: float
-    #: There, and true, for a quantized rung. That tells one with no zeros from the dense model.
-    quantized: NotRequired[bool]
+
+
+DENSE_ROW = ScoreRow(rung=None, sparsity=0.0)
 
 
 class TextRow(ScoreRow):
@@ -228,7 +237,8 @@ class EvaluationEntry(TypedDict):
 
 
 class SpeedRow(TypedDict):
-    #: None for stock transformers. That is not 0, since a rung at 0 can run in the sparse runtime too.
+    #: This and the sparsity are None for the dense model in stock transformers.
+    rung: RungName | None
     sparsity: float | None
     tokens_per_second: float
     prompt_seconds: float
@@ -246,10 +256,20 @@ class Report(TypedDict):
     speed: list[SpeedRow]
     fine_tuned: bool
     quantization: NotRequired[QuantizationEntry]
+    #: The rung that loads when none is named, if the family's maker has chosen one.
+    default: NotRequired[RungName]
+
+
+def rungs_of(report: Report) -> Rungs:
+    return {entry["rung"]: entry["sparsity"] for entry in report["rungs"]}
+
+
+def default_rung(report: Report) -> RungName:
+    return report.get("default", report["rungs"][-1]["rung"])
 
 
 def is_dense(row: ScoreRow) -> bool:
-    return not row["sparsity"] and not row.get("quantized")
+    return row["rung"] is None
 
 
 def is_quantized(report: Report) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_ladder.family.quantized import PARTS, PackedCodes, Quantized
-from hf_ladder.sparsity import find_rung
+from hf_ladder.rung_names import RungName, Rungs
 from hf_ladder.utils.bits import all_ones, deposit, spread, unpack
 from hf_ladder.utils.rounding import saturate
 
@@ -19,18 +19,18 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Family:
-    """Rungs, densest first.
+    """The masks and values of some rungs. Its methods take a rung's name, and a tensor's.
 
-    `section(sparsity, name, ...)` reads a target's positions or values. The positions are a bitmap over only
-    the places that no sparser rung keeps, and mark those that this rung adds. The values belong to the
+    `section(rung, name, ...)` reads a target's positions or values. The positions are a bitmap over only
+    the places that no later rung keeps, and mark those that this rung adds. The values belong to the
     added places if `shared_values`, and to all the rung's survivors otherwise. `overrides` are tensors that
     are not pruned but differ between rungs; their values are the whole tensor. A target or an override that
     is `quantized` has the sections of `PackedCodes` in the place of its values, in every rung.
     """
 
-    sparsities: tuple[float, ...]
+    rungs: Rungs
     shapes: Mapping[str, tuple[int, ...]]
-    section: Callable[[float, str, str], Tensor]
+    section: Callable[[RungName, str, str], Tensor]
     shared_values: bool
     overrides: tuple[str, ...] = ()
     quantized: frozenset[str] = frozenset()
@@ -40,57 +40,57 @@ class Family:
         """Every tensor that depends on the rung."""
         return (*self.shapes, *self.overrides)
 
-    def find(self, sparsity: object) -> float:
-        return find_rung(sparsity, self.sparsities)
+    def rungs_from(self, rung: RungName) -> list[RungName]:
+        """A rung, and after it those that are nested in it."""
+        order = list(self.rungs)
+        return order[order.index(rung) :]
 
-    def mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
+    def mask(self, rung: RungName, name: str, device: torch.device = _CPU) -> Tensor:
         """True where the rung keeps a weight."""
-        return unpack(self.packed_mask(sparsity, name, device), self.shape(sparsity, name))
+        return unpack(self.packed_mask(rung, name, device), self.shape(rung, name))
 
-    def packed_mask(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
+    def packed_mask(self, rung: RungName, name: str, device: torch.device = _CPU) -> Tensor:
         if name not in self.shapes:
-            return all_ones(math.prod(self.shape(sparsity, name)), device)
-        return reduce(torch.bitwise_or, (added for _, added in self._additions(sparsity, name, device)))
+            return all_ones(math.prod(self.shape(rung, name)), device)
+        return reduce(torch.bitwise_or, (added for _, added in self._additions(rung, name, device)))
 
-    def shape(self, sparsity: float, name: str) -> tuple[int, ...]:
-        """Of a target or an override."""
+    def shape(self, rung: RungName, name: str) -> tuple[int, ...]:
+        """The shape of a target or an override."""
         if name in self.shapes:
             return self.shapes[name]
         if name in self.quantized:
-            return tuple(self.section(sparsity, name, part).numel() for part in ("row_scales", "column_scales"))
-        return tuple(self.section(sparsity, name, "values").shape)
+            return tuple(self.section(rung, name, part).numel() for part in ("row_scales", "column_scales"))
+        return tuple(self.section(rung, name, "values").shape)
 
-    def packed(self, sparsity: float, name: str) -> PackedCodes:
-        return cast(PackedCodes, {part: self.section(sparsity, name, part) for part in PARTS})
+    def packed(self, rung: RungName, name: str) -> PackedCodes:
+        return cast(PackedCodes, {part: self.section(rung, name, part) for part in PARTS})
 
-    def codes(self, sparsity: float, name: str, device: torch.device = _CPU) -> Quantized:
-        return Quantized.unpacked(self.packed(sparsity, name), self.mask(sparsity, name, device))
+    def codes(self, rung: RungName, name: str, device: torch.device = _CPU) -> Quantized:
+        return Quantized.unpacked(self.packed(rung, name), self.mask(rung, name, device))
 
-    def tensor(self, sparsity: float, name: str, device: torch.device = _CPU) -> Tensor:
+    def tensor(self, rung: RungName, name: str, device: torch.device = _CPU) -> Tensor:
         """A target or an override, whole and dense, as the rung has it."""
         if name in self.quantized:
-            codes = self.codes(sparsity, name, device)
-            return saturate(codes.weights(), codes.exact_values.dtype).view(self.shape(sparsity, name))
-        own_values = self.section(sparsity, name, "values")
+            codes = self.codes(rung, name, device)
+            return saturate(codes.weights(), codes.exact_values.dtype).view(self.shape(rung, name))
+        own_values = self.section(rung, name, "values")
         if name in self.overrides:
             return own_values.to(device, copy=True)
         if not self.shared_values:
-            return spread(own_values.to(device), self.mask(sparsity, name, device))
+            return spread(own_values.to(device), self.mask(rung, name, device))
         weight = torch.zeros(math.prod(self.shapes[name]), dtype=own_values.dtype, device=device)
-        for rung, added in self._additions(sparsity, name, device):
-            values = self.section(rung, name, "values").to(device, weight.dtype)
+        for adding, added in self._additions(rung, name, device):
+            values = self.section(adding, name, "values").to(device, weight.dtype)
             weight.index_copy_(0, unpack(added, weight.shape).nonzero()[:, 0], values)
         return weight.view(self.shapes[name])
 
-    def _additions(self, sparsity: float, name: str, device: torch.device) -> Iterator[tuple[float, Tensor]]:
-        """The places that each rung adds, packed, from the sparsest down to `sparsity`."""
+    def _additions(self, rung: RungName, name: str, device: torch.device) -> Iterator[tuple[RungName, Tensor]]:
+        """The places that each rung adds, packed, from the last rung up to `rung`."""
         kept = None
-        for rung in reversed(self.sparsities):
-            if rung < sparsity:
-                break
-            bitmap = self.section(rung, name, "positions").to(device)
+        for adding in reversed(self.rungs_from(rung)):
+            bitmap = self.section(adding, name, "positions").to(device)
             added = bitmap if kept is None else deposit(bitmap, ~kept)
-            yield rung, added
+            yield adding, added
             kept = added if kept is None else kept | added
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Family":

@@ -1,17 +1,18 @@
 """`ladder.json`: what a saved family holds, and in which files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.original import FOLDER, is_carried
+from hf_ladder.rung_names import RungName
 from hf_ladder.utils.typed_json import check_json
 
 MANIFEST_FILE = "ladder.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _MAX_BYTES = 16 << 20
 
@@ -42,6 +43,7 @@ class Manifest:
     shared_values: bool
     #: The files of the tensors that are the same in every rung.
     base: list[str]
+    #: Largest first. The report has their names, in the same order.
     rungs: list[RungFiles]
     #: The config, tokenizer and report files.
     metadata: list[str]
@@ -64,18 +66,15 @@ class Manifest:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
-    def needed_files(self, sparsity: float) -> list[str]:
-        """What loading a rung reads."""
-        files = [*self.metadata, *self.base]
-        for rung in self.rungs:
-            if rung.sparsity >= sparsity:
-                files += rung.positions
-            if rung.sparsity == sparsity or (rung.sparsity > sparsity and self.shared_values):
-                files += rung.values
-        return files
-
-    def needed_bytes(self, sizes: Mapping[str, int]) -> dict[float, int]:
-        return {rung.sparsity: sum(sizes[name] for name in self.needed_files(rung.sparsity)) for rung in self.rungs}
+    def needed_bytes(self, sizes: Mapping[str, int], names: Iterable[RungName]) -> dict[RungName, int]:
+        """How much loading each rung reads, given the size of each file."""
+        needed = {}
+        for place, name in enumerate(names):
+            files = [*self.metadata, *self.base, *self.rungs[place].positions, *self.rungs[place].values]
+            for later in self.rungs[place + 1 :]:
+                files += later.positions + later.values if self.shared_values else later.positions
+            needed[name] = sum(sizes[file] for file in files)
+        return needed
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -108,9 +107,9 @@ class Manifest:
                 raise LadderError(f"{MANIFEST_FILE} names a file outside the family: {name!r}.")
         if strange := [name for name in self.original.files if not is_carried(name.removeprefix(f"{FOLDER}/"))]:
             raise ValueError(f"{strange[0]!r} is not among the files that a family carries of its base")
-        sparsities = {rung.sparsity for rung in self.rungs}
-        if not 0 < len(sparsities) == len(self.rungs) or not all(0 <= sparsity < 1 for sparsity in sparsities):
-            raise ValueError("its rungs must be different sparsities in [0, 1)")
+        sparsities = [rung.sparsity for rung in self.rungs]
+        if not sparsities or sparsities != sorted(sparsities) or not all(0 <= each < 1 for each in sparsities):
+            raise ValueError("its rungs must have sparsities in [0, 1) that never fall")
         if len(set(self.files)) < len(self.files):
             raise ValueError("it names a file twice")
         if not self.shapes or self.shapes.keys() & set(self.overrides):
@@ -126,7 +125,7 @@ def _in_current_format(content: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{version!r} is no format version")
     if version > FORMAT_VERSION:
         raise _from_a_newer_version(f"has format version {version}")
-    if version == 1:
+    if version == 1:  # format 2 differs from 3 only in its report
         content |= {"checksums": {}, "original": asdict(OriginalFiles()), "quantized": []}
     return content
 

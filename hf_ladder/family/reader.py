@@ -2,15 +2,19 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from transformers import CONFIG_NAME
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import rungs_of
+from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
+from hf_ladder.family.original import FOLDER, Original
 from hf_ladder.family.report import REPORT_FILE, read_report
-from hf_ladder.family.shards import StoredShards, open_family, open_original
+from hf_ladder.family.shards import StoredShards, open_family
 from hf_ladder.family.untrusted import check_settings
 from hf_ladder.utils.atomic import files_set_aside
 from hf_ladder.utils.hub_source import Name, Source
@@ -22,16 +26,17 @@ def is_family(name: Name, revision: str | None) -> bool:
 
 
 class StoredFamily:
-    """Making one reads the manifest and the report. Of `options`, only the Hub's download keywords count."""
+    """A family in a folder or a repo, with its manifest and report. Other files are read when asked for."""
 
     def __init__(self, name: Name, **options: object) -> None:
+        """Of `options`, only the Hub's download keywords count."""
         self.source = Source(name, **options)
         path = self.source.require_inside(self.source.fetch(MANIFEST_FILE))
         self.folder, self.manifest = path.parent, Manifest.read(path)
         self._set_aside = files_set_aside(self.folder, MANIFEST_FILE) if self.source.is_local else {}
         self.report = read_report(self.fetch(REPORT_FILE))
-        self.sparsities = sorted(rung.sparsity for rung in self.manifest.rungs)
-        if [rung["sparsity"] for rung in self.report["rungs"]] != self.sparsities:
+        self.rungs = rungs_of(self.report)
+        if list(self.rungs.values()) != [rung.sparsity for rung in self.manifest.rungs]:
             raise LadderError(f"The family is damaged: {REPORT_FILE} and {MANIFEST_FILE} list different rungs.")
 
     def fetch(self, name: str) -> Path:
@@ -55,6 +60,24 @@ class StoredFamily:
             if path.name in (CONFIG_NAME, GENERATION_CONFIG_NAME, "tokenizer_config.json"):
                 check_settings(path)
 
+    def family(self) -> Family:
+        """The rungs. A folder's files are opened now, and a repo's are downloaded when first needed."""
+        return open_family(self.manifest, self.rungs, self.fetch, eagerly=self.source.is_local)
+
+    def original(self) -> Original | None:
+        """What the family carries of its base checkpoint, opened as the rungs are."""
+        stored = self.manifest.original
+        if not stored.files:
+            return None
+        unloaded = StoredShards(stored.tensors, self.fetch, self.manifest.checksums)
+        if self.source.is_local:
+            unloaded.open()
+        files = partial(dict, self._original_files()) if self.source.is_local else self._original_files
+        return Original(tuple(stored.tensor_names), files, unloaded.read)
+
+    def _original_files(self) -> dict[str, bytes]:
+        return {name.removeprefix(f"{FOLDER}/"): self.fetch(name).read_bytes() for name in self.manifest.original.files}
+
     def base_tensors(self) -> Tensors:
         return StoredShards(self.manifest.base, self.fetch, self.manifest.checksums).read()
 
@@ -62,11 +85,11 @@ class StoredFamily:
         """Check every rung of a folder. A repo's are checked as they are downloaded."""
         if self.source.is_local:
             self.base_tensors()
-            if original := open_original(self.manifest, self.fetch, eagerly=True):
+            if original := self.original():
                 original.unloaded()
-            family = open_family(self.manifest, self.fetch, eagerly=True)
-            for sparsity in family.sparsities:
-                family.section(sparsity, family.names[0], "codes" if family.quantized else "values")
+            family = self.family()
+            for rung in family.rungs:
+                family.section(rung, family.names[0], "codes" if family.quantized else "values")
 
     def file_sizes(self) -> dict[str, int]:
         return self.source.sizes(self.manifest.files)

@@ -16,8 +16,8 @@ from torch import Tensor
 from hf_ladder.errors import LadderError
 from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import Manifest, RungFiles
-from hf_ladder.family.original import FOLDER, Original
 from hf_ladder.family.verify import VerifiedSections
+from hf_ladder.rung_names import RungName, Rungs, file_stem
 from hf_ladder.utils.bits import raw_bytes
 from hf_ladder.utils.tensor_store import Tensors, as_tensors
 
@@ -100,19 +100,18 @@ def _reading(name: str) -> Iterator[None]:
 def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) -> list[RungFiles]:
     """Write every rung, with values in the dtypes of the tensors in `like`."""
 
-    def values(sparsity: float) -> Iterator[tuple[str, Tensor]]:
+    def values(rung: RungName) -> Iterator[tuple[str, Tensor]]:
         for name in family.names:
             if name in family.quantized:
-                for part, tensor in as_tensors(family.packed(sparsity, name)).items():
+                for part, tensor in as_tensors(family.packed(rung, name)).items():
                     yield _key(name, part), tensor
             else:
-                yield name, family.section(sparsity, name, "values").to(like[name].dtype)
+                yield name, family.section(rung, name, "values").to(like[name].dtype)
 
     rungs = []
-    for sparsity in family.sparsities:
-        stem = f"rung-{sparsity}"
-        positions = ((name, family.section(sparsity, name, "positions")) for name in family.shapes)
-        files = write(f"{stem}-positions", positions), write(f"{stem}-values", values(sparsity))
+    for rung, sparsity in family.rungs.items():
+        positions = ((name, family.section(rung, name, "positions")) for name in family.shapes)
+        files = write(f"{file_stem(rung)}-positions", positions), write(f"{file_stem(rung)}-values", values(rung))
         rungs.append(RungFiles(sparsity, *files))
     return rungs
 
@@ -198,44 +197,27 @@ class StoredShards:
         return vars(self) | {"_held": self.read(), "_files": []} if self._files else vars(self)
 
 
-class StoredSections:
-    def __init__(self, manifest: Manifest, fetch: Fetch) -> None:
-        self.shards = {
-            (rung.sparsity, section): StoredShards(getattr(rung, section), fetch, manifest.checksums)
-            for rung in manifest.rungs
-            for section in ("positions", "values")
-        }
-
-    def __call__(self, sparsity: float, name: str, section: str) -> Tensor:
-        files = self.shards[sparsity, "positions" if section == "positions" else "values"]
-        if (tensor := files.get(_key(name, section))) is None:
-            raise LadderError(f"The family is damaged: rung {sparsity} lacks the {section} of {name}.")
-        return tensor
-
-
-def open_family(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Family:
-    """With `eagerly`, every file is opened now, so the family survives its files being deleted or saved over."""
-    sections = StoredSections(manifest, fetch)
+def open_family(manifest: Manifest, rungs: Rungs, fetch: Fetch, eagerly: bool) -> Family:
+    """A family that reads its files when asked. Opened `eagerly`, it survives their being deleted or saved over."""
+    stored = {
+        (rung, kind): StoredShards(getattr(files, kind), fetch, manifest.checksums)
+        for rung, files in zip(rungs, manifest.rungs, strict=True)
+        for kind in ("positions", "values")
+    }
     if eagerly:
-        for files in sections.shards.values():
+        for files in stored.values():
             files.open()
-    sparsities = tuple(sorted(rung.sparsity for rung in manifest.rungs))
-    overrides, quantized = tuple(manifest.overrides), frozenset(manifest.quantized)
-    unchecked = Family(sparsities, manifest.shapes, sections, manifest.shared_values, overrides, quantized)
+    section, overrides = partial(_read_section, stored), tuple(manifest.overrides)
+    unchecked = Family(
+        rungs, manifest.shapes, section, manifest.shared_values, overrides, frozenset(manifest.quantized)
+    )
     return replace(unchecked, section=VerifiedSections(unchecked))
 
 
-def open_original(manifest: Manifest, fetch: Fetch, eagerly: bool) -> Original | None:
-    stored = manifest.original
-    if not stored.files:
-        return None
-    unloaded = StoredShards(stored.tensors, fetch, manifest.checksums)
-    files: Callable[[], dict[str, bytes]] = partial(_read_original_files, stored.files, fetch)
-    if eagerly:
-        unloaded.open()
-        files = partial(dict, files())
-    return Original(tuple(stored.tensor_names), files, unloaded.read)
-
-
-def _read_original_files(names: Sequence[str], fetch: Fetch) -> dict[str, bytes]:
-    return {name.removeprefix(f"{FOLDER}/"): fetch(name).read_bytes() for name in names}
+def _read_section(
+    stored: Mapping[tuple[RungName, str], StoredShards], rung: RungName, name: str, section: str
+) -> Tensor:
+    files = stored[rung, "positions" if section == "positions" else "values"]
+    if (tensor := files.get(_key(name, section))) is None:
+        raise LadderError(f"The family is damaged: rung {rung} lacks the {section} of {name}.")
+    return tensor

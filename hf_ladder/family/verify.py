@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from hf_ladder.config import NARROWEST, WIDEST
 from hf_ladder.errors import LadderError
 from hf_ladder.family.family import Family
 from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
+from hf_ladder.rung_names import RungName
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.bits import count_bits, packed_bytes
 
@@ -21,37 +23,37 @@ class VerifiedSections:
 
     def __init__(self, family: Family) -> None:
         self._family = family
-        #: Each matrix's masked weights, by rung. Before the sparsest, all are.
-        self._masked = {1.0: {name: math.prod(shape) for name, shape in family.shapes.items()}}
-        self._has_good_values: set[float] = set()
+        #: Each matrix's masked weights, by rung. None stands for what lies beyond the last rung, where all are.
+        self._masked: dict[RungName | None, dict[str, int]] = {
+            None: {name: math.prod(shape) for name, shape in family.shapes.items()}
+        }
+        self._next = dict(pairwise([*family.rungs, None]))
+        self._has_good_values: set[RungName] = set()
 
-    def __call__(self, sparsity: float, name: str, section: str) -> Tensor:
-        self._verify_positions(sparsity)
-        if section != "positions" and sparsity not in self._has_good_values:
-            self._verify_values(sparsity)
-            self._has_good_values.add(sparsity)
-        return self._family.section(sparsity, name, section)
+    def __call__(self, rung: RungName, name: str, section: str) -> Tensor:
+        self._verify_positions(rung)
+        if section != "positions" and rung not in self._has_good_values:
+            self._verify_values(rung)
+            self._has_good_values.add(rung)
+        return self._family.section(rung, name, section)
 
-    def _sparser(self, rung: float) -> float:
-        return min(other for other in (*self._family.sparsities, 1.0) if other > rung)
-
-    def _verify_positions(self, rung: float) -> None:
-        if rung in self._masked:
+    def _verify_positions(self, rung: RungName | None) -> None:
+        if rung is None or rung in self._masked:
             return
-        self._verify_positions(self._sparser(rung))
+        self._verify_positions(self._next[rung])
         masked = {
             name: free
             - _count_bits(self._family.section(rung, name, "positions"), free, f"the mask of {name} at {rung}")
-            for name, free in self._masked[self._sparser(rung)].items()
+            for name, free in self._masked[self._next[rung]].items()
         }
-        total = sum(self._masked[1.0].values())
-        if sum(masked.values()) != masked_count(rung, total):
+        total = sum(self._masked[None].values())
+        if sum(masked.values()) != masked_count(self._family.rungs[rung], total):
             raise LadderError(
                 f"The family is damaged: rung {rung} masks {sum(masked.values()):,} of {total:,} weights."
             )
         self._masked[rung] = masked
 
-    def _verify_values(self, rung: float) -> None:
+    def _verify_values(self, rung: RungName) -> None:
         for name in self._family.quantized:
             shape = self._family.shape(rung, name)
             survivors = math.prod(shape) - self._masked[rung].get(name, 0)
@@ -60,14 +62,14 @@ class VerifiedSections:
                 raise LadderError(f"The family is damaged: the codes of {name} do not fit its mask at {rung}.")
         if self._family.quantized:
             return
-        # Shared values are those of the places that a rung adds to the next sparser one.
-        counted_from = self._sparser(rung) if self._family.shared_values else 1.0
+        # Shared values are those of the places that a rung adds to the next one.
+        counted_from = self._next[rung] if self._family.shared_values else None
         for name, free in self._masked[counted_from].items():
             values = self._family.section(rung, name, "values")
             if values.shape != (free - self._masked[rung][name],) or values.dtype not in _DTYPES:
                 raise LadderError(f"The family is damaged: the values of {name} do not fit its mask at {rung}.")
 
-    def _survive(self, places: Tensor, rung: float, name: str) -> bool:
+    def _survive(self, places: Tensor, rung: RungName, name: str) -> bool:
         """Whether the rung keeps all of these places. Only a survivor may have an exact value."""
         if not len(places):
             return True
@@ -76,7 +78,7 @@ class VerifiedSections:
 
 
 def _codes_fit(packed: PackedCodes, shape: tuple[int, ...], survivors: int) -> bool:
-    """The kernels take every size and place on trust."""
+    """Whether all the parts of some codes have the right sizes and places, which the kernels take on trust."""
     levels, rows, columns = packed["levels"], packed["row_scales"], packed["column_scales"]
     places, values, size = packed["exact_places"], packed["exact_values"], math.prod(shape)
     if (

@@ -14,6 +14,7 @@ from hf_ladder.family.reader import StoredFamily, is_family
 from hf_ladder.loading.rungs import USE_KERNELS, load_ladder
 from hf_ladder.models.checkpoint_files import cached_folder
 from hf_ladder.models.checks import check_checkpoint
+from hf_ladder.rung_names import RungName
 from hf_ladder.utils.hub_source import Name, Source, is_local_path
 
 
@@ -43,8 +44,8 @@ def load_config(name: Name, options: LoadOptions) -> PreTrainedConfig:
     return config
 
 
-def load_model(name: Name, options: LoadOptions, sparsity: float | None = None) -> PreTrainedModel:
-    """A family comes on the rung `sparsity`, or on its sparsest."""
+def load_model(name: Name, options: LoadOptions, rung: RungName | None = None) -> PreTrainedModel:
+    """Load a plain checkpoint, or a family on `rung`. That is by default its last, from which pruning goes on."""
     keywords: dict[str, Any] = {
         "device_map": dict(options.device_map) if options.device_map else usable_device(options.device),
         "dtype": options.dtype,
@@ -54,9 +55,10 @@ def load_model(name: Name, options: LoadOptions, sparsity: float | None = None) 
     if options.device == "auto" and options.max_memory:
         keywords["max_memory"] = dict(options.max_memory)
     if is_family(name, options.revision):
-        return load_ladder(name, sparsity, runtime="dense", max_size=None, **keywords)
-    if sparsity is not None:
-        raise LadderError(f"{name} is not a family, so it has no rung {sparsity} to go on from.")
+        last = list(StoredFamily(name, revision=options.revision).rungs)[-1]
+        return load_ladder(name, last if rung is None else rung, runtime="dense", max_size=None, **keywords)
+    if rung is not None:
+        raise LadderError(f"{name} is not a family, so it has no rung {rung} to go on from.")
     load_config(name, options)
     with _loading(name):
         model, loading = AutoModelForCausalLM.from_pretrained(

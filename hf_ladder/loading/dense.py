@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
+from hf_ladder.attachment import attached
 from hf_ladder.errors import LadderError
 from hf_ladder.family.reader import StoredFamily, is_family
 from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.models.checkpoint_files import loaded_commit
 from hf_ladder.models.origin import is_origin, origin_names, was_pruned_from_dense
-from hf_ladder.runtime.attachment import attached
 from hf_ladder.utils.hub_source import Name
 
 
@@ -27,7 +27,7 @@ def load_dense_model(
     if name is not None:
         is_stored_family = is_family(name, options.revision)
         rungs = StoredFamily(name, revision=options.revision).report["rungs"] if is_stored_family else []
-        return load_model(name, options, rungs[0]["sparsity"] if rungs else None)
+        return load_model(name, options, rungs[0]["rung"] if rungs else None)
     if not (may_be_pruned or was_pruned_from_dense(pruned.ladder.report)):
         raise LadderError("The family was made from a checkpoint that was pruned already, not a dense one.")
     return _base_model(pruned, options.trust_remote_code)
@@ -41,11 +41,12 @@ def loaded_again(dense: PreTrainedModel, options: LoadOptions) -> PreTrainedMode
 def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedModel:
     """A namesake with other weights will not do."""
     attachment = attached(pruned)
-    report = attachment.report
+    report = attachment.current_report()
     origin = report["model"]["origin"]
-    if 0 in attachment.family.sparsities and not attachment.is_compressed and not attachment.changed_tensor():
+    may_hold_its_base = pruned.ladder.sparsities[0] == 0 and not attachment.family.quantized
+    if may_hold_its_base and not attachment.is_compressed and not attachment.changed_tensor():
         dense = copy.deepcopy(pruned)
-        dense.ladder.select(0)
+        dense.ladder.select(dense.ladder.rungs[0])
         if is_origin(dense, report, pruned):
             return dense
     options = LoadOptions("cpu", revision=origin.get("revision"), trust_remote_code=trust_remote_code)

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
+from hf_ladder.attachment import Attachment, attached
 from hf_ladder.errors import LadderError
+from hf_ladder.family.entries import default_rung
 from hf_ladder.family.family import Family
 from hf_ladder.family.fitting import best_fit
 from hf_ladder.family.reader import StoredFamily
-from hf_ladder.family.shards import open_family, open_original
 from hf_ladder.family.verify import verify_shapes
 from hf_ladder.ladder import Ladder
+from hf_ladder.loading.sparse import SparseAttachment, sparse_device
 from hf_ladder.models.tensor_names import NameMap, UnknownConversions
-from hf_ladder.runtime.attachment import Attachment, attached
-from hf_ladder.runtime.sparse_attachment import SparseAttachment, sparse_device
+from hf_ladder.rung_names import RungName, either, find_rung
 from hf_ladder.utils.heap import release_freed_memory
 from hf_ladder.utils.hub_source import without_download_options
 from hf_ladder.utils.sizes import parse_size
@@ -34,14 +35,16 @@ USE_KERNELS = False
 
 def load_ladder(
     family: str | os.PathLike[str],
-    sparsity: float | None = None,
+    rung: RungName | None = None,
     *,
+    sparsity: RungName | None = None,
     max_size: str | int | None = None,
     runtime: str = "dense",
     **kwargs: Any,
 ) -> PreTrainedModel:
-    """Load a rung from a folder or a Hub repo; by default the sparsest, as `apply_ladder` leaves it.
+    """Load a rung from a folder or a Hub repo. With no `rung`, it is the family's default one.
 
+    `rung` is a name, or a sparsity that only one rung has. The keyword `sparsity` means the same.
     With `runtime="sparse"` the pruned matrices are held compressed, for inference. `max_size`, such as "2GB" or
     "2.6bpw", picks the best rung that fits when it is held so. Other keywords are
     `from_pretrained`'s: `dtype`, `device_map`, `revision`, `token` and so on.
@@ -52,20 +55,21 @@ def load_ladder(
         raise LadderError(
             "A family cannot be quantized as it loads. Use quantize_ladder, or export a rung and quantize that."
         )
-    if sparsity is not None and max_size is not None:
-        raise LadderError("Give a sparsity or max_size, not both.")
+    rung = either(rung, sparsity)
+    if rung is not None and max_size is not None:
+        raise LadderError("Give a rung or max_size, not both.")
     size = None if max_size is None else parse_size(max_size)
     dtype = _named_dtype(kwargs.pop("dtype", kwargs.pop("torch_dtype", "auto")))
     stored = StoredFamily(family, **kwargs)
     if size is not None:
-        sparsity = best_fit(stored.report, size, dtype)
+        rung = best_fit(stored.report, size, dtype)
         if runtime == "dense":
             logger.warning(
-                'Rung %s fits in %s only with runtime="sparse". It loads at the dense size.', sparsity, size.text
+                'Rung %s fits in %s only with runtime="sparse". It loads at the dense size.', rung, size.text
             )
     kwargs = without_download_options(kwargs)
-    rungs = open_family(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
-    rung = rungs.sparsities[-1] if sparsity is None else rungs.find(sparsity)
+    rung = default_rung(stored.report) if rung is None else find_rung(rung, stored.rungs)
+    rungs = stored.family()
     stored.fetch_metadata()
     trust = {"trust_remote_code": bool(kwargs.pop("trust_remote_code", False))}
 
@@ -106,7 +110,7 @@ def load_ladder(
         release_freed_memory()
         return model
     model = build({})
-    original = open_original(stored.manifest, stored.fetch, eagerly=stored.source.is_local)
+    original = stored.original()
     # What `save_pretrained` undoes. transformers has just noted that the family's names needed no conversion.
     model._weight_conversions = None
     if original is not None and original.tensor_names:
@@ -120,7 +124,7 @@ def load_ladder(
 
 
 def _named_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    """None for the checkpoint's own."""
+    """Read a dtype. None stands for the checkpoint's own."""
     if dtype is None or dtype == "auto":
         return None
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
@@ -129,8 +133,8 @@ def _named_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return found
 
 
-def _verify(skeleton: PreTrainedModel, rungs: Family, rung: float, base: Tensors) -> None:
-    """Before from_pretrained, which would allocate whatever the config asks for and the files lack."""
+def _verify(skeleton: PreTrainedModel, rungs: Family, rung: RungName, base: Tensors) -> None:
+    """Check the tensors against the config, since from_pretrained would allocate whatever the files lack."""
     expected = skeleton.state_dict(keep_vars=True)
     verify_shapes(rungs.shapes, expected)
 

@@ -25,6 +25,7 @@ from hf_ladder.family.shards import checksum, read_shards, write_shards
 from hf_ladder.models.identity import identity_of
 from hf_ladder.pruning.run_rows import RunRows
 from hf_ladder.pruning.state import SearchLog, SearchState
+from hf_ladder.rung_names import file_stem, parse_rung
 from hf_ladder.utils.atomic import is_vacant, staged, taking_turns
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.tensor_store import Bundle, Store, Tensors, as_tensors
@@ -113,7 +114,7 @@ class Checkpoint:
         for name, store in state.stores.by_name().items():
             store.update(self._read(self._index["store_files"][name]))
         for sparsity, files in self._index["rung_files"].items():
-            builder.rung(float(sparsity)).update(self._read(files))
+            builder.rung(parse_rung(sparsity)).update(self._read(files))
         weights = read_shards(self._folder.joinpath, self._index["weight_files"])
         for target in state.targets:
             target.write(weights[target.name])
@@ -141,8 +142,10 @@ class Checkpoint:
             def write(name: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
                 return write_shards(staging, f"state-{serial}/{name}", tensors)
 
-            for key in {str(rung["sparsity"]) for rung in state.log.rungs} - rung_files.keys():
-                rung_files[key] = write_shards(staging, f"rung-{key}/rung", _flatten(builder.rung(float(key))))
+            for key in {str(rung["rung"]) for rung in state.log.rungs} - rung_files.keys():
+                rung_files[key] = write_shards(
+                    staging, f"{file_stem(key)}/rung", _flatten(builder.rung(parse_rung(key)))
+                )
             index = _Index(
                 serial=serial,
                 identity=self._identity,
@@ -190,7 +193,7 @@ def fingerprint(model: PreTrainedModel) -> dict[str, object]:
 def family_fingerprint(family: Family) -> str:
     """Of every rung. A model's own fingerprint covers only the one that it stands on."""
     digest = hashlib.sha256()
-    for sparsity in family.sparsities:
+    for sparsity in family.rungs:
         digest.update(checksum({name: family.section(sparsity, name, "positions") for name in family.shapes}).encode())
         for name in family.names:
             digest.update(checksum({name: family.section(sparsity, name, "values")}).encode())

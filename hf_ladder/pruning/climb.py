@@ -20,6 +20,7 @@ from hf_ladder.pruning.quantization.rung import QuantizedRung, quantized
 from hf_ladder.pruning.repair import repair
 from hf_ladder.pruning.reporter import Reporter
 from hf_ladder.pruning.state import SearchState
+from hf_ladder.rung_names import RungName, Rungs
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.heap import release_freed_memory
 
@@ -31,15 +32,15 @@ class Climb:
     checkpoint: Checkpoint | None
     reporter: Reporter
     #: Makes the report's entry from a finished rung's state, sparsity, loss and codes.
-    describe_rung: Callable[[SearchState, float, float | None, QuantizedRung | None], RungEntry]
+    describe_rung: Callable[[SearchState, RungName, float, float | None, QuantizedRung | None], RungEntry]
     ends: Sequence[Target]
-    budgets: Mapping[float, Budget]
+    budgets: Mapping[RungName, Budget]
 
-    def prune(self, sparsities: Sequence[float]) -> None:
+    def prune(self, rungs: Rungs) -> None:
         state, reporter = self.state, self.reporter
         self._resume()
         allocation = make_allocation(state)
-        for sparsity in self._unfinished(sparsities):
+        for name, sparsity in self._unfinished(rungs):
             budget = masked_count(sparsity, state.total)
             is_new = budget > state.masked
             if is_new:
@@ -50,27 +51,27 @@ class Climb:
             if self.budgets:
                 # The next rung is pruned from these weights, and not from the rounded ones.
                 with state.restoring_weights():
-                    self._keep_quantized(sparsity, is_scored=True)
+                    self._keep_quantized(name, sparsity, is_scored=True)
                 continue
             if is_new:
                 reporter.loss = state.calibration_loss(allocation.cursor())
             for target in state.targets:
                 weight = target.parameter.data.to(target.dtype)
-                self.builder.add(sparsity, target.name, weight, target.stored(state.mask(target)).to(weight.device))
-            state.log.rungs.append(self.describe_rung(state, sparsity, reporter.loss, None))
+                self.builder.add(name, target.name, weight, target.stored(state.mask(target)).to(weight.device))
+            state.log.rungs.append(self.describe_rung(state, name, sparsity, reporter.loss, None))
 
     def quantize(self, family: Family) -> None:
         state = self.state
         self._resume()
-        for sparsity in self._unfinished(family.sparsities):
+        for name, sparsity in self._unfinished(family.rungs):
             for target in state.targets:
-                state.set_mask(target, target.orient(family.mask(sparsity, target.name, target.device)))
-            for name in family.overrides:
-                self.builder.add(sparsity, name, family.tensor(sparsity, name), None)
+                state.set_mask(target, target.orient(family.mask(name, target.name, target.device)))
+            for each in family.overrides:
+                self.builder.add(name, each, family.tensor(name, each), None)
             self.reporter.sparsity = sparsity
-            with standing_on(state.runner.model, state.targets, family, sparsity):
+            with standing_on(state.runner.model, state.targets, family, name):
                 # A calibration loss on these rows would not compare with those in the report.
-                self._keep_quantized(sparsity, is_scored=False)
+                self._keep_quantized(name, sparsity, is_scored=False)
             state.stores.forget_statistics()
 
     def _resume(self) -> None:
@@ -84,11 +85,11 @@ class Climb:
         reporter.sparsity = state.masked / state.total
         reporter.notify("step")
 
-    def _unfinished(self, sparsities: Sequence[float]) -> Iterator[float]:
+    def _unfinished(self, rungs: Rungs) -> Iterator[tuple[RungName, float]]:
         """Each rung that is still to be made. When the next is asked for, the last is taken as finished."""
-        for sparsity in sparsities[len(self.state.log.rungs) :]:
-            yield sparsity
-            if self.checkpoint and (self.checkpoint.is_due_after_a_rung or sparsity == sparsities[-1]):
+        for name, sparsity in list(rungs.items())[len(self.state.log.rungs) :]:
+            yield name, sparsity
+            if self.checkpoint and (self.checkpoint.is_due_after_a_rung or name == list(rungs)[-1]):
                 self.checkpoint.save(self.state, self.builder)
             release_freed_memory()
             self.state.meter.end_stage()
@@ -110,22 +111,22 @@ class Climb:
             self.reporter.sparsity = masked / state.total
             self.reporter.notify("step", criterion)
 
-    def _keep_quantized(self, sparsity: float, is_scored: bool) -> None:
-        with quantized(self.state, self.ends, self.budgets[sparsity]) as rung:
+    def _keep_quantized(self, name: RungName, sparsity: float, is_scored: bool) -> None:
+        with quantized(self.state, self.ends, self.budgets[name]) as rung:
             state, loss = rung.state, None
             for target, codes in rung.tensors():
-                self.builder.add_quantized(sparsity, target.name, codes.transposed() if target.transposed else codes)
+                self.builder.add_quantized(name, target.name, codes.transposed() if target.transposed else codes)
             if is_scored:
                 loss = state.calibration_loss(Cursor(state.runner, state.precision, state.scored_rows))
                 self.reporter.loss = loss
-            state.log.rungs.append(self.describe_rung(state, sparsity, loss, rung))
+            state.log.rungs.append(self.describe_rung(state, name, sparsity, loss, rung))
 
 
 def standing_on(
-    model: PreTrainedModel, targets: Sequence[Target], family: Family, sparsity: float
+    model: PreTrainedModel, targets: Sequence[Target], family: Family, rung: RungName
 ) -> AbstractContextManager[None]:
     """Write a rung's targets into a model in its working mode, and hold the rung's overrides for a while."""
     for target in targets:
-        target.write(target.orient(family.tensor(sparsity, target.name, target.device)))
+        target.write(target.orient(family.tensor(rung, target.name, target.device)))
     tensors = model.state_dict(keep_vars=True)
-    return holding({tensors[name]: family.tensor(sparsity, name) for name in family.overrides})
+    return holding({tensors[name]: family.tensor(rung, name) for name in family.overrides})

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_ladder.attachment import Attachment, attached
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError, quantize_last
 from hf_ladder.family.builder import FamilyBuilder
@@ -19,7 +20,7 @@ from hf_ladder.models.origin import is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import head_device, is_spread
 from hf_ladder.models.targets import Target
 from hf_ladder.models.zeros import CHANCE_ZEROS, Zeros
-from hf_ladder.runtime.attachment import Attachment, attached
+from hf_ladder.rung_names import RungName, Rungs
 from hf_ladder.sparsity import masked_count, matching_rung, percent
 
 logger = logging.getLogger(__name__)
@@ -39,9 +40,9 @@ class Start:
     is_dense: bool
 
     @property
-    def kept_sparsities(self) -> list[float]:
-        rungs = self.earlier.family.sparsities if self.earlier else ()
-        return [rung for rung in rungs if rung <= self.sparsity]
+    def kept_rungs(self) -> dict[RungName, float]:
+        rungs = self.earlier.family.rungs if self.earlier else {}
+        return {name: sparsity for name, sparsity in rungs.items() if sparsity <= self.sparsity}
 
     def without_chance_zeros(self) -> "Start":
         """A dense model's few zeros are then weights like any other."""
@@ -50,25 +51,27 @@ class Start:
     def mask(self, target: Target) -> Tensor:
         """In the parameter's own layout."""
         if self.earlier:
-            return self.earlier.family.mask(self.sparsity, target.name, target.device)
+            return self.earlier.family.mask(self.earlier.find(self.sparsity), target.name, target.device)
         weight = target.parameter.to(target.device)
         return weight != 0 if self.keeps_zeros else torch.ones_like(weight, dtype=torch.bool)
 
-    def carry_rungs(self, builder: FamilyBuilder, targets: Sequence[Target]) -> None:
+    def carry_rungs(self, builder: FamilyBuilder, targets: Sequence[Target], new: Rungs) -> None:
         """Copy the rungs up to the model's own into the new family. New rungs inherit its overrides."""
         if self.earlier is None:
             return
         family = self.earlier.family
-        for sparsity in self.kept_sparsities:
+        for sparsity in self.kept_rungs:
             for target in targets:
                 weight = family.tensor(sparsity, target.name).to(target.dtype)
                 builder.add(sparsity, target.name, weight, family.mask(sparsity, target.name))
-        for sparsity in (*self.kept_sparsities, *self.sparsities):
+        for sparsity in (*self.kept_rungs, *new):
             for name in family.overrides:
-                builder.add(sparsity, name, family.tensor(min(sparsity, self.sparsity), name), None)
+                builder.add(
+                    sparsity, name, family.tensor(self.earlier.rung if sparsity in new else sparsity, name), None
+                )
 
     def earlier_report(self) -> Report | None:
-        return restricted(self.earlier.report, self.kept_sparsities) if self.earlier else None
+        return restricted(self.earlier.current_report(), self.kept_rungs) if self.earlier else None
 
 
 def find_start(
@@ -96,7 +99,7 @@ def whole_family(model: PreTrainedModel, targets: Sequence[Target]) -> Start:
     """For a run that makes all of a family's rungs again, beginning with the densest."""
     earlier = attached(model)
     _require_own_targets(earlier, targets)
-    rungs = earlier.family.sparsities
+    rungs = tuple(earlier.family.rungs.values())
     return Start(earlier, rungs, keeps_zeros=False, sparsity=rungs[0], is_dense=rungs[0] <= CHANCE_ZEROS)
 
 
@@ -112,7 +115,7 @@ def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = 
     earlier = attached(model)
     if earlier.is_compressed or earlier.family.quantized:  # either is about to be refused
         return None
-    if not goes_on_with_dense_model(earlier.report, earlier.sparsity) or earlier.changed_tensor():
+    if not goes_on_with_dense_model(earlier.current_report(), model.ladder.sparsity) or earlier.changed_tensor():
         return None
     options = LoadOptions(trust_remote_code=trust_remote_code)
     try:
@@ -139,7 +142,7 @@ def require_own_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel
     """The KL from any other would pass for what a rung is worth. A model that was trained since may have any."""
     if not hasattr(model, "ladder"):
         return
-    report = attached(model).report
+    report = attached(model).current_report()
     if report["fine_tuned"] or not was_pruned_from_dense(report) or is_dense_origin(dense_model, report, model):
         return
     if not attached(model).changed_tensor():
@@ -173,9 +176,9 @@ def _require_own_targets(earlier: Attachment, targets: Sequence[Target]) -> None
 
 
 def _start_from_rung(earlier: Attachment, targets: Sequence[Target], config: LadderPruningConfig) -> Start:
-    rungs, current = earlier.family.sparsities, earlier.sparsity
+    rungs, current = earlier.family.rungs.values(), earlier.family.rungs[earlier.rung]
     _require_own_targets(earlier, targets)
-    new = rungs_to_add(earlier.report, current, config)
+    new = rungs_to_add(earlier.current_report(), current, config)
     if dropped := [rung for rung in rungs if rung > current and rung not in new]:
         logger.warning(
             "Rungs %s need not nest with those made from rung %s, so the new family leaves them out.", dropped, current

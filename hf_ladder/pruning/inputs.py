@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.attachment import attached, require_dense_runtime
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.given import GivenRows, Prompts
 from hf_ladder.data.names import DataSource
@@ -21,7 +22,6 @@ from hf_ladder.pruning.passes.tracing import require_causal, working_targets
 from hf_ladder.pruning.passes.working_mode import working_mode
 from hf_ladder.pruning.plan import Plan, pruning_plan
 from hf_ladder.pruning.run_rows import given_rows
-from hf_ladder.runtime.attachment import attached, require_dense_runtime
 from hf_ladder.sparsity import Pattern
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.version import __version__

@@ -7,12 +7,14 @@ from transformers import PreTrainedModel
 
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError
-from hf_ladder.family.entries import Report, is_quantized
+from hf_ladder.family.entries import Report, is_quantized, rungs_of
 from hf_ladder.models.checks import check_targets
 from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.models.zeros import Zeros
 from hf_ladder.pruning.quantization.budgets import Budget, Layout, plan_sizes, width_budget
+from hf_ladder.rung_names import RungName, Rungs, parse_rung
 from hf_ladder.runtime.size import held_bytes
+from hf_ladder.sparsity import parse_sparsity
 
 _METHOD = ("allocation", "search", "backend", "criterion", "greater_is_better")
 
@@ -24,8 +26,9 @@ class Plan:
     #: The same, with every rung named in `sparsities`.
     config: LadderPruningConfig
     layout: Layout
+    rungs: Rungs
     #: For each rung, or empty if the run does not quantize.
-    budgets: Mapping[float, Budget] = field(default_factory=dict)
+    budgets: Mapping[RungName, Budget] = field(default_factory=dict)
     #: False if the rungs are a family's, and are only quantized.
     prunes: bool = True
 
@@ -38,20 +41,24 @@ def pruning_plan(model: PreTrainedModel, requested: LadderPruningConfig, targets
     if requested.group:
         _check_group(layout.targets, requested.group)
     if requested.sizes is None:
-        return Plan(requested, requested, layout)
+        named = {parse_sparsity(each): parse_rung(each) for each in requested.sparsities}
+        return Plan(requested, requested, layout, {named[sparsity]: sparsity for sparsity in sorted(named)})
     has_values = not any(target.parameter.is_meta for target in layout.targets)
-    budgets = plan_sizes(requested.sizes, layout, Zeros.in_targets(layout.targets).share if has_values else 0)
-    return Plan(requested, replace(requested, sizes=None, sparsities=tuple(budgets)), layout, budgets)
+    sized = plan_sizes(requested.sizes, layout, Zeros.in_targets(layout.targets).share if has_values else 0)
+    rungs, budgets = {name: pair[0] for name, pair in sized.items()}, {name: pair[1] for name, pair in sized.items()}
+    return Plan(requested, replace(requested, sizes=None, sparsities=tuple(rungs.values())), layout, rungs, budgets)
 
 
 def quantizing_plan(model: PreTrainedModel, requested: LadderPruningConfig, report: Report, bits: float) -> Plan:
     """For the family that `report` describes. Rounding needs the default method's statistics, whichever pruned it."""
     if is_quantized(report):
         raise LadderError("The family is quantized already. For another width, quantize the one that it was made from.")
-    default, rungs = LadderPruningConfig(), [rung["sparsity"] for rung in report["rungs"]]
+    default, rungs = LadderPruningConfig(), rungs_of(report)
     method = {name: getattr(default, name) for name in _METHOD}
-    config = replace(with_family_targets(requested, report), sizes=None, sparsities=rungs, **method)
-    return Plan(requested, config, _layout(model, config), dict.fromkeys(rungs, width_budget(bits)), prunes=False)
+    config = replace(with_family_targets(requested, report), sizes=None, sparsities=tuple(rungs.values()), **method)
+    return Plan(
+        requested, config, _layout(model, config), rungs, dict.fromkeys(rungs, width_budget(bits)), prunes=False
+    )
 
 
 def with_family_targets(config: LadderPruningConfig, report: Report | None) -> LadderPruningConfig:

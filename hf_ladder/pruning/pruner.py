@@ -145,7 +145,8 @@ class LadderPruner:
     ) -> bool:
         """False if a GPU ran out of memory and it `may_retry`. The model is then as it was."""
         config = inputs.plan.config
-        meter = meter_for(estimate, min(inputs.start.sparsity, inputs.start.sparsities[0]), inputs.start.sparsities)
+        sparsities = list(inputs.plan.rungs.values()) if inputs.plan.budgets else inputs.start.sparsities
+        meter = meter_for(estimate, min(inputs.start.sparsity, sparsities[0]), sparsities)
         workspace = Workspace(self.offload, {target.name: target.device for target in inputs.targets})
         criterion = config.criterion if isinstance(config.criterion, str) else "criterion"
         new_reporter = partial(Reporter, meter, self.callbacks, self.progress_bar and inputs.ranks.is_first, criterion)

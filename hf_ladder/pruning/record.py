@@ -25,6 +25,7 @@ from hf_ladder.pruning.inputs import RunInputs
 from hf_ladder.pruning.plan import Plan
 from hf_ladder.pruning.quantization.rung import QuantizedRung
 from hf_ladder.pruning.state import SearchState
+from hf_ladder.rung_names import RungName
 from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
 from hf_ladder.sparsity import Pattern
 from hf_ladder.utils.hub_source import public_name
@@ -48,13 +49,20 @@ def first_report(inputs: RunInputs) -> Report:
 
 
 def rung_entry(
-    state: SearchState, sparsity: float, loss: float | None, rung: QuantizedRung | None, dense_bytes: int, kl_from: str
+    state: SearchState,
+    name: RungName,
+    sparsity: float,
+    loss: float | None,
+    rung: QuantizedRung | None,
+    dense_bytes: int,
+    kl_from: str,
 ) -> RungEntry:
     if rung is None:
         held, codes = {target: pruned_bytes(target, state.mask(target)) for target in state.targets}, None
     else:
         held, codes = _codes_entry(rung)
     entry: RungEntry = {
+        "rung": name,
         "sparsity": sparsity,
         "masked": state.masked,
         "bytes": rung_bytes(dense_bytes, held),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from hf_ladder.attachment import Attachment, attached
 from hf_ladder.data.rows import save_rows
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import Report, StartEntry
@@ -24,7 +25,7 @@ from hf_ladder.pruning.prepare import prepare_search
 from hf_ladder.pruning.record import first_report, quantization_entry, run_entry, rung_entry
 from hf_ladder.pruning.reporter import Reporter
 from hf_ladder.pruning.run_rows import RunRows, complete_rows
-from hf_ladder.runtime.attachment import Attachment, attached
+from hf_ladder.rung_names import RungName
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.tensor_store import Workspace
 
@@ -44,11 +45,11 @@ class Run:
         """Make the rungs, and attach their family to the model. After an error, the model is as it was."""
         inputs, workspace = self.inputs, self.workspace
         model, targets = inputs.model, inputs.targets
-        builder = FamilyBuilder(
-            {target.name: tuple(target.parameter.shape) for target in targets}, workspace.host_store
-        )
+        new, kept = self._new_rungs(), inputs.start.kept_rungs if inputs.plan.prunes else {}
+        shapes = {target.name: tuple(target.parameter.shape) for target in targets}
+        builder = FamilyBuilder(shapes, kept | new, workspace.host_store)
         if inputs.plan.prunes:
-            inputs.start.carry_rungs(builder, targets)
+            inputs.start.carry_rungs(builder, targets, new)
         report = first_report(inputs) if inputs.plan.prunes else attached(model).sized_report()
         original = attached(model).original if hasattr(model, "ladder") else read_original(model)
         source_repo = attached(model).source_repo if hasattr(model, "ladder") else None
@@ -59,7 +60,7 @@ class Run:
         with restored_on_failure(in_place, backup_folder(in_place, workspace)):
             report = self._make_rungs(builder, report)
             family = builder.build(head_device(model))
-            rung = family.sparsities[-1] if inputs.plan.prunes else model.ladder.sparsity
+            rung = list(family.rungs)[-1] if inputs.plan.prunes else model.ladder.rung
             # In memory, which the search has just freed: by now a disk may be full, and the work would be lost.
             with restored_on_failure(untouched, None):
                 for target in (*targets, *inputs.ends):
@@ -67,6 +68,10 @@ class Run:
                 model.ladder = Ladder(Attachment(model, family, rung, report, inputs.tokenizer, original, source_repo))
         # PEFT records this name as an adapter's base, and would load the adapter onto the dense model.
         model.name_or_path = ""
+
+    def _new_rungs(self) -> dict[RungName, float]:
+        plan, first = self.inputs.plan, self.inputs.start.sparsities[0]
+        return {name: sparsity for name, sparsity in plan.rungs.items() if sparsity > first - 1e-12}
 
     def _make_rungs(self, builder: FamilyBuilder, report: Report) -> Report:
         """Put the new rungs into `builder`, and return the report with this run added."""
@@ -79,7 +84,7 @@ class Run:
             stack.callback(reporter.close)
             stack.enter_context(working_mode(model, targets))
             if not plan.prunes:  # with no dense model, the densest rung is what the others should stay close to
-                stack.enter_context(standing_on(model, targets, attached(model).family, start.sparsity))
+                stack.enter_context(standing_on(model, targets, attached(model).family, model.ladder.rungs[0]))
 
             with ExitStack() as dense_mode:
                 if inputs.dense:
@@ -96,7 +101,7 @@ class Run:
             first = StartEntry(masked=state.masked, calibration_loss=state.initial_loss, is_dense=start.is_dense)
             climb = Climb(state, builder, self.checkpoint, reporter, describe_rung, inputs.ends, plan.budgets)
             if plan.prunes:
-                climb.prune(start.sparsities)
+                climb.prune(self._new_rungs())
             else:
                 climb.quantize(attached(model).family)
 

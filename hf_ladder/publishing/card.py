@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.attachment import Attachment
 from hf_ladder.data.chats import find_chat_format
 from hf_ladder.display import tables
 from hf_ladder.display.plots import PLOTS, write_plots
@@ -19,7 +19,8 @@ from hf_ladder.family import worth
 from hf_ladder.family.entries import EvaluationEntry, Report, ScoreRow, is_dense, is_quantized
 from hf_ladder.models.origin import LICENCE_KEYS, read_licence
 from hf_ladder.publishing.card_file import MARK, place_card, with_digest
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import RungName, is_size, show_rung
+from hf_ladder.sparsity import parse_pattern, percent
 from hf_ladder.utils.sizes import show_bytes
 
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")
@@ -34,32 +35,32 @@ class Address:
 
     name: str
     revision: str | None = None
-    #: The branches that hold rungs as plain checkpoints.
-    branches: Mapping[float, str] = field(default_factory=dict)
+    #: By branch, the rung that it holds as a plain checkpoint.
+    branches: Mapping[str, RungName] = field(default_factory=dict)
     on_hub: bool = False
 
 
 @dataclass(frozen=True)
 class Storage:
     shared_values: bool
-    needed_bytes: dict[float, int]
+    needed_bytes: dict[RungName, int]
 
 
 def write_card(
     folder: Path,
     report: Report,
     address: Address,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase | None,
+    attachment: Attachment,
     storage: Storage | None,
     old_card: bytes | None,
 ) -> None:
-    """With no `storage`, the card is for a plain checkpoint of the report's one rung."""
+    """Write a family's card and plots or, with no `storage`, the card of an export of the report's one rung."""
+    model, tokenizer = attachment.model, attachment.tokenizer
     origin, evaluation = report["model"]["origin"], report["evaluation"]
     base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
     licence = _licence(origin["licence"] or read_licence(base_model or "", on_hub=True), base_model)
     title = address.name.rpartition("/")[2]
-    is_patterned = all("pattern" in rung for rung in report["rungs"] if rung["sparsity"])
+    is_patterned = all(parse_pattern(rung["rung"]) for rung in report["rungs"] if rung["sparsity"])
     structure = "semi-structured" if is_patterned and report["rungs"][-1]["sparsity"] else "unstructured"
     tags = ["hf-ladder", "pruning", "sparse", f"{structure}-sparsity"]
     if report["distillations"]:
@@ -111,6 +112,7 @@ def write_card(
         literal=_literal,
         method=method,
         percent=percent,
+        show=show_rung,
         size=show_bytes,
     )
     for name, content in place_card(with_digest(str(card)), old_card).items():
@@ -140,7 +142,7 @@ def _results(evaluation: EvaluationEntry) -> list[EvalResult]:
             dataset_type=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
             dataset_name=re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
             metric_type=metric,
-            metric_name=f"{metric} at {percent(row['sparsity'])} sparsity",
+            metric_name=f"{metric} at {_where(row)}",
             metric_value=round(value, 4),
         )
         for row, name, metric, value in scores
@@ -148,15 +150,21 @@ def _results(evaluation: EvaluationEntry) -> list[EvalResult]:
     ]
 
 
+def _where(row: ScoreRow) -> str:
+    """The rung, in the name of a metric."""
+    name = row["rung"]
+    return str(name) if name and is_size(name) else f"{percent(row['sparsity'])} sparsity"
+
+
 def _text(value: object) -> str:
-    """Shown as it is, and never read as Markdown, HTML or a link."""
+    """Escape a value, so that it is shown as it is and never read as Markdown, HTML or a link."""
     special = r"[\\`*\[\]<>|&#~$!@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=/)|(?<=www)\."
     return re.sub(special, lambda found: f"&#{ord(found[0])};", tables.printable(str(value)))
 
 
-def _literal(value: str | bool) -> str:
-    """As Python source that cannot end the code block."""
-    if isinstance(value, bool):
+def _literal(value: str | float) -> str:
+    """A value as Python source that cannot end the code block."""
+    if not isinstance(value, str):
         return str(value)
     return json.dumps(tables.printable(value), ensure_ascii=False).replace("`", r"\x60")
 

@@ -8,16 +8,15 @@ from pathlib import Path
 from huggingface_hub import save_torch_state_dict
 from transformers import CONFIG_NAME, GenerationConfig, PreTrainedModel
 
+from hf_ladder.attachment import Attachment
 from hf_ladder.errors import LadderError
 from hf_ladder.family.manifest import MANIFEST_FILE
 from hf_ladder.family.original import Original, is_carried
-from hf_ladder.family.report import restricted
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.placement import with_offloaded_weights
 from hf_ladder.models.tensor_names import NameMap
 from hf_ladder.publishing.card import Address, write_card
 from hf_ladder.publishing.card_file import BESIDE, CARD, MARK, card_in
-from hf_ladder.publishing.contents import Contents
 from hf_ladder.publishing.metadata import write_anew, write_as_original
 from hf_ladder.utils.atomic import LOCK_FILE, check_writable, is_vacant, staged, taking_turns
 
@@ -52,30 +51,32 @@ def _is_foreign(name: str) -> bool:
 
 def export_rung(
     folder: Path,
-    contents: Contents,
-    sparsity: float | None,
+    attachment: Attachment,
     address: Address | None = None,
     old_card: bytes | None = None,
     overwrite: bool = False,
 ) -> None:
-    """With no `sparsity`, the weights are no longer a rung's, and there is no card."""
+    """Write the model as it stands. If its weights are no longer its rung's, it gets no card."""
+    attachment.prepare_to_write()
+    report, is_changed = attachment.sized_report([attachment.rung]), attachment.changed_tensor() is not None
+    if is_changed:
+        attachment.require_zeros()
     check_export_folder(folder, overwrite)
-    model, tokenizer, original = contents.model, contents.tokenizer, contents.original
+    model, tokenizer, original = attachment.model, attachment.tokenizer, attachment.original
     with taking_turns(folder):
         replaced = check_export_folder(folder, overwrite)
-        if replaced and sparsity is None:
+        if replaced and is_changed:
             raise LadderError(f"The weights are no longer a rung's, so the card in {folder} would be untrue of them.")
         with staged(folder, CONFIG_NAME, replaced) as staging:
             _write_weights(staging, model, original)
             if original is None:
-                _warn_of_missing_base(contents.report["model"]["origin"]["name"])
+                _warn_of_missing_base(report["model"]["origin"]["name"])
                 write_anew(staging, model, tokenizer)
             else:
                 write_as_original(staging, original.files(), model, tokenizer)
-            if sparsity is not None:
-                report = restricted(contents.report, [sparsity])
+            if not is_changed:
                 address = address or Address(folder.absolute().name)
-                write_card(staging, report, address, model, tokenizer, None, old_card or card_in(folder))
+                write_card(staging, report, address, attachment, None, old_card or card_in(folder))
     # Whoever still waits for the lock will find the folder taken.
     with suppress(OSError):
         (folder / LOCK_FILE).unlink()

@@ -1,44 +1,59 @@
 """Publishing to a Hub repo. Each push is one commit, so a reader sees the old files or the new ones."""
 
 import logging
+import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, cached_assets_path
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
+from hf_ladder.attachment import Attachment
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import Report
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
 from hf_ladder.models.origin import is_of_published_weights
 from hf_ladder.publishing.card import PLOT_FILES, Address
 from hf_ladder.publishing.card_file import BACKUP, BESIDE, CARD, place_card, with_digest
-from hf_ladder.publishing.export import is_of_checkpoint
-from hf_ladder.utils.atomic import WORKING_PREFIX
+from hf_ladder.publishing.export import export_rung, is_of_checkpoint
+from hf_ladder.publishing.save import write_family
+from hf_ladder.rung_names import RungName, is_size, matching_rungs, parse_rung
+from hf_ladder.utils.atomic import WORKING_PREFIX, write_errors
 from hf_ladder.utils.hub_source import HUB_ERRORS
 
 logger = logging.getLogger(__name__)
+
 
 #: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
 _FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
-def plain_commit_title(sparsity: float) -> str:
-    """It is how a later push knows the branch for its own, so it must stay as 0.2.0 had it."""
-    return f"Upload rung {sparsity} as a plain checkpoint"
+def plain_branch(rung: RungName, sparsity: float, revision: str | None) -> str:
+    """The branch for a rung as a plain checkpoint. A pattern goes by its sparsity, since git allows no colon."""
+    return _branch_prefix(revision) + (f"size-{rung}" if is_size(rung) else f"sparsity-{sparsity}")
 
 
-def plain_branch(sparsity: float, revision: str | None) -> str:
-    return f"sparsity-{sparsity}" if revision in (None, "main") else f"{revision}-sparsity-{sparsity}"
+def _branch_prefix(revision: str | None) -> str:
+    return "" if revision in (None, "main") else f"{revision}-"
+
+
+def _plain_label(branch: str) -> str:
+    """The sparsity or the size in the name of a plain rung's branch."""
+    return re.split("sparsity-|size-", branch)[-1]
+
+
+def _plain_commit_title(branch: str) -> str:
+    """The title by which a later push knows a branch for its own. It must stay as 0.2.0 had it."""
+    return f"Upload rung {_plain_label(branch)} as a plain checkpoint"
 
 
 class Repo:
-    """Making one checks the token, the privacy and what the repo holds, before anything large is written."""
+    """A repo to push to. Making one checks the token, the privacy and its files, before anything large is written."""
 
     def __init__(
         self,
@@ -80,24 +95,21 @@ class Repo:
             self.own_files = {name.partition("/")[0] for name in set(files) - self._old_files}
             self.card = self._download(CARD, self._head) if CARD in files else None
 
-    def plain_rungs(self) -> dict[float, str]:
-        """The branches that earlier pushes gave this revision's rungs as plain checkpoints, by sparsity."""
-        prefix, found = plain_branch(0.5, self._branch).removesuffix("0.5"), {}
+    def plain_branches(self) -> set[str]:
+        """The branches on which earlier pushes put this revision's rungs as plain checkpoints."""
+        form = re.escape(_branch_prefix(self._branch)) + r"(sparsity-(0\.\d+|\de-\d+)|size-[\d.]+[A-Za-z]+)"
         with self._reporting():
-            for branch in self._api.list_repo_refs(self.name).branches:
-                rung = re.fullmatch(rf"{re.escape(prefix)}(0\.\d+|\de-\d+)", branch.name)
-                if rung and self._serves_plain_rung(branch.name, float(rung[1])):
-                    found[float(rung[1])] = branch.name
-        return found
+            names = [branch.name for branch in self._api.list_repo_refs(self.name).branches]
+            return {name for name in names if re.fullmatch(form, name) and self._serves_plain_rung(name)}
 
-    def _serves_plain_rung(self, branch: str, sparsity: float) -> bool:
-        """The user may have a checkpoint of their own on a branch with such a name."""
+    def _serves_plain_rung(self, branch: str) -> bool:
+        """Whether a push of ours put weights there. The user may have a checkpoint on a branch with such a name."""
         titles = [commit.title for commit in self._api.list_repo_commits(self.name, revision=branch)]
         has_weights = any(fnmatch(name, _PLAIN_WEIGHTS[0]) for name in self._look(branch)[1])
-        return has_weights and plain_commit_title(sparsity) in titles
+        return has_weights and _plain_commit_title(branch) in titles
 
     def branch_card(self, branch: str) -> bytes | None:
-        """A new branch starts with main's card, which is not its own."""
+        """A branch's own card. None for a new branch, which starts with main's."""
         with self._reporting():
             head, files = self._look(branch)
             has_own_card = CARD in files and not self._is_inherited(head, files)
@@ -112,7 +124,7 @@ class Repo:
                 Path(folder, name).write_bytes(content)
             self.replace_branch(branch, Path(folder), "Withdraw a rung that the family no longer has")
 
-    def address(self, revision: str | None, branches: Mapping[float, str] | None = None) -> Address:
+    def address(self, revision: str | None, branches: Mapping[str, RungName] | None = None) -> Address:
         return Address(self.name, None if revision == "main" else revision, branches or {}, on_hub=True)
 
     def replace_family(self, folder: Path, message: str) -> CommitInfo:
@@ -120,7 +132,7 @@ class Repo:
             return self._commit(folder, self._old_files, self._branch, self._head, message)
 
     def replace_branch(self, branch: str, folder: Path, message: str) -> None:
-        """Leave no other checkpoint there, since some servers load every weights file that they find."""
+        """Put a checkpoint on a branch and leave no other there, since some servers load all the weights they find."""
         with self._reporting():
             head, files = self._look(branch)
             is_new = self._is_inherited(head, files)
@@ -187,3 +199,50 @@ class Repo:
             status = getattr(getattr(cause, "response", None), "status_code", None)
             hint = " Give a token that may write there, or run `hf auth login`." if status in (401, 403) else ""
             raise LadderError(f"The push to {self.name} failed: {cause}{hint}") from error
+
+
+def push_family(
+    attachment: Attachment,
+    repo_id: str,
+    private: bool | None,
+    token: str | bool | None,
+    revision: str | None,
+    commit_message: str | None,
+    plain_rungs: Sequence[RungName],
+    card: str | os.PathLike[str] | None,
+) -> CommitInfo:
+    """Publish a family, and some of its rungs as plain checkpoints. `Ladder.push_to_hub` describes the arguments."""
+    attachment.prepare_to_write()
+    rungs = attachment.family.rungs
+    branches = {plain_branch(rung, rungs[rung], revision): rung for rung in map(attachment.find, plain_rungs)}
+    own_card = None if card is None else Path(card).expanduser().read_bytes()
+    repo = Repo(repo_id, private, token, revision, attachment.current_report(), attachment.source_repo)
+    if private is None and repo.is_private:
+        logger.warning("%s is private. To open it to all, change its settings on the Hub.", repo.name)
+    # Plain rungs of an earlier push must not go on serving the old weights.
+    earlier = repo.plain_branches()
+    for branch in earlier:
+        if len(found := matching_rungs(parse_rung(_plain_label(branch)), rungs)) == 1:
+            branches[branch] = found[0]
+
+    # The branches go first, so that the card never names one that is not there.
+    for branch, rung in branches.items():
+        with _staging_folder() as name, attachment.visiting(rung):
+            export_rung(Path(name), attachment, repo.address(branch), repo.branch_card(branch))
+            repo.replace_branch(branch, Path(name), _plain_commit_title(branch))
+    with _staging_folder() as name:
+        folder = Path(name)
+        old_card = repo.card if own_card is None else None
+        with write_errors(folder):
+            write_family(folder, attachment, repo.address(revision, branches), old_card, "weights-1", repo.own_files)
+        if own_card is not None:
+            (folder / CARD).write_bytes(own_card)
+        commit = repo.replace_family(folder, commit_message or "Upload a family of pruned models")
+    for branch in earlier - branches.keys():
+        repo.withdraw(branch)
+    return commit
+
+
+def _staging_folder() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder beside the Hub's cache, where models are known to fit. The system's is often small."""
+    return tempfile.TemporaryDirectory(dir=cached_assets_path("hf_ladder", subfolder="pushes"))

@@ -7,11 +7,12 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from torch import Tensor, distributed
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from hf_ladder.attachment import Attachment, attached
 from hf_ladder.config import CONFIG_FILE
 from hf_ladder.errors import LadderError
-from hf_ladder.family.entries import Report
+from hf_ladder.family.entries import Report, rungs_of
 from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest, OriginalFiles
 from hf_ladder.family.original import FOLDER, LICENCE_FILE, Original
@@ -20,7 +21,6 @@ from hf_ladder.family.shards import ShardWriter, write_rungs
 from hf_ladder.models.placement import real_tensors
 from hf_ladder.publishing.card import PLOT_FOLDER, Address, Storage, write_card
 from hf_ladder.publishing.card_file import card_in
-from hf_ladder.publishing.contents import Contents
 from hf_ladder.publishing.metadata import write_anew
 from hf_ladder.utils.atomic import check_writable, is_vacant, staged, taking_turns
 
@@ -45,11 +45,12 @@ def check_destination(folder: Path, overwrite: bool) -> list[str]:
     return sorted(entries)
 
 
-def save_family(folder: Path, contents: Contents, overwrite: bool) -> None:
+def save_family(folder: Path, attachment: Attachment, overwrite: bool) -> None:
+    attachment.prepare_to_write()
     # A lock, and not a barrier, since a script may or may not save from its first process alone.
     with taking_turns(folder):
         # Of the processes that save one family to one folder, the first to come writes it.
-        if distributed.is_initialized() and _holds(folder, contents):
+        if distributed.is_initialized() and _holds(folder, attachment):
             return
         replaced = check_destination(folder, overwrite)
         own_files = {entry.name for entry in folder.iterdir()} - set(replaced)
@@ -57,15 +58,15 @@ def save_family(folder: Path, contents: Contents, overwrite: bool) -> None:
         names = (f"weights-{number}" for number in count(1))
         subfolder = next(name for name in names if not (folder / name).exists())
         with staged(folder, MANIFEST_FILE, [*replaced, PLOT_FOLDER]) as staging:
-            write_family(staging, contents, Address(folder.absolute().name), card_in(folder), subfolder, own_files)
+            write_family(staging, attachment, Address(folder.absolute().name), card_in(folder), subfolder, own_files)
 
 
 def write_family(
-    folder: Path, contents: Contents, address: Address, old_card: bytes | None, subfolder: str, own_files: set[str]
+    folder: Path, attachment: Attachment, address: Address, old_card: bytes | None, subfolder: str, own_files: set[str]
 ) -> None:
     """Fill an empty folder, whose entries are then to go beside the user's `own_files` and `old_card`."""
-    manifest = _write_contents(folder, ShardWriter(folder, subfolder), contents, own_files)
-    _write_card(folder, folder, manifest, contents.report, address, contents.model, contents.tokenizer, old_card)
+    manifest = _write_contents(folder, ShardWriter(folder, subfolder), attachment, own_files)
+    _write_card(folder, folder, manifest, attachment.sized_report(), address, attachment, old_card)
 
 
 def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Report], model: PreTrainedModel) -> None:
@@ -77,13 +78,13 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
         report = change(read_report(folder / REPORT_FILE))
         with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
             _write_json(staging / REPORT_FILE, report)
-            address, tokenizer = Address(folder.absolute().name), model.ladder.tokenizer
-            _write_card(staging, folder, manifest, report, address, model, tokenizer, card_in(folder))
+            address = Address(folder.absolute().name)
+            _write_card(staging, folder, manifest, report, address, attached(model), card_in(folder))
 
 
-def _write_contents(folder: Path, write: ShardWriter, contents: Contents, own_files: set[str]) -> Manifest:
-    family, report, tensors = contents.family, contents.report, real_tensors(contents.model)
-    write_anew(folder, contents.model, contents.tokenizer)
+def _write_contents(folder: Path, write: ShardWriter, attachment: Attachment, own_files: set[str]) -> Manifest:
+    family, report, tensors = attachment.family, attachment.sized_report(), real_tensors(attachment.model)
+    write_anew(folder, attachment.model, attachment.tokenizer)
     _write_json(folder / REPORT_FILE, report)
     _write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
     metadata = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
@@ -95,8 +96,8 @@ def _write_contents(folder: Path, write: ShardWriter, contents: Contents, own_fi
         base=write("base", _base_tensors(tensors, family)),
         rungs=write_rungs(family, write, tensors),
         metadata=metadata,
-        has_tokenizer=contents.tokenizer is not None,
-        original=_write_original(folder, write, contents.original, own_files),
+        has_tokenizer=attachment.tokenizer is not None,
+        original=_write_original(folder, write, attachment.original, own_files),
         checksums=write.checksums,
     )
     manifest.write(folder)
@@ -126,26 +127,25 @@ def _write_card(
     manifest: Manifest,
     report: Report,
     address: Address,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase | None,
+    attachment: Attachment,
     old_card: bytes | None,
 ) -> None:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
-    storage = Storage(manifest.shared_values, manifest.needed_bytes(sizes))
-    write_card(destination, report, address, model, tokenizer, storage, old_card)
+    storage = Storage(manifest.shared_values, manifest.needed_bytes(sizes, rungs_of(report)))
+    write_card(destination, report, address, attachment, storage, old_card)
 
 
 def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-def _holds(folder: Path, contents: Contents) -> bool:
+def _holds(folder: Path, attachment: Attachment) -> bool:
     """Whether saving would give the very tensors, config, tokenizer and report that are there."""
     if not (folder / MANIFEST_FILE).is_file():
         return False
     there = Manifest.read(folder / MANIFEST_FILE)
     with tempfile.TemporaryDirectory() as name:
-        ours = _write_contents(Path(name), ShardWriter(None, "weights"), contents, set())
+        ours = _write_contents(Path(name), ShardWriter(None, "weights"), attachment, set())
         if list(ours.checksums.values()) != list(there.checksums.values()) or ours.metadata != there.metadata:
             return False
         return all(Path(name, file).read_bytes() == (folder / file).read_bytes() for file in ours.metadata)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.family import Family
+from hf_ladder.rung_names import RungName
 from hf_ladder.runtime.bitmask import compress
 from hf_ladder.runtime.codes import compress_codes
 from hf_ladder.runtime.compressed import Compressed
@@ -16,7 +17,7 @@ from hf_ladder.utils.tensor_store import Tensors
 
 
 def build_parts(
-    family: Family, rung: float, name: str, holder: Compressed, device: torch.device, dtype: torch.dtype
+    family: Family, rung: RungName, name: str, holder: Compressed, device: torch.device, dtype: torch.dtype
 ) -> Tensors:
     if name in family.quantized:
         return _of_codes(family, rung, name, holder, device)
@@ -32,7 +33,7 @@ def build_parts(
     return compress(values.to(device, dtype), mask, holder.rows, holder.columns)
 
 
-def _of_codes(family: Family, rung: float, name: str, holder: Compressed, device: torch.device) -> Tensors:
+def _of_codes(family: Family, rung: RungName, name: str, holder: Compressed, device: torch.device) -> Tensors:
     stored = family.packed(rung, name)
     if len(stored["row_scales"]) != (holder.experts or 1):
         raise LadderError("The family is damaged: its scales do not fit the model's experts.")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from hf_ladder.errors import LadderError
@@ -16,7 +16,8 @@ class Size:
 
     amount: Fraction
     is_per_weight: bool
-    text: str
+    #: As it was written, without spaces. Two spellings of one size are equal.
+    text: str = field(compare=False)
 
     def target_bytes(self, target_weights: int) -> int:
         return math.floor(self.amount * target_weights / 8)

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller, LadderError, load_ladder
+from hf_ladder.attachment import attached
 from hf_ladder.cli import main
-from hf_ladder.runtime.attachment import attached
 from tests.support.distilling import (
     KINDS,
     PLAIN,

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_ladder import Ladder, LadderError, LadderPruningConfig, apply_ladder, load_ladder
+from hf_ladder.attachment import Attachment, attached
 from hf_ladder.family import shards as files
 from hf_ladder.family.builder import FamilyBuilder
-from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.utils.bits import pack, unpack
 from hf_ladder.utils.tensor_store import Store
 from tests.support.tiny import block_matrices, make_model, make_texts, prune, same_bits, snapshot
@@ -80,7 +80,7 @@ def test_shards(original, tmp_path, monkeypatch):
 
 def test_a_rung_can_override_another_tensor(original, tmp_path):
     model, cpu = make_model(), torch.device("cpu")
-    builder = FamilyBuilder(attached(original).family.shapes, lambda: Store(cpu, cpu))
+    builder = FamilyBuilder(attached(original).family.shapes, {0.3: 0.3, 0.6: 0.6}, lambda: Store(cpu, cpu))
     for sparsity in (0.3, 0.6):
         builder.add(sparsity, "model.norm.weight", torch.full((16,), sparsity), None)
         for name, mask in original.ladder.masks(sparsity).items():
@@ -185,7 +185,7 @@ def test_a_failed_save_leaves_the_old_family(folder, failing_move, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_manifest(folder, format_version=3), "format version 3.*upgrade"),
+        (lambda folder: edit_manifest(folder, format_version=4), "format version 4.*upgrade"),
         (lambda folder: edit_manifest(folder, format_version="2"), "damaged"),
         (lambda folder: edit_manifest(folder, new_idea=1), "'new_idea'.*upgrade"),
         (lambda folder: zero_some(next(folder.rglob("rung-0.3-values*"))), "checksum"),

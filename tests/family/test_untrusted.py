@@ -46,18 +46,20 @@ def test_any_nested_masks_and_values_survive_the_files(seed, tmp_path):
     shapes = {f"m{n}": tuple(draws.randint(1, 9) for _ in range(draws.randint(2, 3))) for n in range(3)}
     sizes, dtype = [math.prod(shape) for shape in shapes.values()], draws.choice([torch.float32, torch.bfloat16])
     ranks = dict(zip(shapes, torch.randperm(sum(sizes)).split(sizes), strict=True))
-    is_shared, expected, builder = draws.random() < 0.5, {}, FamilyBuilder(shapes, Workspace().host_store)
+    percents = sorted(draws.choices([0, 0, *range(1, 100, 9)], k=draws.randint(1, 5)))
+    named = {f"{9 - place}bpw": percent / 100 for place, percent in enumerate(percents)}
+    is_shared, expected, builder = draws.random() < 0.5, {}, FamilyBuilder(shapes, named, Workspace().host_store)
     values = {name: (torch.randn(shape) * torch.randint(-1, 2, shape)).to(dtype) for name, shape in shapes.items()}
-    for percent in draws.sample(range(100), draws.randint(1, 5)):
+    for rung, percent in zip(named, percents, strict=True):
         for name, shape in shapes.items():
             mask = (ranks[name] >= percent * sum(sizes) // 100).view(shape)
             weight = (values[name] if is_shared else torch.randn(shape).to(dtype)).masked_fill(~mask, 0)
-            expected[percent / 100, name] = {"mask": mask, "weight": weight}
-            builder.add(percent / 100, name, weight, mask)
+            expected[rung, name] = {"mask": mask, "weight": weight}
+            builder.add(rung, name, weight, mask)
     built = builder.build(torch.device("cpu"))
     rungs = write_rungs(built, write := ShardWriter(tmp_path, "w"), values)
     manifest = Manifest(shapes, [], [], built.shared_values, [], rungs, [], False, write.checksums, OriginalFiles())
-    family = open_family(manifest, tmp_path.joinpath, eagerly=False)
+    family = open_family(manifest, named, tmp_path.joinpath, eagerly=False)
     for (rung, name), wanted in expected.items():
         assert same_bits({"mask": family.mask(rung, name), "weight": family.tensor(rung, name)}, wanted)
 

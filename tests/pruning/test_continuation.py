@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, load_ladder
-from hf_ladder.runtime.attachment import attached
+from hf_ladder.attachment import attached
 from tests.support.tiny import (
     QUICK,
     block_matrices,
@@ -108,6 +108,7 @@ def test_a_rung_that_format_1_stored_inexactly_is_still_the_one_that_is_meant():
     model = prune(sparsities=0.3, **QUICK)
     attachment, stored = attached(model), 0.1 + 0.2
     exact = attachment.family
-    attachment.family = replace(exact, sparsities=(stored,), section=lambda rung, *rest: exact.section(0.3, *rest))
-    attachment.sparsity = attachment.report["rungs"][0]["sparsity"] = stored
+    attachment.family = replace(exact, rungs={stored: stored}, section=lambda rung, *rest: exact.section(0.3, *rest))
+    attachment.rung = stored
+    model.ladder.report["rungs"][0].update(rung=stored, sparsity=stored)
     assert prune(model, sparsities=(0.3, 0.5), **QUICK).ladder.sparsities == (stored, 0.5)

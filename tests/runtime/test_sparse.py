@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from hf_ladder import LadderError, evaluate_ladder, load_ladder
+from hf_ladder.attachment import attached
 from hf_ladder.cli import main
-from hf_ladder.runtime.attachment import attached
 from hf_ladder.runtime.bitmask import decompress
 from tests.support.distilling import distil
 from tests.support.matrices import DTYPES, held_values

@@ -117,7 +117,7 @@ def divergence(dense, model, rows):
 
 def rung_snapshots(model):
     found = {}
-    for rung in model.ladder.sparsities:
+    for rung in model.ladder.rungs:
         with model.ladder.visiting(rung):
             found[rung] = snapshot(model)
     return found

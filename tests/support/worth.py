@@ -20,5 +20,5 @@ def kl_by_kind(dense, model, tokenizer=None):
 
 def assert_reported_kl_is_true(dense, model, tokenizer=None):
     for rung in model.ladder.report["rungs"]:
-        with model.ladder.visiting(rung["sparsity"]):
+        with model.ladder.visiting(rung["rung"]):
             assert rung["held_out_kl"] == pytest.approx(kl_by_kind(dense, model, tokenizer), rel=0.03, abs=2e-3)

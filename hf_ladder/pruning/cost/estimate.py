@@ -21,6 +21,7 @@ from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.plan import Plan, pruning_plan
 from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.settings import calibration_size, resolve
+from hf_ladder.rung_names import show_rung
 from hf_ladder.sparsity import percent
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.sizes import show_bytes
@@ -79,7 +80,7 @@ class Estimate:
             f"calibration  {config.num_samples} × {config.seq_len} tokens, and {config.seeded_rows} seeded rows",
         ]
         for rung, budget in self._plan.budgets.items():
-            lines.append(f"{'rung ' + percent(rung):13}{self._size(rung, budget)}")
+            lines.append(f"{'rung ' + show_rung(rung):12} {self._size(self._plan.rungs[rung], budget)}")
         lines += describe_peaks(peak_memory(self._run))
         sizes = (f"{name} {show_bytes(size)}" for name, size in self.disk._asdict().items() if size)
         lines.append(f"disk         {', '.join(sizes)}")
@@ -89,7 +90,7 @@ class Estimate:
 
     def _size(self, sparsity: float, budget: Budget) -> str:
         least, most = map(show_bytes, self._plan.layout.bytes_range(sparsity, budget))
-        asked = f"for {budget.size}: " if budget.size else ""
+        asked = f"{percent(sparsity)} sparse, " if budget.size else ""
         if budget.counts is Counts.CODE_BYTES:
             return f"{asked}at most {most}"
         return f"{asked}about {least}" + (

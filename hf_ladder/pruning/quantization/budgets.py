@@ -11,15 +11,16 @@ import numpy
 from hf_ladder.config import NARROWEST, WIDEST
 from hf_ladder.errors import LadderError
 from hf_ladder.models.targets import Target
+from hf_ladder.rung_names import RungName
 from hf_ladder.runtime.codes import code_bytes
 from hf_ladder.runtime.size import rung_bytes
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.sizes import Size, bpw_that_holds, parse_size, size_that_holds
 
 #: Bits a weight, without the scales, and the best sparsity there. From 3 bits up, a mask costs more than zeros save.
-_BEST_SPARSITY = {1.1: 0.95, 1.4: 0.83, 1.7: 0.71, 2.0: 0.6, 2.55: 0.45, 2.9: 0.36, 2.91: 0.01}
-#: Rungs are at whole percents. There is none at 0, which stands for the dense model.
-_PERCENTS = range(1, 96)
+_BEST_SPARSITY = {1.1: 0.95, 1.4: 0.83, 1.7: 0.71, 2.0: 0.6, 2.55: 0.45, 2.9: 0.36, 2.91: 0}
+#: Rungs are at whole percents.
+_PERCENTS = range(96)
 #: The embeddings and the head start at this width, and get more if they need it. A size in bytes may force less.
 _USUAL_END_WIDTH = 4
 
@@ -90,18 +91,17 @@ def width_budget(bits: float) -> Budget:
     return Budget(Counts.MEAN_WIDTH, bits, _end_widths(bits, WIDEST))
 
 
-def plan_sizes(sizes: Sequence[str | int], layout: Layout, zeros: float) -> dict[float, Budget]:
+def plan_sizes(sizes: Sequence[str | int], layout: Layout, zeros: float) -> dict[RungName, tuple[float, Budget]]:
     """A rung for each size, densest first. Each has room for the share of `zeros` that the model has already."""
     budgets = sorted((_size_budget(parse_size(size), layout) for size in sizes), key=lambda pair: -pair[0])
-    plan, percent = {}, 0
+    plan: dict[RungName, tuple[float, Budget]] = {}
+    percent = 0
     for target_bytes, budget in budgets:
         bits = 8 * (target_bytes - layout.scale_bytes) / layout.target_weights
         best = round(100 * numpy.interp(bits, list(_BEST_SPARSITY), list(_BEST_SPARSITY.values())))
         least = next(each for each in _PERCENTS if layout.least_target_bytes(each / 100) <= target_bytes)
-        percent = max(best, least, math.ceil(100 * zeros), percent + 1)
-        if percent >= 100:
-            raise LadderError(f"{budget.size} is too close to the other sizes for a rung of its own: leave it out.")
-        plan[percent / 100] = budget
+        percent = max(best, least, math.ceil(100 * zeros), percent)
+        plan[str(budget.size)] = percent / 100, budget
     return plan
 
 

@@ -45,17 +45,17 @@ def test_too_small_a_size_is_refused_with_one_that_can_be_met(architecture, size
 
 def test_sizes_that_want_one_sparsity_get_a_rung_each():
     estimate = estimate_pruning(wide_model(), LadderPruningConfig(sizes=["6bpw", "5bpw", "5.0bpw"]))
-    assert re.findall(r"rung (\d+)%", str(estimate)) == ["1", "2", "3"]
+    assert re.findall(r"rung (\S+) +(\d+)%", str(estimate)) == [("6bpw", "0"), ("5bpw", "0")]
 
 
 @pytest.mark.slow
 def test_only_the_rung_that_fits_is_downloaded(hub):
     model = fitted(["5bpw", "3bpw", "2.2bpw"])
     model.ladder.push_to_hub("me/family")
-    large, middle, _ = model.ladder.sparsities
-    assert load_ladder("me/family", max_size=model.ladder.size(large) - 1).ladder.sparsity == middle
+    large, middle, _ = model.ladder.rungs
+    assert load_ladder("me/family", max_size=model.ladder.size(large) - 1).ladder.rung == middle
     assert [name for name in hub.downloads if "values" in name] == [f"weights-1/rung-{middle}-values-00001.safetensors"]
-    assert load_ladder("me/family", max_size="3bpw").ladder.sparsity == middle
+    assert load_ladder("me/family", max_size="3bpw").ladder.rung == middle
     with pytest.raises(LadderError, match="the smallest takes"):
         load_ladder("me/family", max_size="1KB")
 
@@ -83,7 +83,7 @@ def test_a_run_resumes_after_a_quantized_rung(tmp_path):
 @pytest.mark.slow
 def test_the_command_shows_the_sizes_and_saves_them(workspace, capsys):
     assert run("prune base --sizes 9bpw 5KB --dry-run") == 0
-    assert re.search(r"for 9bpw: about [\d,]+ B", shown := capsys.readouterr().out)
+    assert re.search(r"rung 9bpw +\d+% sparse, about [\d,]+ B", shown := capsys.readouterr().out)
     assert "for 5KB: at most 5,000 B" in shown
     assert run("prune base --sizes 9bpw --output family --num-samples 4 --seeded-rows 0") == 0
     assert LadderPruningConfig.from_pretrained("family").sizes == ("9bpw",)
@@ -123,4 +123,4 @@ def test_wider_embeddings_do_not_starve_the_targets():
         model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=50304, **shapes)).half()
     for size in range(29, 45):
         estimate = estimate_pruning(model, LadderPruningConfig(sizes=f"{size}MB"), device="cpu")
-        assert int(re.search(r"rung (\d+)%", str(estimate))[1]) < 50
+        assert int(re.search(r"(\d+)% sparse", str(estimate))[1]) < 50

@@ -18,9 +18,12 @@ from hf_ladder.family.family import Family
 from hf_ladder.family.original import Original
 from hf_ladder.family.report import after_fine_tuning, restricted, with_sizes
 from hf_ladder.family.verify import verify_shapes
+from hf_ladder.models.base_checkpoint import recover_original
+from hf_ladder.models.checks import require_described_by_config
 from hf_ladder.models.identity import Imprint
 from hf_ladder.models.placement import real_tensors, with_offloaded_weights
 from hf_ladder.models.targets import Target, find_ends, find_targets
+from hf_ladder.rung_names import RungName, find_rung
 from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
 from hf_ladder.utils.bits import picked, raw_bytes
 from hf_ladder.utils.rounding import is_cast_of
@@ -33,7 +36,7 @@ _Digest = tuple[torch.dtype, bytes]
 
 
 def _digest(tensor: Tensor) -> _Digest | None:
-    """Many times as quick as decoding a rung's values to compare them. On a GPU, decoding is the quicker."""
+    """A hash of a tensor, far quicker than decoding a rung's values to compare. None on a GPU, where it is not."""
     if not tensor.is_cpu:
         return None
     return tensor.dtype, xxhash.xxh3_128_digest(raw_bytes(tensor))
@@ -54,7 +57,7 @@ def require_unquantized(model: PreTrainedModel, verb: str) -> None:
 
 
 class Attachment:
-    """For a model that holds its targets as ordinary parameters."""
+    """A family, attached to a model that holds its targets as ordinary parameters."""
 
     is_compressed = False
 
@@ -62,7 +65,7 @@ class Attachment:
         self,
         model: PreTrainedModel,
         family: Family,
-        sparsity: float,
+        rung: RungName,
         report: Report,
         tokenizer: PreTrainedTokenizerBase | None,
         original: Original | None = None,
@@ -71,55 +74,56 @@ class Attachment:
         self.model = model
         self.family = family
         #: The rung that the model stands on.
-        self.sparsity = sparsity
+        self.rung = rung
         self.tokenizer = tokenizer
         #: What the family carries of its base checkpoint.
         self.original = original
         #: The Hub repo that the family was loaded from, which may be private.
         self.source_repo = source_repo
-        self.report = report
+        self.record(report)
         #: By rung and name, the digest of a tensor that was known to hold that rung's values.
-        self._digests: dict[tuple[float, str], _Digest | None] = {}
+        self._digests: dict[tuple[RungName, str], _Digest | None] = {}
 
-    @property
-    def report(self) -> Report:
-        """Training may change only what the rungs share, such as the embeddings. The scores then describe no rung."""
-        return after_fine_tuning(self._report) if self._shared.differs_from(self._shared_tensors()) else self._report
-
-    @report.setter
-    def report(self, report: Report) -> None:
-        """`report` describes the model as it is now."""
-        self._report = report
+    def record(self, report: Report) -> None:
+        """Take `report` as the description of the model as it is now."""
+        self.recorded_report = report
         self._shared = Imprint(self._shared_tensors())
 
-    def find(self, sparsity: float | None) -> float:
-        """The rung that is meant. None is the current one."""
-        return self.sparsity if sparsity is None else self.family.find(sparsity)
+    def has_changed_shared_weights(self) -> bool:
+        """Whether the tensors that all the rungs share, such as the embeddings, were changed after `record`."""
+        return self._shared.differs_from(self._shared_tensors())
 
-    def select(self, sparsity: float, discard_changes: bool = False) -> None:
-        rung = self.family.find(sparsity)
+    def current_report(self) -> Report:
+        """Check the shared weights, and return the recorded report: without its scores, if those have changed."""
+        return after_fine_tuning(self.recorded_report) if self.has_changed_shared_weights() else self.recorded_report
+
+    def find(self, wanted: object) -> RungName:
+        """The name of the rung that a user means. None is the current one."""
+        return self.rung if wanted is None else find_rung(wanted, self.family.rungs)
+
+    def select(self, rung: RungName, discard_changes: bool = False) -> None:
         with _selecting:
             if not discard_changes:
                 self.require_unchanged()
-                if rung == self.sparsity:
+                if rung == self.rung:
                     return
             try:
                 self._write(rung)
             except BaseException:  # a failed download or Ctrl-C must not leave half of each rung
-                self._write(self.sparsity)
+                self._write(self.rung)
                 raise
-            self.sparsity = rung
+            self.rung = rung
             self.note_unchanged()
 
     @contextmanager
-    def visiting(self, sparsity: float) -> Iterator[None]:
-        home = self.sparsity
-        if self.family.find(sparsity) != home:
-            self.select(sparsity)
+    def visiting(self, rung: RungName) -> Iterator[None]:
+        home = self.rung
+        if rung != home:
+            self.select(rung)
         try:
             yield
         finally:
-            if self.sparsity != home:
+            if self.rung != home:
                 self.select(home)
 
     def replace_family(self, family: Family, report: Report, shared: Mapping[str, Tensor]) -> None:
@@ -128,30 +132,30 @@ class Attachment:
         self.family, self._digests = family, {}
         for name, value in shared.items():
             tensors[name].copy_(value)
-        self._write(self.sparsity)
+        self._write(self.rung)
         self.note_unchanged()
-        self.report = report
+        self.record(report)
 
     def changed_tensor(self) -> str | None:
         """The name of a tensor that no longer holds the current rung's values, if there is one."""
         for name, tensor in self.tensors_of(self.model).items():
             digest = _digest(tensor)
-            if digest is None or digest != self._digests.get((self.sparsity, name)):
-                if not is_cast_of(tensor, self.family.tensor(self.sparsity, name, tensor.device)):
+            if digest is None or digest != self._digests.get((self.rung, name)):
+                if not is_cast_of(tensor, self.family.tensor(self.rung, name, tensor.device)):
                     return name
-                self._digests[self.sparsity, name] = digest
+                self._digests[self.rung, name] = digest
         return None
 
     def note_unchanged(self) -> None:
-        """The model has just been given the rung's values, so no check need decode them again."""
-        self._digests = {(self.sparsity, name): _digest(each) for name, each in self.tensors_of(self.model).items()}
+        """Note that the model has just been given the rung's values, so that no check need decode them again."""
+        self._digests = {(self.rung, name): _digest(each) for name, each in self.tensors_of(self.model).items()}
 
     def require_unchanged(self) -> None:
         if name := self.changed_tensor():
             raise LadderError(
-                f"{name} was changed after rung {self.sparsity} was selected, and the family does not hold the new "
+                f"{name} was changed after rung {self.rung} was selected, and the family does not hold the new "
                 "values. Save them with model.save_pretrained(). Then either go back to the family's own, with "
-                "model.ladder.select(sparsity, discard_changes=True), or drop the other rungs and keep this one, "
+                "model.ladder.select(rung, discard_changes=True), or drop the other rungs and keep this one, "
                 "with model.ladder.adopt_weights()."
             )
 
@@ -166,20 +170,26 @@ class Attachment:
     def require_zeros(self) -> None:
         tensors = self.tensors_of(self.model)
         for name in self.family.shapes:
-            if picked(tensors[name], ~self.family.mask(self.sparsity, name, tensors[name].device)).any():
+            if picked(tensors[name], ~self.family.mask(self.rung, name, tensors[name].device)).any():
                 raise LadderError(
-                    f"{name} has lost the zeros of rung {self.sparsity}, as after merging an adapter, so the export "
+                    f"{name} has lost the zeros of rung {self.rung}, as after merging an adapter, so the export "
                     "would not be that sparse. To write the model as it is, use model.save_pretrained(). To mask it "
                     "again first, which drops the other rungs, call model.ladder.adopt_weights()."
                 )
 
-    def sized_report(self, rungs: Sequence[float] | None = None) -> Report:
-        """The report, of all the rungs or of some, with sizes. Format 1 has none, and the dtype changes them."""
-        report = self.report if rungs is None else restricted(self.report, rungs)
+    def prepare_to_write(self) -> None:
+        """Refuse a model that cannot be saved, and look for its base's files if the family does not carry them."""
+        self.require_dense()
+        require_described_by_config(self.model)
+        self.original = self.original or recover_original(self.model, self.recorded_report["model"]["origin"])
+
+    def sized_report(self, rungs: Sequence[RungName] | None = None) -> Report:
+        """The current report, of all the rungs or of some, with sizes. Format 1 has none, and a dtype changes them."""
+        report = self.current_report() if rungs is None else restricted(self.current_report(), rungs)
         dense_bytes, sizes = self._dense_bytes(), {}
-        for rung in report["rungs"]:
-            is_known = "bytes" in rung and report["model"].get("bytes") == dense_bytes
-            sizes[rung["sparsity"]] = rung["bytes"] if is_known else self._measure_size(rung["sparsity"], dense_bytes)
+        for entry in report["rungs"]:
+            is_known = "bytes" in entry and report["model"].get("bytes") == dense_bytes
+            sizes[entry["rung"]] = entry["bytes"] if is_known else self._measure_size(entry["rung"], dense_bytes)
         return with_sizes(report, dense_bytes, sizes)
 
     def tensors_of(self, model: nn.Module) -> Tensors:
@@ -199,7 +209,7 @@ class Attachment:
                 )
         return {name: tensors[name] for name in self._names_in(model)}
 
-    def _write(self, rung: float) -> None:
+    def _write(self, rung: RungName) -> None:
         for name, tensor in self.tensors_of(self.model).items():
             value = self.family.tensor(rung, name, tensor.device)
             verify_shapes({name: tuple(value.shape)}, {name: tensor})
@@ -217,7 +227,7 @@ class Attachment:
     def _dense_bytes(self) -> int:
         return held_bytes(self.model)
 
-    def _measure_size(self, rung: float, dense_bytes: int) -> int:
+    def _measure_size(self, rung: RungName, dense_bytes: int) -> int:
         def held(target: Target) -> int:
             if target.name in self.family.quantized:
                 codes = self.family.codes(rung, target.name)

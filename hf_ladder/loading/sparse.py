@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.attachment import Attachment
 from hf_ladder.errors import INFERENCE_ONLY, LadderError, require_extra
 from hf_ladder.family.entries import Report
 from hf_ladder.family.family import Family
 from hf_ladder.models.targets import Target
-from hf_ladder.runtime.attachment import Attachment
+from hf_ladder.rung_names import RungName
 from hf_ladder.runtime.building import build_parts
 from hf_ladder.runtime.compressed import Compressed
 from hf_ladder.runtime.fused import forget_steps, fuse_blocks
@@ -41,19 +42,19 @@ class SparseAttachment(Attachment):
         self,
         model: PreTrainedModel,
         family: Family,
-        sparsity: float,
+        rung: RungName,
         report: Report,
         tokenizer: PreTrainedTokenizerBase | None,
         device: torch.device,
     ) -> None:
-        super().__init__(model, family, sparsity, report, tokenizer)
+        super().__init__(model, family, rung, report, tokenizer)
         self._compressed: dict[str, Compressed] = {}
         targets = super()._targets()
         # Their shapes and layouts, which the model no longer shows once they are compressed.
         self._layouts = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
         for target in targets:
             compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
-            compressed.hold(build_parts(family, sparsity, target.name, compressed, device, target.dtype), target.dtype)
+            compressed.hold(build_parts(family, rung, target.name, compressed, device, target.dtype), target.dtype)
             self._compressed[target.name] = compressed
         _swap_in(model, {id(target.parameter): self._compressed[target.name] for target in targets})
         if missing := {*family.shapes, *family.quantized} - self._compressed.keys():
@@ -68,7 +69,7 @@ class SparseAttachment(Attachment):
             model.tie_weights = _stay_tied
         fuse_blocks(model)
 
-    def _write(self, rung: float) -> None:
+    def _write(self, rung: RungName) -> None:
         super()._write(rung)
         forget_steps(self.model)
         for name, compressed in self._compressed.items():
