@@ -84,7 +84,7 @@ def test_a_run_resumes_after_a_quantized_rung(tmp_path):
 def test_the_command_shows_the_sizes_and_saves_them(workspace, capsys):
     assert run("prune base --sizes 9bpw 5KB --dry-run") == 0
     assert re.search(r"rung 9bpw +\d+% sparse, about [\d,]+ B", shown := capsys.readouterr().out)
-    assert "for 5KB: at most 5,000 B" in shown
+    assert re.search(r"rung 5KB +\d+% sparse, at most 5,000 B", shown)
     assert run("prune base --sizes 9bpw --output family --num-samples 4 --seeded-rows 0") == 0
     assert LadderPruningConfig.from_pretrained("family").sizes == ("9bpw",)
     assert LadderPruningConfig.from_pretrained("family", sparsities=0.5).sizes is None
