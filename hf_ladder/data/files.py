@@ -4,10 +4,11 @@ import codecs
 import csv
 import gzip
 import json
-import mimetypes
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -16,15 +17,20 @@ import zstandard
 
 from hf_ladder.errors import LadderError
 
+logger = logging.getLogger(__name__)
+
 _TEXTS = (".txt", ".text", ".md")
 SUFFIXES = (*_TEXTS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".zst": zstandard.open, ".zstd": zstandard.open}
+#: Endings of a data set's shards that cannot be read.
+_UNREAD_SHARDS = (".tfrecord", ".tfrecords", ".mds", ".avro", ".orc", ".bz2", ".xz", ".lz4")
 #: A text file up to this long is one document. A longer one comes in pieces, each a `Piece`.
 WHOLE_TEXT_CHARACTERS = 16_000_000
 PIECE_CHARACTERS = 100_000
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 _LONGEST_FIELD = 2**31 - 1
 _BATCH_ROWS = 256
+_NAMES_SHOWN = 5
 
 
 class Piece(str):
@@ -44,27 +50,27 @@ def data_files(path: Path) -> list[Path]:
         for file in sorted(path.rglob("*"))
         if file.is_file() and not any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
     ]
-    files = [file for file in visible if _suffix(file) in SUFFIXES and file.stem.lower() not in ("readme", "license")]
+    contents = [file for file in visible if file.stem.lower() not in ("readme", "license", "licence")]
+    files = [file for file in contents if _suffix(file) in SUFFIXES]
     if not files:
         raise LadderError(f"The folder {path} holds no file that ends in {', '.join(SUFFIXES)}.")
-    _require_mostly_readable(path, files, [file for file in visible if _suffix(file) not in SUFFIXES])
+    _report_unread(path, files, [file for file in contents if _suffix(file) not in SUFFIXES])
     _require_one_split(path, files)
     return [file for file in files if file.stat().st_size]
 
 
-def _require_mostly_readable(folder: Path, files: list[Path], others: list[Path]) -> None:
-    """Beside data in a format that is not read, the files that are read are only its notes."""
-
-    def may_be_data(file: Path) -> bool:
-        is_media = (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/"))
-        return not is_media and file.stem.lower() not in ("readme", "license")
-
-    unread = {file: file.stat().st_size for file in others if may_be_data(file)}
-    if sum(unread.values()) > sum(file.stat().st_size for file in files):
+def _report_unread(folder: Path, files: list[Path], unread: list[Path]) -> None:
+    """Warn of the `unread` files. Refuse a folder whose data set is in them, since `files` are then only its notes."""
+    shards = [file for file in unread if _suffix(file) in _UNREAD_SHARDS]
+    if sum(file.stat().st_size for file in shards) > sum(file.stat().st_size for file in files):
         raise LadderError(
-            f"Most of {folder} is in files that cannot be read, such as {max(unread, key=unread.__getitem__).name}. "
+            f"Most of {folder} is in files that cannot be read, such as {shards[0].name}. "
             f"Convert them to one of {', '.join(SUFFIXES)}, or name the file that you mean."
         )
+    if unread:
+        names = ", ".join(file.name for file in unread[:_NAMES_SHOWN])
+        more = f" and {len(unread) - _NAMES_SHOWN} more" if len(unread) > _NAMES_SHOWN else ""
+        logger.warning("Not read from %s: %s%s. Data files end in %s.", folder, names, more, ", ".join(SUFFIXES))
 
 
 def _require_one_split(folder: Path, files: list[Path]) -> None:
@@ -134,10 +140,7 @@ def _read_json(path: Path) -> Iterator[object]:
         start = file.read(PIECE_CHARACTERS).lstrip()
     first_line = start.partition("\n")[0].strip()
     if first_line == "{" or (start.startswith("[") and not re.match(r"\[.*\][ \t]*\n\s*\[", start)):
-        with _open(path, "rb") as file:
-            if _has_byte_order_mark(path):
-                file.read(len(codecs.BOM_UTF8))
-            yield from ijson.items(file, "item" if start[0] == "[" else "", multiple_values=True, use_float=True)
+        yield from _read_json_values(path, in_array=start[0] == "[")
         return
     with _open(path) as file:
         for number, line in enumerate(file, 1):
@@ -146,6 +149,20 @@ def _read_json(path: Path) -> Iterator[object]:
                     yield json.loads(line)
             except json.JSONDecodeError as error:
                 raise ValueError(f"line {number}: {error.msg} at column {error.colno}") from None
+
+
+def _read_json_values(path: Path, in_array: bool) -> Iterator[object]:
+    given = 0
+    try:
+        with _open(path, "rb") as file:
+            if _has_byte_order_mark(path):
+                file.read(len(codecs.BOM_UTF8))
+            for record in ijson.items(file, "item" if in_array else "", multiple_values=True, use_float=True):
+                yield record
+                given += 1
+    except ijson.JSONError:  # Python writes NaN into JSON, and only its own parser, which holds the file, reads that
+        with _open(path) as file:
+            yield from islice(json.load(file) if in_array else [json.load(file)], given, None)
 
 
 def _has_byte_order_mark(path: Path) -> bool:
@@ -157,19 +174,46 @@ def _read_delimited(path: Path, suffix: str) -> Iterator[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
     with _open(path) as file:
         first_line = next((line for line in file if line.strip()), "")
-    # In much of the world, a spreadsheet's CSV has semicolons.
-    delimiter = "\t" if suffix == ".tsv" else max(",;\t|", key=re.sub('"[^"]*"', "", first_line).count)
-    quoting: Literal[0, 3] = csv.QUOTE_NONE if suffix == ".tsv" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
+    # In much of the world, a spreadsheet's CSV has semicolons. Some say so in a line before the header.
+    stated = re.fullmatch(r"sep=(.)\n", first_line)
+    delimiter = stated[1] if stated else max(",;\t|", key=re.sub('"[^"]*"', "", first_line).count)
+    delimiter = "\t" if suffix == ".tsv" and ("\t" in first_line or delimiter not in first_line) else delimiter
+    is_spaced = f"{delimiter} " in first_line
+    quotes_are_text = suffix == ".tsv" and delimiter == "\t" and _quotes_are_text(path)
     with _open(path) as file:
-        is_spaced = f"{delimiter} " in first_line
-        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
-        rows = (row for row in reader if any(field.strip() for field in row))
-        if (header := next(rows, None)) is None:
+        lines = islice(_split_rows(file, delimiter, is_spaced, quotes_are_text), 1 if stated else 0, None)
+        rows = ((number, row) for number, row in lines if any(field.strip() for field in row))
+        if not (header := next(rows, (0, []))[1]):
             raise ValueError("it is empty")
-        for row in rows:
+        if twice := [name for name in header if name.strip() and header.count(name) > 1]:
+            raise ValueError(f"its header has {twice[0]!r} twice")
+        for number, row in rows:
             if any(row[len(header) :]):
-                raise ValueError(f"line {reader.line_num} has {len(row)} fields, and the header {len(header)}")
+                raise ValueError(f"line {number} has {len(row)} fields, and the header {len(header)}")
             yield dict(zip(header, row + [""] * len(header), strict=False))
+
+
+def _split_rows(
+    file: IO[str], delimiter: str, is_spaced: bool, quotes_are_text: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line number and its fields. In `"Quoted" words`, which go on past the quote, quotes are text."""
+    separator, spaces = re.escape(delimiter), " *" if is_spaced else ""
+    quoted_field = re.compile(rf'(?<![^{separator}]){spaces}("(?:[^"]+|"")*+(?:"([^{separator}\n]*))?)')
+
+    def well_quoted(field: re.Match[str]) -> str:
+        text, after_quote = field[1], field[2] or ""
+        return '"' + text.replace('"', '""') + '"' if after_quote.strip() else text.removesuffix(after_quote)
+
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
+    number = 1
+    for line in file:
+        lines = chain([line if quotes_are_text else quoted_field.sub(well_quoted, line)], file)
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+        try:
+            yield number, next(reader)
+        except csv.Error as error:
+            raise ValueError(f"the row that starts on line {number} has a stray quote ({error})") from None
+        number += reader.line_num
 
 
 def _quotes_are_text(path: Path) -> bool:

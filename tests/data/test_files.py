@@ -15,7 +15,7 @@ import zstandard
 from hf_ladder import LadderError
 from hf_ladder.data import files as reading
 from hf_ladder.data import sources
-from tests.support.rows import TEXTS, calibrate
+from tests.support.rows import TEXTS, calibrate, turn
 from tests.support.tiny import make_tokenizer
 
 COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress}
@@ -52,6 +52,8 @@ def write(folder, files):
         {"a.tsv": table(delimiter="\t")},
         {"a.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL)},
         {"a.csv": table(delimiter=";")},
+        {"a.csv": "sep=;\r\n" + table(delimiter=";")},
+        {"a.tsv": table()},
         {"a.csv": table().replace(",", ", ")},
         {"a.jsonl.zst": lines()},
         {"a.json": lines()},
@@ -89,6 +91,8 @@ def test_chats_in_parquet_and_json_lines(tokenizer, tmp_path):
         ({"a.jsonl": json.dumps({"messages": [{"role": "user", "content": [{"type": "image"}]}]})}, "'image'"),
         ({"a.jsonl": lines("story")}, r"text_column to one of \['story'\]"),
         ({"a.jsonl": json.dumps({"messages": [{"role": "user", "utterance": "w5"}]})}, "needs its text in 'content'"),
+        ({"a.csv": "text,text\nw5,w6\n"}, "'text' twice"),
+        ({"a.csv": 'text\nw5\n"w6\nw7\n'}, "line 3 has a stray quote"),
         ({"a.docx": "w5"}, "must end in"),
         ({"data/a.png": "w5"}, "holds no file"),
         ({"data/wiki.train.jsonl": lines(), "data/c4-validation.jsonl": lines()}, "several splits"),
@@ -122,11 +126,36 @@ def test_a_spreadsheets_tsv_keeps_its_quoted_lines(tmp_path):
     assert list(sources.open_source(path, None, None)) == texts
 
 
+@pytest.mark.parametrize("separator", [",", ";", ", "])
+def test_a_csv_field_may_open_with_a_quoted_word(separator, tmp_path):
+    fields = {
+        '"Quoted" words begin this': '"Quoted" words begin this',
+        '"Yes, sir" she said': '"Yes, sir" she said',
+        '"One; ""two"" and\n""three"" lines"': 'One; "two" and\n"three" lines',
+        '"Padded" ': "Padded",
+        'Five inches: 5"': 'Five inches: 5"',
+    }
+    for order in (1, -1):
+        rows = [["id", "text"], *(["7", field] for field in fields)]
+        path = write(tmp_path, {"a.csv": "".join(separator.join(row[::order]) + "\n" for row in rows)})
+        assert list(sources.open_source(path, None, None)) == list(fields.values())
+
+
+@pytest.mark.parametrize("name", ["paper.pdf", "notes.docx", "scan.png", "backup.zip"])
+def test_other_files_in_a_folder_are_named_and_passed_over(name, tokenizer, tmp_path, caplog):
+    folder = write(tmp_path, {"data/a.jsonl": lines(), f"data/{name}": lines() * 9})
+    assert torch.equal(calibrate(folder, tokenizer).rows, calibrate(TEXTS, tokenizer).rows)
+    assert name in caplog.text
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_nan_in_a_json_array_is_an_empty_field(indent, tokenizer, tmp_path):
+    records = [{"text": text} for text in [*TEXTS[:9], float("nan"), *TEXTS[9:]]]
+    path = write(tmp_path, {"a.json": json.dumps(records, indent=indent)})
+    assert torch.equal(calibrate(path, tokenizer).rows, calibrate(TEXTS, tokenizer).rows)
+
+
 EXCHANGES = [(text[:19].strip(), text[-19:].strip()) for text in TEXTS]
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import random
 from types import SimpleNamespace
 
+import torch
+
 from hf_ladder import LadderPruningConfig
 from hf_ladder.data.generated import writer
 from hf_ladder.pruning.run_rows import complete_rows, given_rows
@@ -41,6 +43,17 @@ def calibrate(data, tokenizer=None, model=None, **settings):
     if given := given_rows(model, config, data, tokenizer):
         return SimpleNamespace(rows=given.rows.ids, provenance=given.origin)
     return SimpleNamespace(rows=complete_rows(model, config, None, tokenizer).calibration.ids)
+
+
+def run_rows(data=None, tokenizer=None, model=None, **settings):
+    """All the rows of a run of the default method."""
+    config, model = LadderPruningConfig(**settings), model or make_model()
+    with torch.no_grad():
+        return complete_rows(model, config, given_rows(model, config, data, tokenizer), tokenizer)
+
+
+def turn(role, content, **others):
+    return {"role": role, "content": content, **others}
 
 
 def write_other_rows(monkeypatch):
