@@ -5,8 +5,8 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -25,6 +25,11 @@ MAX_RUNGS = 100
 NARROWEST, WIDEST, DEFAULT_BITS = 2, 8, 3
 _DEFAULT_RUNGS = (0.3, 0.5, 0.7, 0.9)
 _MAX_SIZES = 16
+
+#: What the user says that some fields of the data are: `{"reply": "answer"}`, or as a command has it, `reply=answer`.
+ReadAs = Mapping[str, str] | Sequence[str] | None
+_PARTS = ("prompt", "context", "answer", "system", "reasoning", "text", "messages", "tools", "ignore")
+READ_AS_HELP = f"what a field or a role in the data is, such as reply=answer; the parts are {', '.join(_PARTS)}"
 
 
 #: Each name, and where its class is. They are imported when a run starts, so that `--help` needs no torch.
@@ -100,6 +105,7 @@ class LadderPruningConfig:
     )
     calibration: str = flag_field("self", "self, c4, wikitext2, a local file or a Hub data set id")
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
+    read_as: ReadAs = flag_field(None, READ_AS_HELP, nargs="+", metavar="NAME=PART")
     num_samples: int | None = flag_field(
         None, "calibration rows (128 on a GPU; on a CPU, 96 if seeded_rows is left open, and else 32)", type=int
     )
@@ -119,16 +125,20 @@ class LadderPruningConfig:
         None, "name endings of the modules to prune (every matrix in the decoder blocks)", nargs="+"
     )
     exclude_modules: str | Sequence[str] | None = flag_field(None, "name endings of modules to spare", nargs="+")
+    #: `dataclasses.replace` passes this on with the fields. It tells those that were changed from those that were not.
+    _before: InitVar[Mapping[str, Any] | None] = None
 
     def __new__(cls, **options: object) -> Self:
         known = [option.name for option in dataclasses.fields(cls)]
-        for name in options.keys() - known:
+        for name in options.keys() - {*known, "_before"}:
             close = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
             raise LadderError(f"Unknown option {name!r}. {hint}")
         return super().__new__(cls)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, before: Mapping[str, Any] | None) -> None:
+        if before is not None:
+            self._drop_what_is_replaced(before)
         if self.sizes is None:
             self._check_sparsities()
         else:
@@ -140,6 +150,12 @@ class LadderPruningConfig:
         if not isinstance(self.calibration, str | os.PathLike) or not self.calibration:
             raise LadderError("calibration names a source. Pass data itself to apply_ladder as calibration_data.")
         self.calibration = os.fspath(self.calibration)
+        self.read_as = self.field_parts or None
+        vars(self)["_before"] = {
+            "sparsities": self.sparsities,
+            "sizes": self.sizes,
+            "criterion_sets_direction": getattr(self.criterion, "greater_is_better", False),
+        }
 
     @classmethod
     def paper(cls, **overrides: Any) -> Self:
@@ -188,6 +204,10 @@ class LadderPruningConfig:
         return tuple(parse_sparsities(self.sparsities))
 
     @property
+    def field_parts(self) -> dict[str, str]:
+        return field_parts(self.read_as)
+
+    @property
     def group(self) -> int | None:
         """The M of N:M patterns, if the rungs are such."""
         return next((pattern.group for pattern in map(parse_pattern, self.sparsities) if pattern), None)
@@ -204,6 +224,16 @@ class LadderPruningConfig:
     def covers_all_text(self) -> bool:
         """Whether the model adds rows of every kind. The paper's search and the baselines use theirs as they are."""
         return self.uses_fast_search and self.criterion == "kl"
+
+    def _drop_what_is_replaced(self, before: Mapping[str, Any]) -> None:
+        """New `sizes` take the place of old `sparsities`, and the reverse. A callable's direction goes with it."""
+        has_old_sparsities = self.sparsities is before["sparsities"]
+        if has_old_sparsities and (self.sizes is not None or before["sizes"] is not None):
+            self.sparsities = _DEFAULT_RUNGS
+        elif not has_old_sparsities and self.sizes is before["sizes"] and listed(self.sparsities):
+            self.sizes = None
+        if before["criterion_sets_direction"] and not callable(self.criterion):
+            self.greater_is_better = False
 
     def _check_sparsities(self) -> None:
         given = listed(self.sparsities)
@@ -290,6 +320,17 @@ def overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     """Either of `sparsities` and `sizes` takes the place of both."""
     replaced = {"sparsities", "sizes"} if overrides.get("sizes") or "sparsities" in overrides else set()
     return {name: value for name, value in settings.items() if name not in replaced} | overrides
+
+
+def field_parts(read_as: ReadAs) -> dict[str, str]:
+    """The part that `read_as` gives each name. The names are in lower case, as those of the data are compared."""
+    texts = [] if read_as is None else listed(read_as)
+    pairs = read_as.items() if isinstance(read_as, Mapping) else (str(text).rpartition("=")[::2] for text in texts)
+    parts = {str(name).strip().lower(): part for name, part in pairs}
+    for name, part in parts.items():
+        if not name or part not in _PARTS:
+            raise LadderError(f"read_as takes NAME=PART, where PART is one of {', '.join(_PARTS)}; got {name}={part}.")
+    return parts
 
 
 def checked_bits(bits: object) -> float:

@@ -1,7 +1,10 @@
+import dataclasses
+import pickle
+
 import pytest
 import torch
 
-from hf_ladder import LadderError, LadderPruningConfig
+from hf_ladder import LadderDistillationArguments, LadderError, LadderPruningConfig
 from hf_ladder.sparsity import masked_count
 
 
@@ -25,6 +28,44 @@ def test_saving_and_loading(tmp_path):
     config.save_pretrained(tmp_path)
     assert LadderPruningConfig.from_pretrained(tmp_path) == config
     assert LadderPruningConfig.from_pretrained(tmp_path / "ladder_config.json", seed=4).seed == 4
+
+
+@pytest.mark.parametrize("make", [LadderPruningConfig, LadderPruningConfig.quick, LadderPruningConfig.paper])
+def test_replace_gives_what_the_same_settings_would(make):
+    sized, sparse = make(sizes=["3bpw"]), make(sparsities=["2:4"])
+    for config in (make(), sized, sparse, pickle.loads(pickle.dumps(sparse))):
+        assert dataclasses.replace(config, sizes=["4bpw"]) == make(sizes=["4bpw"])
+        assert dataclasses.replace(config, sizes=sized.sizes) == sized
+        assert dataclasses.replace(config, sparsities=sparse.sparsities) == sparse
+        for field in dataclasses.fields(config):
+            assert dataclasses.replace(config, **{field.name: getattr(config, field.name)}) == config
+    assert dataclasses.replace(sized, sizes=None).sparsities == LadderPruningConfig().sparsities
+    with pytest.raises(LadderError, match="not both"):
+        dataclasses.replace(make(), sizes=["3bpw"], sparsities=[0.5])
+
+
+def test_replace_drops_the_direction_of_the_old_criterion():
+    def accuracy(model):
+        return 1.0
+
+    accuracy.greater_is_better = True
+    config = LadderPruningConfig(search="exact", criterion=accuracy)
+    assert dataclasses.replace(config, seed=1).greater_is_better
+    assert dataclasses.replace(config, criterion="kl") == LadderPruningConfig(search="exact")
+
+
+@pytest.mark.parametrize("before", [None, True, False])
+def test_replace_keeps_or_changes_a_distillations_checkpointing(before, tmp_path):
+    def state(args):
+        return args.to_dict(), args.leaves_checkpointing_open
+
+    def make(value, **others):
+        return LadderDistillationArguments(str(tmp_path), activation_checkpointing=value, **others)
+
+    copy = dataclasses.replace(make(before), seed=1)
+    assert state(copy) == state(make(before, seed=1))
+    for after in (True, False):
+        assert state(dataclasses.replace(make(before), activation_checkpointing=after)) == state(make(after))
 
 
 def test_a_saved_callable_must_be_given_again(tmp_path):
@@ -52,6 +93,8 @@ def test_a_saved_callable_must_be_given_again(tmp_path):
         ({"num_samples": 2.5}, "whole number"),
         ({"seq_len": 1}, "at least 2"),
         ({"target_modules": "("}, "regular expression"),
+        ({"read_as": {"reply": "answr"}}, "one of prompt"),
+        ({"read_as": ["reply"]}, "NAME=PART"),
         ({"calibration": ["text"]}, "calibration_data"),
     ],
 )

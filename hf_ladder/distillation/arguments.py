@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from transformers import TrainingArguments, get_scheduler
 
-from hf_ladder.config import flag_field
+from hf_ladder.config import READ_AS_HELP, field_parts, flag_field
 from hf_ladder.errors import LadderError
 from hf_ladder.sparsity import parse_sparsities
 
@@ -86,6 +86,7 @@ class LadderDistillationArguments(TrainingArguments):
     )
     varied_text: bool = flag_field(True, "with self: chats and seeded rows too, and not only plain samples")
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
+    read_as: list[str] | None = flag_field(None, READ_AS_HELP, metavar="NAME=PART")
     num_samples: int | None = flag_field(None, "the most rows to train on (as many as the updates can use)")
     seq_len: int | None = flag_field(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
     overwrite: bool = flag_field(False, "replace a family that is in output_dir")
@@ -117,12 +118,14 @@ class LadderDistillationArguments(TrainingArguments):
             # Apple's GPUs, for one, have no float64, in which the losses are summed.
             logger.warning("Distillation runs on CUDA devices and CPUs only, so it will use the CPU.")
             self.use_cpu = True
-        # Trainer's own checks turn None into False.
-        by_old_name = vars(self).get("gradient_checkpointing")
-        self.leaves_checkpointing_open = self.activation_checkpointing is None and not by_old_name
+        # Supported Trainers go by either name. Their checks turn None into False, which a copy would take for a choice.
+        recomputes, by_old_name = self.activation_checkpointing, vars(self).get("gradient_checkpointing")
+        self.leaves_checkpointing_open = recomputes is None and not by_old_name
         super().__post_init__()
-        if self.activation_checkpointing or by_old_name:  # supported Trainers go by either name
-            self.activation_checkpointing = self.gradient_checkpointing = True
+        if self.leaves_checkpointing_open:
+            self.activation_checkpointing, self.gradient_checkpointing = None, by_old_name
+        else:
+            self.activation_checkpointing = self.gradient_checkpointing = recomputes is None or recomputes
         try:
             optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
             get_scheduler(self.lr_scheduler_type, optimizer, 1, 10**6, self.lr_scheduler_kwargs)
@@ -160,6 +163,7 @@ class LadderDistillationArguments(TrainingArguments):
             raise LadderError("rungs_per_step and learning_rate cannot be negative, nor max_steps 0.")
         if self.sparsities is not None:
             self.sparsities = parse_sparsities(self.sparsities)
+        self.read_as = [f"{name}={part}" for name, part in field_parts(self.read_as).items()] or None
         if self.load_best_model_at_end:
             raise LadderError("load_best_model_at_end does not apply: keep_best keeps each rung's best state.")
         if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
