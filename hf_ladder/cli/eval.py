@@ -16,6 +16,7 @@ from hf_ladder.cli.flags import (
     require_one_process,
 )
 from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
+from hf_ladder.config import READ_AS_HELP
 from hf_ladder.sparsity import percent
 
 HELP = "score every rung, and the dense model, on corpora and tasks"
@@ -32,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--generate", action="store_true", help="answer the data's first prompts, and count answers that end and loop"
     )
     parser.add_argument("--text-column", help="the data set's column of text")
+    parser.add_argument("--read-as", nargs="+", metavar="NAME=PART", help=READ_AS_HELP)
     parser.add_argument("--tasks", nargs="+", default=[], help="lm-eval's tasks, YAML files, or paper for its seven")
     parser.add_argument("--limit", type=float, help="examples of each task, or below 1 a share of them")
     parser.add_argument("--include-path", metavar="DIR", help="a folder of lm-eval task files")

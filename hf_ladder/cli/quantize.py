@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from hf_ladder.pruning.cost.estimate import Estimate
 
 HELP = "round the survivors of a family's rungs to a few bits each, and save the family"
-_SETTINGS = ("calibration", "text_column", "num_samples", "seq_len", "seeded_rows", "batch_size", "seed", "precision")
+_SETTINGS = (
+    *("calibration", "text_column", "read_as", "num_samples", "seq_len"),
+    *("seeded_rows", "batch_size", "seed", "precision"),
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,10 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 
 import torch
@@ -11,10 +14,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from hf_ladder.data.c4 import sample_c4
 from hf_ladder.data.chats import encode_prompt
+from hf_ladder.data.messages import Chat
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of, source_label
+from hf_ladder.data.records import Document, DocumentKind, document_kind, is_blank
 from hf_ladder.data.rows import Rows
 from hf_ladder.data.sources import open_source
-from hf_ladder.data.windows import as_the_model_reads, pool_tokens, sample_windows, split_off_prompts
+from hf_ladder.data.windows import Marked, as_the_model_reads, cut_rows, pool_tokens
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DataOrigin
 from hf_ladder.models.architecture import context_length
@@ -23,23 +28,32 @@ logger = logging.getLogger(__name__)
 
 #: Tokens in a row. Longer rows keep long contexts better, and take more time and memory.
 _DEFAULT_LENGTH = {"cpu": 256, "cuda": 1024}
-_CHARACTERS_PER_TOKEN = 5
+#: A token of most text has fewer characters than the first, and of nearly all text fewer than the second.
+_CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN = 5, 8
 #: With few prompts, each is answered this many times at most.
-_ANSWERS_PER_PROMPT = 4
-#: How many records tell whether a source is one of prompts. They are held at once.
-_LEAST_RECORDS_SEEN, _MOST_PROMPTS = 256, 16_384
+ANSWERS_PER_PROMPT = 4
+#: Twice as many prompts as rows are kept, within these bounds, since a row has room for several.
+_FEWEST_PROMPTS, _MOST_PROMPTS = 256, 16_384
+#: In data of several kinds, even the smallest kind gets this many rows, if it can fill them.
+_FEWEST_ROWS_OF_A_KIND = 4
 
 
 @dataclass(frozen=True)
 class GivenRows:
+    """What a user's data gives: rows that are whole, and prompts for the dense model to answer. Either may be empty."""
+
     rows: Rows
     origin: DataOrigin
-    #: This many rows at the start share no prompt with the others.
-    set_apart: int = 0
+    #: The tokens of the chats that have no answer.
+    prompts: list[list[int]] = field(default_factory=list)
+    #: How many rows the model is to make of those.
+    to_answer: int = 0
 
     @property
     def digest(self) -> str:
-        return self.rows.digest
+        if not self.prompts:
+            return self.rows.digest
+        return hashlib.sha256(repr([self.rows.digest, self.prompts]).encode()).hexdigest()
 
 
 def row_length(model_config: PreTrainedConfig, device: torch.device, seq_len: int | None, data: object) -> int:
@@ -55,22 +69,6 @@ def row_length(model_config: PreTrainedConfig, device: torch.device, seq_len: in
     return length
 
 
-@dataclass(frozen=True)
-class Prompts:
-    """Chats that the dense model is to answer, as their tokens."""
-
-    tokens: list[list[int]]
-    origin: DataOrigin
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(repr(self.tokens).encode()).hexdigest()
-
-    @property
-    def most_rows(self) -> int:
-        return _ANSWERS_PER_PROMPT * len(self.tokens)
-
-
 def read_rows(
     data: object,
     tokenizer: PreTrainedTokenizerBase | None,
@@ -78,13 +76,14 @@ def read_rows(
     length: int,
     seed: int,
     column: str | None = None,
+    read_as: Mapping[str, str] | None = None,
     exact: bool = False,
     for_training: bool = False,
     can_answer: bool = True,
-) -> GivenRows | Prompts:
+) -> GivenRows:
     """Rows from any source but "self". Unless `exact`, `count` is the most that is wanted.
 
-    A source of prompts alone gives `Prompts` if the caller `can_answer` them.
+    Text, chats and prompts share the rows by their sizes. Unless the caller `can_answer` them, prompts count as chats.
     """
     origin = DataOrigin(source=source_label(data))
     if kind_of(data) is SourceKind.TOKEN_IDS:
@@ -92,32 +91,98 @@ def read_rows(
     if kind_of(data) is SourceKind.NAMED_CORPUS and data == "c4":
         ids, origin = sample_c4(tokenizer, count, length, seed, not for_training)
         return GivenRows(Rows.plain(ids), origin)
-    documents = open_source(data, column, seed, _CHARACTERS_PER_TOKEN * pool_tokens(count, length))
-    documents = as_the_model_reads(documents, tokenizer)
+    source = open_source(data, column, seed, _CHARACTERS_PER_TOKEN * pool_tokens(count, length), read_as=read_as)
+    most_prompts = min(max(2 * count, _FEWEST_PROMPTS), _MOST_PROMPTS)
+    documents = _by_kind(source, tokenizer, pool_tokens(count, length), length, most_prompts, can_answer)
+    sizes = {kind: sum(map(len, each)) for kind, each in documents.items()}
+    is_mixed, draws = len(documents) > 1, random.Random(seed)
 
-    if can_answer:
-        documents, chats = split_off_prompts(documents, min(max(2 * count, _LEAST_RECORDS_SEEN), _MOST_PROMPTS))
-        if chats:
-            return Prompts(_with_room_to_answer([encode_prompt(chat, tokenizer) for chat in chats], length), origin)
-    rows = sample_windows(documents, tokenizer, count, length, seed, exact)
-    if can_answer and rows.is_prompt.all():
+    waiting = [chat for chat in documents.pop(DocumentKind.PROMPT, [])[:most_prompts] if isinstance(chat, Chat)]
+    prompts = _with_room_to_answer([encode_prompt(chat, tokenizer) for chat in waiting], length, is_mixed)
+    cut, tokens = {}, 0
+    for kind, each in documents.items():
+        cut[kind], found = cut_rows(each, tokenizer, count, length, draws, not (exact or is_mixed), is_mixed)
+        tokens += found
+    available = {kind: len(rows) for kind, rows in cut.items()}
+    if prompts:
+        available[DocumentKind.PROMPT] = len(prompts)
+        sizes[DocumentKind.PROMPT] *= 2  # with their answers
+    shares = _shares(count, sizes, available, count if exact else ANSWERS_PER_PROMPT * len(prompts))
+    if sum(shares.values()) < (fewest := count if exact else 1):
+        raise LadderError(
+            f"Too little text: {tokens} tokens, but {fewest} × {length} are needed. "
+            "Give more text, or lower num_samples or seq_len."
+        )
+    rows = _as_rows([row for kind in cut for row in draws.sample(cut[kind], shares[kind])], length)
+    if can_answer and not prompts and rows.is_prompt.all():
         raise LadderError(f"No answer begins within a row of {length} tokens: raise seq_len.")
-    return GivenRows(rows, origin)
+    return GivenRows(rows, origin, prompts, shares.get(DocumentKind.PROMPT, 0))
 
 
-def _with_room_to_answer(prompts: list[list[int]], length: int) -> list[list[int]]:
+def _by_kind(
+    source: Iterable[Document],
+    tokenizer: PreTrainedTokenizerBase | None,
+    tokens: int,
+    length: int,
+    most_prompts: int,
+    can_answer: bool,
+) -> dict[DocumentKind, list[Document]]:
+    """All the documents of a list. Of a stream, which may have no end, enough for `tokens` or for `most_prompts`."""
+    documents: dict[DocumentKind, list[Document]] = defaultdict(list)
+    size = 0.0
+    for document in as_the_model_reads(source, tokenizer):
+        if is_blank(document):
+            continue
+        kind = document_kind(document)
+        kind = DocumentKind.CHAT if kind is DocumentKind.PROMPT and not can_answer else kind
+        documents[kind].append(document)
+        if isinstance(document, list):
+            size += len(document)
+        elif kind is DocumentKind.TEXT:
+            size += len(document) / _MOST_CHARACTERS_PER_TOKEN
+        elif kind is DocumentKind.CHAT:
+            size += min(length, len(document) / _MOST_CHARACTERS_PER_TOKEN)
+        # Among many prompts, the search for the user's own answers goes on for longer.
+        prompts = len(documents.get(DocumentKind.PROMPT, ()))
+        is_enough = size >= tokens or prompts >= (most_prompts if len(documents) == 1 else _MOST_PROMPTS)
+        if is_enough and not isinstance(source, list):
+            break
+    return documents
+
+
+def _shares(
+    count: int, sizes: Mapping[DocumentKind, int], available: Mapping[DocumentKind, int], most_answered: int
+) -> dict[DocumentKind, int]:
+    """How many of `count` rows each kind gets: a few each, and the rest by `sizes`, as far as it can fill them."""
+    shares = {kind: min(rows, _FEWEST_ROWS_OF_A_KIND, count // len(available)) for kind, rows in available.items()}
+    most = {kind: most_answered if kind is DocumentKind.PROMPT else rows for kind, rows in available.items()}
+    for _ in range(count - sum(shares.values())):
+        if not (with_more := [kind for kind in shares if shares[kind] < most[kind]]):
+            break
+        shares[max(with_more, key=lambda kind: sizes[kind] / (shares[kind] + 1))] += 1
+    return shares
+
+
+def _as_rows(rows: list[Marked], length: int) -> Rows:
+    if not rows:
+        return Rows.plain(torch.zeros(0, length, dtype=torch.long))
+    ids, is_prompt = zip(*rows, strict=True)
+    return Rows(torch.tensor(ids), torch.tensor(is_prompt))
+
+
+def _with_room_to_answer(prompts: list[list[int]], length: int, has_other_data: bool) -> list[list[int]]:
     longest = length * 3 // 4
     fitting = [prompt for prompt in prompts if len(prompt) <= longest]
-    if not fitting:
+    if prompts and not fitting and not has_other_data:
         raise LadderError(f"Every prompt is over {longest} tokens, which leaves no room to answer: raise seq_len.")
     if left_out := len(prompts) - len(fitting):
         logger.warning("%d prompts of over %d tokens are left out. To use them, raise seq_len.", left_out, longest)
     return fitting
 
 
-def check_given(model: PreTrainedModel, given: GivenRows | Prompts) -> None:
-    ids = given.rows.ids if isinstance(given, GivenRows) else torch.tensor(list(chain(*given.tokens)))
-    check_vocabulary(model, ids)
+def check_given(model: PreTrainedModel, given: GivenRows) -> None:
+    check_vocabulary(model, given.rows.ids)
+    check_vocabulary(model, torch.tensor(list(chain(*given.prompts))))
 
 
 def check_vocabulary(model: PreTrainedModel, rows: Tensor) -> None:

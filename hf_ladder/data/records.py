@@ -1,156 +1,316 @@
-"""From a record, in any of the shapes that data sets have, to a document."""
+"""From a record, in any of the shapes that data sets have, to a document.
 
-import json
+Each field of a record is used, or repeats what is used, or is plainly metadata. Any other is an error.
+"""
+
+import re
 from collections.abc import Mapping, Sequence
-from itertools import chain, cycle
+from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
-from hf_ladder.data.chats import Chat
+from hf_ladder.data.messages import REASONING_KEYS, ROLES, Chat, Message, are_messages, read_messages
+from hf_ladder.data.values import as_text, is_empty, is_metadata, is_named_metadata, paragraphs, parsed, plain, unused
 from hf_ladder.errors import LadderError
 
 #: Text, a conversation or token ids.
 Document = str | Chat | list[int]
 
-_COLUMNS = ("input_ids", "messages", "text")
-_OTHER_NAMES = ("content", "sentence", "document", "body", "conversation", "conversations")
-_LIST_COLUMNS = ("input_ids", "messages", "conversation", "conversations")
-_PROMPTS = ("prompt", "instruction", "question")
-_ANSWERS = ("completion", "output", "response", "answer", "chosen", "solution", "target", "answers")
-#: What an instruction may come with.
-_CONTEXTS = ("input", "context")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
-_ROLES = {"model": "assistant", "human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+#: The names that each part of a record goes by, the preferred ones first.
+_NAMES = {
+    "input_ids": ("input_ids",),
+    "messages": ("messages", "conversation", "conversations"),
+    "text": ("text", "content", "sentence", "document", "body"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question"),
+    "context": ("input", "context", "contexts", "passage", "passages", "documents"),
+    "choices": ("choices", "options", "option1", "option2"),
+    "reasoning": (*REASONING_KEYS, "rationale"),
+    "solution": ("solution",),
+    "answer": ("completion", "output", "response", "answer", "chosen", "answers", "answerkey"),
+    #: An answer where the record needs one, and otherwise a class.
+    "label": ("target", "label"),
+    "tools": ("tools", "functions"),
+    "switches": ("chat_template_kwargs",),
+    "switch": ("enable_thinking", "reasoning_effort"),
+}
+_PART_OF = {name: part for part, names in _NAMES.items() for name in names}
+_RANK = {name: rank for rank, name in enumerate(_PART_OF)}
 
 
-def to_document(record: object, column: str | None) -> Document:
-    if not isinstance(record, Mapping):
-        return _from_value(record)
-    fields = {str(name).strip().lower(): value for name, value in record.items()}
-    if (name := _find_column(record, column)) is not None:
-        document = _from_value(record[name])
-    elif any(name in fields for name in _PROMPTS):
-        document = _from_exchange(fields)
-    elif not record:
-        return ""
-    else:
-        raise LadderError(
-            f"A row of the data has no column 'text', 'messages' or 'input_ids': set text_column to one of "
-            f"{list(record)}."
-        )
-    if isinstance(document, Chat):
-        return _with_extras(document, fields)
-    if isinstance(document, list) and (real := fields.get("attention_mask")) is not None:
-        return [token for token, is_real in zip(document, real, strict=True) if is_real]
-    return document
+class DocumentKind(Enum):
+    #: Or token ids.
+    TEXT = auto()
+    CHAT = auto()
+    #: A chat with no answer.
+    PROMPT = auto()
+
+
+def to_document(record: object, column: str | None, read_as: Mapping[str, str]) -> Document:
+    """`column` holds the whole document, and `read_as` says which part a field is. Both come from the user."""
+    record = plain(record)
+    if isinstance(record, dict):
+        return _Record(record, column, read_as).document()
+    document = _from_value(record, read_as)
+    return _checked(document) if isinstance(document, Chat) else document
 
 
 def is_blank(document: Document) -> bool:
     return not (document.strip() if isinstance(document, str) else document)
 
 
-def _find_column(record: Mapping[str, Any], wanted: str | None) -> str | None:
-    """The column that holds the whole document, if there is one."""
-    if wanted is not None and wanted not in record:
-        raise LadderError(f"The data has no column {wanted!r}: set text_column to one of {list(record)}.")
-    names = {str(name).strip().lower(): name for name in record}
-    known = [names[name] for name in _COLUMNS if name in names]
-    others = [names[name] for name in _OTHER_NAMES if name in names]
-    # A table that was made from records with different keys fills the missing ones with None.
-    filled = [name for name in others if not _is_empty(record[name])]
-    candidates = [wanted] if wanted else known + (filled if len(filled) == 1 else [])
-    # A CSV file holds lists as their printed form, which is not the text that was meant.
-    printed = [
-        name for name in candidates if isinstance(record[name], str) and record[name] and name.lower() in _LIST_COLUMNS
-    ]
-    if usable := [name for name in candidates if not _is_empty(record[name]) and name not in printed]:
-        return usable[0]
-    if printed:
-        raise LadderError(f"The column {printed[0]!r} holds text, not lists: save the data as JSON Lines or Parquet.")
-    has_prompt = not wanted and any(record[names[name]] for name in _PROMPTS if name in names)
-    empty = [] if has_prompt or len(filled) > 1 else candidates or others
-    return empty[0] if empty else None
+def document_kind(document: Document) -> DocumentKind:
+    if not isinstance(document, Chat):
+        return DocumentKind.TEXT
+    return DocumentKind.CHAT if document.answers else DocumentKind.PROMPT
 
 
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value)
+def _awaits_answer(document: Document) -> bool:
+    return document_kind(document) is DocumentKind.PROMPT
 
 
-def _from_value(value: object) -> Document:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None or isinstance(value, str):
+class _Record:
+    """Takes a record's fields one by one, and knows which are left."""
+
+    def __init__(self, record: dict[Any, Any], column: str | None, read_as: Mapping[str, str]) -> None:
+        if column is not None and column not in record:
+            raise LadderError(f"The data has no column {column!r}: set text_column to one of {list(record)}.")
+        self._record, self._column = record, column
+        keys = {name: str(name).strip().lower() for name in record}
+        # What is said of a field, such as `text`, is not meant for a role or a key of that name inside a message.
+        self._read_as = {name: part for name, part in read_as.items() if name not in keys.values()}
+        # What the user has named comes first.
+        order = sorted(record, key=lambda name: -1 if keys[name] in read_as else _RANK.get(keys[name], 0))
+        self._parts = {name: read_as.get(keys[name]) or _PART_OF.get(keys[name]) for name in order}
+        # In translation, `source` is the text to work on. Elsewhere it says where a record is from.
+        if "target" in keys.values() and "prompt" in self._parts.values():
+            self._parts |= {name: self._parts[name] or "context" for name in record if keys[name] == "source"}
+        # A table that was made from records with different keys fills the missing ones with None.
+        self._left = {
+            name: record[name]
+            for name, part in self._parts.items()
+            if part != "ignore" and (not is_empty(record[name]) or (part == "answer" and record[name] in ([], {})))
+        }
+
+    def document(self) -> Document:
+        document = self._main()
+        if isinstance(document, list):  # the other fields are what the ids were made from
+            mask = self._record.get("attention_mask") or [1] * len(document)
+            return [token for token, is_real in zip(document, mask, strict=True) if is_real]
+        if isinstance(document, Chat):
+            self._add_context(document.messages)
+            document = _checked(self._with_extras(self._with_answer(document)))
+            document = document if document.messages else ""
+        # A user who names the column has chosen among the fields, but the model must still not replace an answer.
+        if self._column is None or _awaits_answer(document):
+            self._require_nothing_left(document)
+        return document
+
+    def _names(self, *parts: str) -> list[str]:
+        return [name for part in parts for name in self._left if self._parts[name] == part]
+
+    def _take(self, *parts: str) -> Any:
+        """The first field that is left of these parts, or None."""
+        return next((self._left.pop(name) for name in self._names(*parts)), None)
+
+    def _take_all(self, *parts: str) -> list[Any]:
+        return [self._left.pop(name) for name in self._names(*parts)]
+
+    def _main(self) -> Document:
+        """The field that holds the whole document, or else the prompt."""
+        if self._column is not None:
+            return self._whole(self._column)
+        for name in self._names("input_ids", "messages", "text"):
+            # A CSV file holds lists as their printed form, which is not the text that was meant.
+            if self._parts[name] == "text" or not isinstance(self._left[name], str):
+                document = self._whole(name)
+                if isinstance(document, str) and self._names("answer", "solution") and not self._names("prompt"):
+                    return self._prompt([document])
+                return document
+        if printed := self._names("input_ids", "messages"):
+            return self._whole(printed[0])
+        if "prompt" in self._parts.values() or (self._names("context") and self._names("answer")):
+            return self._prompt(self._take_all("prompt"))
+        if "rejected" in self._record and "chosen" in self._left:  # each has the prompt in it
+            return self._whole("chosen")
+        if not self._left or {"input_ids", "messages", "text"} & set(self._parts.values()):
+            return ""
+        raise LadderError(
+            f"A row of the data has no column 'text', 'messages' or 'input_ids': set text_column to one of "
+            f"{list(self._record)}, or name a prompt and its answer, as in --read-as NAME=prompt OTHER=answer. "
+            "In a table, the first line must be the header."
+        )
+
+    def _whole(self, name: str) -> Document:
+        """The document in a field. If the record has several fields of text, it is all of them."""
+        texts = [other for other in self._record if other in self._names("text")]
+        if self._column is None and name in texts and (len(texts) > 1 or isinstance(self._left[name], int | float)):
+            return _joined([self._left.pop(other) for other in texts])
+        value = self._left.pop(name, None)
+        if isinstance(value, str) and self._parts[name] in ("input_ids", "messages"):
+            raise LadderError(f"The column {name!r} holds text, not lists: save the data as JSON Lines or Parquet.")
+        return _from_value(value, self._read_as)
+
+    def _prompt(self, prompts: list[Any]) -> Document:
+        """The history, and then the prompt. That may be text, or messages already."""
+        messages: list[Message] = []
+        history = parsed(self._take("history"), "history") or []
+        if are_messages(history):
+            messages = read_messages(history, self._read_as)
+        elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            for question, answer in history:
+                messages += self._turn("user", question) + self._turn("assistant", answer)
+        else:
+            raise LadderError("A row's history must be a list of pairs, each a prompt and its answer.")
+        if prompts and are_messages(prompts[0]):
+            messages += self._turn("user", prompts[0])
+            # Any other prompt is added to those messages as a context is.
+            self._add_context(messages, prompts[1:])
+        else:
+            text = _joined(prompts)
+            if contexts := self._take_contexts():
+                text = paragraphs(text, *contexts).strip()
+            messages += self._turn("user", text)
+        return Chat(messages, reads_as_text=True) if messages or self._names("answer", "solution") else ""
+
+    def _take_contexts(self) -> list[str]:
+        return [*map(_passages, self._take_all("context")), *map(_choices, self._take_all("choices"))]
+
+    def _add_context(self, messages: list[Message], prompts: Sequence[Any] = ()) -> None:
+        """Add to the user's last message the contexts and choices that the chat does not hold already."""
+        asked = [message for message in messages if message["role"] == "user"]
+        if asked and (prompts or self._names("context", "choices")):
+            texts = [*map(_passages, prompts), *self._take_contexts()]
+            new = [text for text in texts if not _repeats(text, Chat(messages).text)]
+            asked[-1]["content"] = paragraphs(asked[-1]["content"], *new)
+
+    def _with_answer(self, chat: Chat) -> Chat:
+        """With the record's answer, unless the messages end in one."""
+        if chat.messages and chat.is_answered and not (chat.reads_as_text and self._names("answer")):
+            return chat
+        solution, names = as_text(self._take("solution")), self._names("answer")
+        names = names or ([] if solution else self._names("label"))
+        answer = _one_answer(str(names[0]), self._left.pop(names[0])) if names else None
+        if solution and not are_messages(answer):
+            answer = solution if _repeats(answer, solution) else paragraphs(solution, as_text(answer))
+        turns = self._turn("assistant", answer)
+        if turns and (reasoning := paragraphs(*map(_passages, self._take_all("reasoning")))):
+            turns[-1]["reasoning_content"] = reasoning
+        # Preference data sets often repeat the prompt in the answer.
+        starts_anew = bool(turns) and turns[0]["role"] != "assistant"
+        has_prompt = starts_anew and all(_repeats(each["content"], Chat(turns).text) for each in chat.messages)
+        return replace(chat, messages=turns if has_prompt else chat.messages + turns)
+
+    def _turn(self, role: str, value: object) -> list[Message]:
+        """Text or messages as they are, and any other value as JSON text."""
+        given: Any = [value] if isinstance(value, dict) and "content" in value else value
+        if given and are_messages(given):
+            messages = read_messages(given, self._read_as)
+            if role == "user" or Chat(messages).answers:
+                return messages
+        return [{"role": role, "content": as_text(value)}] if as_text(value).strip() else []
+
+    def _with_extras(self, chat: Chat) -> Chat:
+        """With the system prompt, the tools and the template's switches, which some formats keep beside the chat."""
+        messages = chat.messages
+        if messages and messages[0]["role"] != "system" and self._names("system"):
+            messages = [{"role": "system", "content": paragraphs(*map(_passages, self._take_all("system")))}, *messages]
+        switches = parsed(self._take("switches"), "chat_template_kwargs") or {}
+        if not isinstance(switches, dict):
+            raise LadderError(f"A record's chat_template_kwargs must be an object, but is {as_text(switches)[:80]}.")
+        for name in self._names("switch"):
+            value = self._left.pop(name)
+            switches[name.strip().lower()] = {"true": True, "false": False}.get(str(value).lower(), value)
+        tools = parsed(self._take("tools") or switches.pop("tools", None), "tools") or []
+        tools = [parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+        return Chat(messages, tools or None, chat.reads_as_text, {k: v for k, v in switches.items() if v is not None})
+
+    def _require_nothing_left(self, document: str | Chat) -> None:
+        # Where the answer is missing, a number or a single word may well be that answer.
+        lacks_answer = isinstance(document, Chat) and bool(document.messages) and not document.is_answered
+        for name, value in self._left.items():
+            part, is_plain = self._parts[name], is_named_metadata if lacks_answer else is_metadata
+            if is_empty(value) or (part in (None, "label") and is_plain(str(name), value)):
+                continue
+            if part not in ("switch", "switches") and not _is_covered(value, part, document):
+                use = "text" if isinstance(document, str) else "answer" if lacks_answer else "context"
+                raise unused(f"A record's field {name!r} would not be used.", str(name), use)
+
+
+def _is_covered(value: object, part: str | None, document: str | Chat) -> bool:
+    """Whether a field only repeats the document, or some of it."""
+    if isinstance(document, str):
+        return _repeats(value, document)
+    if part == "text" and all(_repeats(message["content"], as_text(value)) for message in document.messages):
+        return True  # the chat in some template
+    if part is None and _awaits_answer(document):
+        return _letters(value) == _letters(document.messages[-1]["content"])  # an answer may quote its prompt
+    thoughts = [message.get("reasoning_content", "") for message in document.messages]
+    return _repeats(value, paragraphs(document.text, *thoughts))
+
+
+def _repeats(value: object, text: str) -> bool:
+    if isinstance(value, list):
+        items = [item.get("content") or item.get("value") for item in value] if are_messages(value) else value
+        return all(_repeats(item, text) for item in items)
+    return (isinstance(value, str) and value in text) or _letters(value) in _letters(text)
+
+
+def _letters(value: object) -> str:
+    """Its words, each between spaces. Copies of a field often differ in their case, spacing or punctuation."""
+    words = re.findall(r"\w+", as_text(value).casefold())
+    return f" {' '.join(words)} " if words else ""
+
+
+def _from_value(value: Any, read_as: Mapping[str, str]) -> Document:
+    if is_empty(value) or isinstance(value, str):
         return value or ""
     if isinstance(value, Sequence) and all(isinstance(item, int) for item in value):
         return list(value)
-    if isinstance(value, Sequence) and all(
-        isinstance(item, Mapping) and item.keys() & {"role", "from"} for item in value
-    ):
-        return Chat([_message(item) for item in value])
+    if are_messages(value):
+        return Chat(messages) if (messages := read_messages(value, read_as)) else ""
     raise LadderError(
         f"A row of the data holds a {type(value).__name__} that is not text, token ids, or chat messages with "
         "'role' and 'content'."
     )
 
 
-def _from_exchange(fields: Mapping[str, Any]) -> Document:
-    """A prompt, with its answer if there is one. Either may be text, or messages already."""
-
-    def first_of(names: Sequence[str]) -> Any:
-        return next((fields[name] for name in names if fields.get(name) not in (None, "", [])), "")
-
-    prompt, context, answer = first_of(_PROMPTS), first_of(_CONTEXTS), first_of(_ANSWERS)
-    if isinstance(prompt, str) and context:
-        prompt = f"{prompt}\n\n{context}".strip()
-    messages: list[dict[str, Any]] = []
-    history = fields.get("history") or []
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        raise LadderError("A row's history must be a list of pairs, each a prompt and its answer.")
-    for role, value in zip(cycle(("user", "assistant")), [*chain(*history), prompt, answer], strict=False):
-        part = _from_value(_as_one_value(value))
-        if isinstance(part, Chat):
-            # Preference data sets often repeat the prompt in the answer.
-            messages = part.messages if part.messages[: len(messages)] == messages else messages + part.messages
-        elif part:
-            messages.append({"role": role, "content": str(part)})
-    return Chat(messages, reads_as_text=True) if messages else ""
+def _checked(chat: Chat) -> Chat:
+    """In a chat with no answer, a role that is not known may be the one that answers."""
+    if _awaits_answer(chat):
+        for role in (message["role"] for message in chat.messages if message["role"] not in ROLES):
+            raise unused(f"A chat has no assistant, but has the role {role!r}.", role)
+    return chat
 
 
-def _as_one_value(value: object) -> object:
-    """Question sets give an answer as a number, or as several accepted ones."""
-    value = value.get("text") if isinstance(value, Mapping) else value
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value[0] if value else ""
-    return str(value) if isinstance(value, int | float) else value
-
-
-def _message(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As templates expect it. They test whether a key is there, so the empty ones that tables add are dropped."""
-    message = {key: value for key, value in given.items() if value is not None and key not in ("from", *_CONTENT_KEYS)}
-    role = str(given.get("role") or given.get("from")).strip().lower()
-    content = next((given[key] for key in _CONTENT_KEYS if given.get(key)), "")
-    if not given.keys() & {*_CONTENT_KEYS, "tool_calls", "function_call"}:
-        raise LadderError(f"A chat message needs its text in 'content', but one has only {list(given)}.")
-    if isinstance(content, Sequence) and not isinstance(content, str):
-        content = "".join(map(_text_of_part, content))
-    if not isinstance(content, str):
-        raise LadderError(f"A message's content must be text or a list of text parts, not a {type(content).__name__}.")
-    return message | {"role": _ROLES.get(role, role), "content": content}
-
-
-def _text_of_part(part: object) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
-    if not isinstance(text, str):
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        raise LadderError(f"A message holds a part of type {kind!r}, and only text can be used: leave such chats out.")
+def _joined(values: list[Any]) -> str:
+    """The values as paragraphs, less any that repeats what comes before it."""
+    text = ""
+    for value in values:
+        text = text if text and _repeats(value, text) else paragraphs(text, _passages(value))
     return text
 
 
-def _with_extras(chat: Chat, fields: Mapping[str, Any]) -> Chat:
-    """Some formats keep the system prompt and the tools beside the messages."""
-    messages, tools = chat.messages, fields.get("tools") or None
-    system = fields.get("system") or fields.get("system_prompt")
-    if isinstance(system, str) and system and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-    try:
-        return Chat(messages, json.loads(tools) if isinstance(tools, str) else tools, chat.reads_as_text)
-    except ValueError as error:
-        raise LadderError(f"A row's tools are not JSON: {error}.") from None
+def _passages(value: object) -> str:
+    """A list of passages as paragraphs, and anything else as text."""
+    if isinstance(value, list) and any(isinstance(item, str | dict) for item in value):
+        return paragraphs(*map(_passages, value))
+    return as_text(value["text"] if isinstance(value, dict) and value.keys() == {"text"} else value)
+
+
+def _choices(value: object) -> str:
+    """One choice to a line, after its label if it has one."""
+    if isinstance(value, dict) and value.keys() == {"label", "text"} and isinstance(value["text"], list):
+        value = [f"{label}. {text}" for label, text in zip(value["label"], value["text"], strict=False)]
+    return "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+
+
+def _one_answer(name: str, value: Any) -> object:
+    """Question sets list the accepted `answers`, or spans of the context, of which the first is taken."""
+    is_span = isinstance(value, dict) and "text" in value and value.keys() <= {"text", "answer_start", "answer_end"}
+    if is_span:
+        return _one_answer("answers", value["text"])
+    if name.strip().lower() == "answers" and isinstance(value, list):
+        return _one_answer("", value[0]) if value else None
+    return value

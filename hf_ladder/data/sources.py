@@ -1,17 +1,21 @@
 """Reading documents from lists, data sets, files and the Hub."""
 
 import heapq
+import logging
 import os
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from pathlib import Path
 
 from hf_ladder.data.files import data_files, is_saved_dataset, read_records
 from hf_ladder.data.hub_datasets import NAMED_CORPORA, choose_split, stream_corpus, stream_dataset
 from hf_ladder.data.names import SourceKind, kind_of, require_present
-from hf_ladder.data.records import Document, is_blank, to_document
+from hf_ladder.data.records import Document, DocumentKind, document_kind, is_blank, to_document
 from hf_ladder.errors import LadderError
+
+logger = logging.getLogger(__name__)
 
 #: A larger source is sampled as it is read, so that only this much of it is held.
 _LEAST_HELD_CHARACTERS = 32_000_000
@@ -22,14 +26,25 @@ _MOST_BYTES_READ = 2 << 30
 
 
 def open_source(
-    data: object, column: str | None, seed: int | None, characters: int = 0, split: str = "train"
-) -> Iterator[Document]:
+    data: object,
+    column: str | None,
+    seed: int | None,
+    characters: int = 0,
+    split: str = "train",
+    read_as: Mapping[str, str] | None = None,
+) -> Iterable[Document]:
     """Documents in a seeded random order. With no seed, or from a stream, they come in their own order.
+
+    They are a list if the source had to be read to its end.
 
     Args:
         characters: about how much text will be used.
         split: the one to take from a data set that has several.
     """
+
+    def documents_of(records: Iterable[object]) -> Iterator[Document]:
+        return (to_document(record, column, read_as or {}) for record in records)
+
     held = max(characters, _LEAST_HELD_CHARACTERS)
     require_present(data)
     kind = kind_of(data)
@@ -40,7 +55,7 @@ def open_source(
     elif isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         if not is_saved_dataset(path):
-            documents = _documents(chain.from_iterable(map(read_records, _some_files(path, seed))), column)
+            documents = documents_of(chain.from_iterable(map(read_records, _some_files(path, seed))))
             return documents if seed is None else _shuffled(documents, seed, held)
         data = _load_saved(path)
     table = choose_split(data, split)
@@ -51,28 +66,25 @@ def open_source(
         )
     # A streaming data set can be indexed too, but by column, and it has no length.
     if seed is None or not (isinstance(table, Sized) and hasattr(table, "__getitem__")):
-        return _documents(table, column)
+        return documents_of(table)
     if isinstance(data, list | tuple):
-        return _shuffled(_documents(table, column), seed, held)
+        return _shuffled(documents_of(table), seed, held)
     order = random.Random(seed).sample(range(len(table)), len(table))
-    return _documents(map(table.__getitem__, order), column)
+    return documents_of(map(table.__getitem__, order))
 
 
-def _documents(records: Iterable[object], column: str | None) -> Iterator[Document]:
-    return (to_document(record, column) for record in records)
-
-
-def _shuffled(documents: Iterable[Document], seed: int, characters: int) -> Iterator[Document]:
-    """All of them, or a fair sample of about that many `characters`. Blank ones go first, so they change nothing."""
-    draws, size = random.Random(seed), 0
-    kept: list[tuple[float, int, Document]] = []
+def _shuffled(documents: Iterable[Document], seed: int, characters: int) -> list[Document]:
+    """All of them, or of each kind a fair sample of about that many `characters`. Blank ones change nothing."""
+    draws, sizes = random.Random(seed), Counter[DocumentKind]()
+    kept: dict[DocumentKind, list[tuple[float, int, Document]]] = defaultdict(list)
     for place, document in enumerate(each for each in documents if not is_blank(each)):
-        heapq.heappush(kept, (draws.random(), place, document))
-        size += len(document) + _CHARACTERS_PER_DOCUMENT
-        while size - len(kept[0][2]) - _CHARACTERS_PER_DOCUMENT > characters:
-            size -= len(heapq.heappop(kept)[2]) + _CHARACTERS_PER_DOCUMENT
-    in_order = [document for _, _, document in sorted(kept, key=lambda entry: entry[1])]
-    return iter(random.Random(seed).sample(in_order, len(in_order)))
+        kind = document_kind(document)
+        heapq.heappush(kept[kind], (draws.random(), place, document))
+        sizes[kind] += len(document) + _CHARACTERS_PER_DOCUMENT
+        while sizes[kind] - len(kept[kind][0][2]) - _CHARACTERS_PER_DOCUMENT > characters:
+            sizes[kind] -= len(heapq.heappop(kept[kind])[2]) + _CHARACTERS_PER_DOCUMENT
+    in_order = [document for _, _, document in sorted(chain(*kept.values()), key=lambda entry: entry[1])]
+    return random.Random(seed).sample(in_order, len(in_order))
 
 
 def _some_files(path: Path, seed: int | None) -> list[Path]:
@@ -84,6 +96,8 @@ def _some_files(path: Path, seed: int | None) -> list[Path]:
         if size < _MOST_BYTES_READ:
             chosen.append(file)
             size += file.stat().st_size
+    if len(chosen) < len(files):
+        logger.warning("%s is large, so %d of its %d files are read, chosen at random.", path, len(chosen), len(files))
     return sorted(chosen)
 
 

@@ -3,15 +3,15 @@
 import logging
 import random
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import cycle, islice
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import Chat, encode_chat, encode_text
+from hf_ladder.data.chats import encode_chat, encode_text
 from hf_ladder.data.files import PIECE_CHARACTERS
+from hf_ladder.data.messages import Chat
 from hf_ladder.data.records import Document, is_blank
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.rewrites import as_plain_text
 from hf_ladder.data.vocabulary import start_tokens
 from hf_ladder.errors import LadderError
 
@@ -39,57 +39,38 @@ def as_the_model_reads(documents: Iterable[Document], tokenizer: PreTrainedToken
         if not isinstance(document, list) and not is_blank(document):
             require_tokenizer(tokenizer)
         if isinstance(document, Chat) and document.reads_as_text and not has_template:
-            yield document.text
+            yield as_plain_text(document)
         else:
             yield document
 
 
-def split_off_prompts(documents: Iterator[Document], enough: int) -> tuple[Iterator[Document], list[Chat]]:
-    """The documents that are whole, and the chats that await an answer. One of the two is empty.
-
-    If most of the first `enough` await one, all their prompts are to be answered. Otherwise such chats are left out.
-    """
-
-    def awaits_answer(document: Document) -> bool:
-        return isinstance(document, Chat) and not document.answers
-
-    first = list(islice((document for document in documents if not is_blank(document)), enough))
-    waiting = sum(map(awaits_answer, first))
-    if 2 * waiting > len(first):
-        if waiting < len(first):
-            logger.warning("Most records have no answer, so the model writes all the answers itself.")
-        return iter(()), [document for document in first if isinstance(document, Chat)]
-    if waiting:
-        logger.warning("%d of the first %d records have no answer. Such records are left out.", waiting, len(first))
-    return (document for document in chain(first, documents) if not awaits_answer(document)), []
-
-
-def sample_windows(
+def cut_rows(
     documents: Iterable[Document],
     tokenizer: PreTrainedTokenizerBase | None,
     count: int,
     length: int,
-    seed: int,
-    exact: bool,
-) -> Rows:
-    """`count` random rows that do not overlap. Unless `exact`, fewer will do when the text runs out."""
-    draws = random.Random(seed)
+    draws: random.Random,
+    may_shorten: bool = False,
+    must_fill_one: bool = False,
+) -> tuple[list[Marked], int]:
+    """Rows that do not overlap, enough to draw `count` from if there is the text, and how many tokens were read.
+
+    Args:
+        may_shorten: whether too few tokens for a row may make a shorter one, unless they are of plain text.
+        must_fill_one: whether too few tokens for a row are repeated to fill one.
+    """
     pool, chats, is_text = _read_tokens(_passages(documents, draws), tokenizer, length, pool_tokens(count, length))
     found = len(pool) + sum(len(ids) for ids, _ in chats)
     start = start_tokens(tokenizer) if tokenizer is not None and pool else []
-    if not is_text and 2 <= found < length and not exact and not (pool and chats):
+    if may_shorten and not is_text and 2 <= found < length and not (pool and chats):
         length = found
-    rows, body = _packed(chats, length), length - len(start)
+    body = length - len(start)
+    if must_fill_one and 0 < len(pool) < body:
+        pool = list(islice(cycle(pool), body))
+    rows = _packed(chats, length, fills_last=must_fill_one)
     for offset in range(0, len(pool) - body + 1, body):
         rows.append((start + pool[offset : offset + body], [False] * length))
-    fewest = count if exact else 1
-    if len(rows) < fewest:
-        raise LadderError(
-            f"Too little text: {found} tokens, but {fewest} × {length} are needed. "
-            "Give more text, or lower num_samples or seq_len."
-        )
-    ids, is_prompt = zip(*draws.sample(rows, min(count, len(rows))), strict=True)
-    return Rows(torch.tensor(ids), torch.tensor(is_prompt))
+    return rows, found
 
 
 def _read_tokens(
@@ -125,7 +106,7 @@ def _read_tokens(
     return pool, chats, is_text
 
 
-def _packed(chats: Iterable[Marked], length: int) -> list[Marked]:
+def _packed(chats: Iterable[Marked], length: int, fills_last: bool) -> list[Marked]:
     """Rows that each start where a conversation does. One that a row's end cuts starts the next row again."""
     rows: list[Marked] = []
     ids: list[int] = []
@@ -138,6 +119,8 @@ def _packed(chats: Iterable[Marked], length: int) -> list[Marked]:
         if len(ids) == length:
             rows.append((ids, is_prompt))
             ids, is_prompt = [], []
+    if ids and fills_last:
+        rows.append((list(islice(cycle(ids), length)), list(islice(cycle(is_prompt), length))))
     return rows
 
 

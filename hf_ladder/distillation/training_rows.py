@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.config import field_parts
 from hf_ladder.data.generated.author import HELD_OUT_TOKENS, Author, held_out_rows
 from hf_ladder.data.generated.mixture import training_text
 from hf_ladder.data.generated.writer import CannotWrite
-from hf_ladder.data.given import GivenRows, Prompts, check_given, read_rows, row_length
+from hf_ladder.data.given import ANSWERS_PER_PROMPT, GivenRows, check_given, read_rows, row_length
 from hf_ladder.data.hub_datasets import choose_split
 from hf_ladder.data.names import SourceKind, kind_of
 from hf_ladder.data.rows import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
@@ -25,7 +26,7 @@ from hf_ladder.data.sources import open_source
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.best_values import CHECKPOINT_FOLDER
 from hf_ladder.errors import LadderError
-from hf_ladder.family.entries import DataEntry
+from hf_ladder.family.entries import DataEntry, DataOrigin
 from hf_ladder.losses.scores import IGNORED
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.progress import Meter, ProgressBar
@@ -125,11 +126,8 @@ def prepare_data(
     if theirs is not None:
         held_out = theirs.rows
         rows = _without(rows, documents, held_out, set(theirs.origin.get("documents", ())))
-    elif splits and found.set_apart:
-        held_out, rows = rows[: found.set_apart], rows[found.set_apart :]
     elif splits:
-        order = torch.randperm(len(rows), generator=keyed_generator(args.seed, "held out"))
-        chosen = order[: _held_out_count(len(rows))]
+        chosen = found.validation
         held_out = rows[chosen]
         rows = _without(rows, documents, held_out, {documents[index] for index in chosen} if documents else set())
     if args.train_on_prompts:
@@ -140,8 +138,8 @@ def prepare_data(
     return TrainingRows(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
 
 
-def _held_out_count(count: int) -> int:
-    return min(_HELD_OUT_ROWS, math.ceil(count * _HELD_OUT_SHARE))
+def _held_out_count(count: int, most: int) -> int:
+    return min(most, math.ceil(count * _HELD_OUT_SHARE))
 
 
 def _without(rows: Rows, documents: list[int] | None, held_out: Rows, their_documents: set[int]) -> Rows:
@@ -152,6 +150,14 @@ def _without(rows: Rows, documents: list[int] | None, held_out: Rows, their_docu
     if not len(rows):
         raise LadderError("No row is left to train on once some are held out: give more data, or keep_best=False.")
     return rows
+
+
+@dataclass(frozen=True)
+class _Found:
+    rows: Rows
+    origin: DataOrigin
+    #: The numbers of the rows that may validate. No other row is made from them, or has their prompts.
+    validation: Tensor
 
 
 class _Reader:
@@ -176,21 +182,22 @@ class _Reader:
     def identity(self) -> str:
         return self._given.hexdigest()
 
-    def read(self, source: object, count: int, spare: int, seed: int) -> GivenRows:
-        """At most `count` rows, and `spare` more."""
+    def read(self, source: object, count: int, spare: int, seed: int) -> _Found:
+        """At most `count` rows, and `spare` more to validate on."""
         if kind_of(source) is SourceKind.SELF:
             self._checked_length(source)
-            return GivenRows(self._write_text(count + spare, seed), {"source": "self"})
+            return self._write_text(count + spare, spare, seed)
         table = _ready_rows(choose_split(source, "train"), self._args, count + spare)
         source = source if table is None else table
         self._checked_length(source)
-        found = read_rows(
-            source, self._tokenizer, count + spare, self.length, seed, self._args.text_column, for_training=True
-        )
+        fields = self._args.text_column, field_parts(self._args.read_as)
+        found = read_rows(source, self._tokenizer, count + spare, self.length, seed, *fields, for_training=True)
         check_given(self._teacher, found)
         self._ranks.require_same(found.digest, "their data")
         self._given.update(found.digest.encode())
-        return found if isinstance(found, GivenRows) else self._answer(found, count, spare, seed)
+        if found.to_answer:
+            return self._answer(found, count, spare, seed)
+        return _Found(found.rows, found.origin, self._order(len(found.rows))[: _held_out_count(len(found.rows), spare)])
 
     def held_out_kinds(self) -> Kinds:
         try:
@@ -203,21 +210,34 @@ class _Reader:
     def _checked_length(self, source: object) -> int:
         return row_length(self._teacher.config, self._args.device, self._args.seq_len, source)
 
-    def _write_text(self, count: int, seed: int) -> Rows:
+    def _order(self, count: int) -> Tensor:
+        """The order in which rows are chosen to validate."""
+        return torch.randperm(count, generator=keyed_generator(self._args.seed, "held out"))
+
+    def _write_text(self, count: int, spare: int, seed: int) -> _Found:
+        order, spare = self._order(count), _held_out_count(count, spare)
         with self._writing(count, seed) as author:
             if self._args.varied_text:
-                return training_text(author, count, self.length)
-            return author.from_start_token(count, self.length)
+                rows, validation = training_text(author, count, self.length, order, spare)
+            else:
+                rows, validation = author.from_start_token(count, self.length), order[:spare]
+        return _Found(rows, {"source": "self"}, validation)
 
-    def _answer(self, prompts: Prompts, count: int, spare: int, seed: int) -> GivenRows:
-        """The `spare` rows come first, and have prompts of their own, since other rows repeat theirs."""
-        apart = _held_out_count(len(prompts.tokens)) if spare and len(prompts.tokens) > 1 else 0
-        others = replace(prompts, tokens=prompts.tokens[apart:])
-        count = min(self._args.num_samples or max(_GENERATED_ROWS, len(others.tokens)), count, others.most_rows)
+    def _answer(self, given: GivenRows, count: int, spare: int, seed: int) -> _Found:
+        """The whole rows, and then the answered ones. Those that validate have prompts that no other row repeats."""
+        whole, prompts = len(given.rows), given.prompts
+        # One row or one prompt is trained on, and is not set apart. If both kinds can validate, each has half the room.
+        spare_prompts = spare // 2 if whole > 1 else spare
+        apart = _held_out_count(len(prompts), spare_prompts) if len(prompts) > 1 else 0
+        chosen = self._order(whole)[: _held_out_count(whole, spare - apart) if whole > 1 else 0]
+        others = prompts[apart:]
+        room = max(1, count - whole + len(chosen))
+        count = min(self._args.num_samples or max(_GENERATED_ROWS, len(others)), room, ANSWERS_PER_PROMPT * len(others))
         with self._writing(apart + count, seed) as author:
-            parts = [author.answers(prompts.tokens[:apart], apart, self.length, "judged")] if apart else []
-            parts.append(author.answers(others.tokens, count, self.length))
-        return GivenRows(Rows.join(parts), prompts.origin, set_apart=apart)
+            parts = [author.answers(prompts[:apart], apart, self.length, "judged")] if apart else []
+            rows = Rows.join([given.rows, *parts, author.answers(others, count, self.length)])
+        validation = torch.cat([chosen, whole + torch.arange(apart)])
+        return _Found(rows, given.origin, validation if len(validation) else self._order(len(rows))[:1])
 
     @contextmanager
     def _writing(self, count: int, seed: int) -> Iterator[Author]:
@@ -252,7 +272,7 @@ def _ready_rows(source: object, args: LadderDistillationArguments, count: int) -
     limit = count if args.num_samples is not None or len(source) > _ROWS_FOR_EPOCHS else len(source)
     seed = args.seed if limit < len(source) else None
     rows: list[Tensor] = []
-    for document in islice(open_source(source, args.text_column, seed), limit):
+    for document in islice(open_source(source, args.text_column, seed, read_as=field_parts(args.read_as)), limit):
         if not isinstance(document, list) or len(document) < 2:
             return None
         if len(document) != (args.seq_len or len(rows[0] if rows else document)):

@@ -1,16 +1,17 @@
 """Test data: text that is joined and cut into consecutive windows as in the paper, or whole conversations."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import Chat, encode_chat, encode_prompt
+from hf_ladder.data.chats import encode_chat, encode_prompt
 from hf_ladder.data.files import Piece
 from hf_ladder.data.hub_datasets import NAMED_CORPORA, stream_corpus
+from hf_ladder.data.messages import Chat
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of, source_label
 from hf_ladder.data.records import Document, is_blank
 from hf_ladder.data.rows import Rows
@@ -40,6 +41,7 @@ class Cutting:
     length: int
     max_windows: int | None = None
     column: str | None = None
+    read_as: Mapping[str, str] | None = None
     #: Give only the first window the start token.
     as_in_paper: bool = False
 
@@ -73,7 +75,7 @@ def read_corpus(source: object, cutting: Cutting) -> Corpus:
         separator, texts = NAMED_CORPORA[name], stream_corpus(name, "test")
         source = islice(texts, _C4_DOCUMENTS) if name == "c4" else texts
         most = min(most or _C4_WINDOWS, _C4_WINDOWS) if name == "c4" else most
-    documents = open_source(source, cutting.column, None, split="test")
+    documents = open_source(source, cutting.column, None, split="test", read_as=cutting.read_as)
     first = _first_documents(documents, name, most and most * cutting.length)
     found = list(as_the_model_reads(first, cutting.tokenizer))
     chats = [document for document in found if isinstance(document, Chat)]
@@ -113,6 +115,8 @@ def _of_windows(name: str, windows: torch.Tensor) -> Corpus:
 def _of_chats(name: str, chats: list[Chat], cutting: Cutting) -> Corpus:
     chats, length = chats[: cutting.max_windows], cutting.length
     encoded = [encode_chat(chat, cutting.tokenizer) for chat in chats if chat.answers]
+    if 0 < len(encoded) < len(chats):
+        logger.warning("%d chats of %s have no answer to score.", len(chats) - len(encoded), name)
     if too_long := sum(len(ids) > length for ids, _ in encoded):
         logger.warning("%d chats of %s are scored on their first %d tokens only (seq_len).", too_long, name, length)
     scored = [(ids[:length], marks[:length]) for ids, marks in encoded if not all(marks[1:length])]

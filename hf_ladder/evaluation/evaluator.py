@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.config import ReadAs, field_parts
 from hf_ladder.data.generated.writer import CannotWrite
 from hf_ladder.data.given import check_vocabulary
 from hf_ladder.errors import LadderError
@@ -48,6 +49,7 @@ class Request:
     max_windows: int | None
     paper_windows: bool
     text_column: str | None
+    read_as: ReadAs
     limit: float | None
     include_path: Folder
     task_data: Folder
@@ -115,7 +117,8 @@ class Evaluator:
     def _read_corpora(self) -> list[Corpus]:
         request, context = self._request, context_length(self._model.config)
         length = request.seq_len or min(PAPER_WINDOW, context or PAPER_WINDOW)
-        cutting = Cutting(self._tokenizer, length, request.max_windows, request.text_column, request.paper_windows)
+        fields = request.text_column, field_parts(request.read_as)
+        cutting = Cutting(self._tokenizer, length, request.max_windows, *fields, request.paper_windows)
         if request.data is not None:
             corpora = read_corpora(request.data, cutting)
         elif request.generate or not request.tasks:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import find_chat_format
+from hf_ladder.data.chat_format import find_chat_format
 from hf_ladder.data.vocabulary import end_tokens, special_tokens
 from hf_ladder.evaluation.corpora import Corpus
 from hf_ladder.family.entries import GenerationRow, ShownAnswer

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ladder.config import ReadAs
 from hf_ladder.data.names import DataSource
 from hf_ladder.display.terminal import evaluation_tables
 from hf_ladder.evaluation.dense import DenseModel
@@ -47,6 +48,7 @@ def evaluate_ladder(
     max_windows: int | None = None,
     paper_windows: bool = False,
     text_column: str | None = None,
+    read_as: ReadAs = None,
     limit: float | None = None,
     include_path: Folder = None,
     task_data: Folder = None,
@@ -64,6 +66,7 @@ def evaluate_ladder(
         dense_model: the model that was pruned, to compare with. True finds the family's, if it can be had.
         seq_len: tokens in a window: 2,048, or the model's context if that is shorter.
         paper_windows: give only the first window the tokenizer's start token, as the paper does.
+        read_as: what some fields of the records are, such as `{"reply": "answer", "notes": "ignore"}`.
         task_data: a folder with a JSON Lines file for each of the paper's tasks, to use in place of the Hub.
     """
     request = Request(
@@ -75,6 +78,7 @@ def evaluate_ladder(
         max_windows=max_windows,
         paper_windows=paper_windows,
         text_column=text_column,
+        read_as=read_as,
         limit=limit,
         include_path=include_path,
         task_data=task_data,

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.given import GivenRows, Prompts
+from hf_ladder.data.given import GivenRows
 from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
 from hf_ladder.models.checks import check_dense_model, check_model, check_targets, check_weights
@@ -38,7 +38,7 @@ class RunInputs:
     start: Start
     tokenizer: PreTrainedTokenizerBase | None
     #: None if the model is to write all the rows.
-    given: GivenRows | Prompts | None
+    given: GivenRows | None
     ranks: Ranks
 
     @property

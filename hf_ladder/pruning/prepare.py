@@ -17,19 +17,16 @@ from hf_ladder.models.targets import Target
 from hf_ladder.pruning.passes.precision import predictions, try_bfloat16, with_bfloat16_head
 from hf_ladder.pruning.passes.runner import Runner
 from hf_ladder.pruning.passes.taps import Precision
-from hf_ladder.pruning.run_rows import RunRows
+from hf_ladder.pruning.run_rows import RunRows, row_order, validation_rows
 from hf_ladder.pruning.settings import Settings, resolve
 from hf_ladder.pruning.state import SearchState
 from hf_ladder.pruning.stores import Stores
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.progress import Meter
-from hf_ladder.utils.seeds import keyed_generator
 from hf_ladder.utils.tensor_store import Workspace
 
 logger = logging.getLogger(__name__)
 
-#: Rows that validate a repair are lost to it, and a few are enough.
-_VALIDATION_SHARE, _MOST_VALIDATION_TOKENS = 1 / 8, 2048
 #: Fast search reports the calibration loss of a sample of this size, as the held-out KL says more.
 SCORED_TOKENS = 2048
 
@@ -77,7 +74,7 @@ def prepare_search(
         return VocabularySampler(objective, goal, size if settings.allows_approximation else None, settings.seed, ranks)
 
     divergence_sampler = sampler(divergence)
-    validation_rows, scored_rows = _special_rows(settings)
+    validation, scored_rows = _special_rows(settings)
     return SearchState(
         settings=settings,
         runner=runner,
@@ -88,7 +85,7 @@ def prepare_search(
         log_loss=log_loss,
         initial_loss=log_loss.mean(((batch, own.hidden[batch]) for batch in runner.batches(scored_rows)), ranks),
         scored_rows=scored_rows,
-        validation_rows=validation_rows,
+        validation_rows=validation,
         held_out=held_out,
         dense=goal,
         precision=precision,
@@ -101,8 +98,7 @@ def prepare_search(
 def _special_rows(settings: Settings) -> tuple[Tensor, Tensor]:
     """The numbers of the calibration rows that validate a repair, and of those that the reported loss is on."""
     count, length = settings.num_samples, settings.seq_len
-    order = torch.randperm(count, generator=keyed_generator(settings.seed, "held out"))
-    validation = order[: math.ceil(min(count * _VALIDATION_SHARE, max(2, _MOST_VALIDATION_TOKENS / length)))]
+    order, validation = row_order(count, settings.seed), validation_rows(count, length, settings.seed)
     if not settings.uses_fast_search:
         return validation, torch.arange(count)
     return validation, order[: math.ceil(SCORED_TOKENS / length)].sort().values

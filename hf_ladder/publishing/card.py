@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import find_chat_format
+from hf_ladder.data.chat_format import find_chat_format
 from hf_ladder.display import tables
 from hf_ladder.display.plots import PLOTS, write_plots
 from hf_ladder.display.terminal import method, verdict_sentences

@@ -10,18 +10,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig
-from hf_ladder.data.chats import Chat, encode_chat, find_chat_format
+from hf_ladder.data.chat_format import find_chat_format
+from hf_ladder.data.chats import encode_chat
 from hf_ladder.data.generated.author import Author
+from hf_ladder.data.messages import Chat
 from hf_ladder.data.vocabulary import draw_seeds, group_tokens
-from hf_ladder.pruning.run_rows import complete_rows, given_rows
-from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges
+from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges, run_rows
 from tests.support.tiny import make_model, make_rows, make_texts, make_tokenizer, prune, same_bits, snapshot
-
-
-def run_rows(data=None, tokenizer=None, model=None, **settings):
-    config, model = LadderPruningConfig(**settings), model or make_model()
-    with torch.no_grad():
-        return complete_rows(model, config, given_rows(model, config, data, tokenizer), tokenizer)
 
 
 def test_self_written_chats_are_whole_exchanges_in_the_template():
@@ -194,18 +189,10 @@ def test_rows_do_not_change_with_the_date():
     assert encode_chat(Chat(exchanges(1)[0]), tokenizer)[0][0] == 25
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("answered", [0, 1])
-def test_prompts_are_answered_for_calibration_too(answered):
-    records = [{"prompt": f"w{10 + number}"} for number in range(8)] + [{"prompt": "w9", "completion": "w8"}] * answered
-    rows = run_rows(records, chat_tokenizer()).main["answered"].ids
-    assert {tuple(row[:4]) for row in rows.tolist()} == {(USER, n, END, ASSISTANT) for n in range(10 - answered, 18)}
-
-
-def test_a_few_records_without_answers_are_left_out_with_a_warning(caplog):
-    rows = run_rows([*exchanges(), [{"role": "user", "content": "w66"}]], chat_tokenizer(), seeded_rows=0)
-    assert 66 not in rows.fitted
-    assert "1 of the first 31 records have no answer" in caplog.text
+def test_prompts_are_answered_for_calibration_too():
+    rows = run_rows([{"prompt": f"w{10 + number}"} for number in range(8)], chat_tokenizer(), seeded_rows=0)
+    assert list(rows.main) == ["answered"]
+    assert {tuple(row[:4]) for row in rows.fitted.tolist()} == {(USER, n, END, ASSISTANT) for n in range(10, 18)}
 
 
 def test_fewer_rows_are_written_at_once_when_memory_is_short(monkeypatch):

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import ChatFormat, find_chat_format
+from hf_ladder.data.chat_format import ChatFormat, find_chat_format, read_chat_format
 from hf_ladder.data.generated.conversations import converse
 from hf_ladder.data.generated.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
 from hf_ladder.data.generated.writer import Sample, Script, Writer, go_on_from, rows_at_once
@@ -83,7 +84,12 @@ class Author:
     def chat_format(self, length: int) -> ChatFormat | None:
         """None unless the model can write chats in rows of this length."""
         form = find_chat_format(self._model, self._tokenizer)
-        return form if form and form.fits(length) else None
+        fitting = [each for each in (form, form and form.switched) if each and each.fits(length)]
+        return replace(fitting[0], switched=fitting[1] if fitting[1:] else None) if fitting else None
+
+    def require_chat_format(self) -> ChatFormat:
+        """The form of a chat of any length. If there is none, the error gives the template's reason."""
+        return read_chat_format(self._model, self._tokenizer)
 
     def from_start_token(self, count: int, length: int) -> Rows:
         """Plain samples, as other pruners' self-calibration has them. Stock products keep them the same bit for bit."""
@@ -102,12 +108,14 @@ class Author:
         return self._write_in_pieces(scripts, count, length, kind)
 
     def chats(self, form: ChatFormat, count: int, length: int) -> Rows:
-        return self._write([converse(form, length) for _ in range(count)], length, "chat")
+        return self._write(_chat_scripts(form, count, length), length, "chat")
 
     def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int, kind: str = "answers") -> Rows:
         """Each row starts with a prompt of its own, while there are enough, and goes on with those left over."""
-        if (form := find_chat_format(self._model, self._tokenizer)) is None:
-            raise LadderError("The model's chat template does not show where an answer ends: give the answers too.")
+        try:
+            form = self.require_chat_format()
+        except LadderError as error:
+            raise LadderError(f"The model cannot answer the data's prompts: give the answers too. {error}") from None
         spare = prompts[count:] or prompts
         scripts = []
         for row in range(count):
@@ -168,7 +176,7 @@ class Author:
         length = max(2, min(length, (context_length(self._model.config) or length + 2) - 2))
         scripts = {"plain text": self._text_scripts(count, "text")}
         if form := self.chat_format(length):
-            scripts["chat"] = [converse(form, length) for _ in range(count)]
+            scripts["chat"] = _chat_scripts(form, count, length)
         others = {name: tokens for name, tokens in groups.items() if name not in (WORDS, SIGNS)}
         if SIGNS in groups:
             scripts["code and signs"] = self._seeded_scripts({SIGNS: groups[SIGNS]}, count, "signs")
@@ -248,6 +256,12 @@ class Author:
         at_once = math.ceil(len(scripts) / (batches * self._ranks.count))
         with fast_matmuls(input_device(self._model)):
             return self._writer.write(scripts, length, self._purpose, kind, at_once=at_once)
+
+
+def _chat_scripts(form: ChatFormat, count: int, length: int) -> list[Script]:
+    """If the template can switch thinking on and off, every other chat has it the other way."""
+    forms = cycle([form, form.switched or form])
+    return [converse(next(forms), length) for _ in range(count)]
 
 
 def held_out_rows(

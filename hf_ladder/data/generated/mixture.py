@@ -3,8 +3,12 @@
 import logging
 import math
 
+import torch
+from torch import Tensor
+
 from hf_ladder.data.generated.author import Author
 from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.errors import LadderError
 
 logger = logging.getLogger(__name__)
 
@@ -43,15 +47,22 @@ def own_text(author: Author, count: int, length: int, chat_share: float = _CHAT_
     return chats | {"plain text": author.text(plain, length)}
 
 
-def training_text(author: Author, count: int, length: int) -> Rows:
-    """Distillation's default data. It covers the vocabulary too, or training would undo what calibration kept."""
+def training_text(author: Author, count: int, length: int, order: Tensor, spare: int) -> tuple[Rows, Tensor]:
+    """Distillation's default data. It covers the vocabulary too, or training would undo what calibration kept.
+
+    Also gives the numbers of `spare` rows to validate on: the first in `order` that are not copies of others.
+    """
     added = int(count * VOCABULARY_SHARE)
+    validation = order[order < count - round(added * _RARE_SHARE)][:spare]
     main = Rows.join(list(own_text(author, count - added, length, _TRAINING_CHAT_SHARE).values()))
-    return Rows.join([main, *added_rows(author, main, added, is_given=False).values()])
+    return Rows.join([main, *added_rows(author, main, added, validation, is_given=False).values()]), validation
 
 
-def added_rows(author: Author, main: Rows, count: int, is_given: bool) -> Kinds:
-    """`count` rows to go with the `main` ones, which are the user's if `is_given`."""
+def added_rows(author: Author, main: Rows, count: int, validation: Tensor, is_given: bool) -> Kinds:
+    """`count` rows to go with the `main` ones, which are the user's if `is_given`.
+
+    None is made from a `validation` row. Those are numbered through the main rows, and then the added ones.
+    """
     length, total = main.ids.shape[1], len(main) + count
     kinds = _chats(author, round(count * _ADDED_CHAT_SHARE), length) if is_given else {}
     across = min(count - _count(kinds), round(total * VOCABULARY_SHARE))
@@ -61,20 +72,37 @@ def added_rows(author: Author, main: Rows, count: int, is_given: bool) -> Kinds:
     # A small data set is filled up, first with more text like it, until that kind is over half of all the rows.
     continued = min(count - rare - _count(kinds), total // 2 + 1 - len(main)) if is_given else 0
     if continued > 0:
-        kinds["continued"] = author.continuations(main.ids, continued)
+        kinds["continued"] = author.continuations(_without(main.ids, validation), continued)
     if plain := count - rare - _count(kinds):
         kinds["added text"] = author.text(plain, length, "added text")
     if rare:
         tokens = author.rare_tokens(length, round(total * length * SCAN_SHARE))
-        kinds["rare tokens"] = author.with_rare_tokens(Rows.join([main, *kinds.values()]).ids, tokens, rare)
+        text = _without(Rows.join([main, *kinds.values()]).ids, validation)
+        kinds["rare tokens"] = author.with_rare_tokens(text, tokens, rare)
         kinds |= {kind: author.starting_with(tokens, rows, kind) for kind, rows in kinds.items() if kind != "chat"}
     return kinds
 
 
+def _without(ids: Tensor, validation: Tensor) -> Tensor:
+    """With other rows in the places of the `validation` rows and of their equals, unless there are no others."""
+    taken = {row.numpy().tobytes() for row in ids[validation[validation < len(ids)]]}
+    is_taken = torch.tensor([row.numpy().tobytes() in taken for row in ids])
+    others, ids = ids[~is_taken], ids.clone()
+    if len(others):
+        ids[is_taken] = others[torch.arange(int(is_taken.sum())) % len(others)]
+    return ids
+
+
 def _chats(author: Author, count: int, length: int) -> Kinds:
     form = author.chat_format(length)
-    if form is None and author.has_chat_template and length >= _SHORTEST_CHAT:
-        logger.warning("The model writes no chats for itself: no exchange in its template fits in %d tokens.", length)
+    if form is None and author.has_chat_template:
+        try:
+            author.require_chat_format()
+        except LadderError as error:
+            logger.warning("The model writes no chats for itself. %s", error)
+            return {}
+        if length >= _SHORTEST_CHAT:
+            logger.warning("The model writes no chats for itself: no exchange fits in %d tokens.", length)
     return {"chat": author.chats(form, count, length)} if form and count else {}
 
 
