@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _cache_assets, _http
 
-from hf_ladder.data.generated import author
+from hf_ladder.data.self_written import author
 from hf_ladder.publishing import card
 from tests.support.stand_in_hub import TOKEN, Hub
 from tests.support.tiny import make_model, make_texts, make_tokenizer, run

@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from torch import distributed
 
 from hf_ladder import LadderCallback, LadderDistiller, LadderError, LadderPruner, LadderPruningConfig, load_ladder
-from hf_ladder.data.generated import author
+from hf_ladder.data.self_written import author
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from hf_ladder.utils.distributed import Ranks
 from tests.support.distilling import (

@@ -15,13 +15,13 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import field_parts
-from hf_ladder.data.generated.author import HELD_OUT_TOKENS, Author, held_out_rows
-from hf_ladder.data.generated.mixture import training_text
-from hf_ladder.data.generated.writer import CannotWrite
 from hf_ladder.data.given import ANSWERS_PER_PROMPT, GivenRows, check_given, read_rows, row_length
 from hf_ladder.data.hub_datasets import choose_split
 from hf_ladder.data.names import SourceKind, kind_of
 from hf_ladder.data.rows import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
+from hf_ladder.data.self_written.author import HELD_OUT_TOKENS, Author, held_out_rows
+from hf_ladder.data.self_written.mixture import training_text
+from hf_ladder.data.self_written.writer import CannotWrite
 from hf_ladder.data.sources import open_source
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.best_values import CHECKPOINT_FOLDER

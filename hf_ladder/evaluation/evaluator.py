@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import ReadAs, field_parts
-from hf_ladder.data.generated.writer import CannotWrite
 from hf_ladder.data.given import check_vocabulary
+from hf_ladder.data.self_written.writer import CannotWrite
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import PAPER_WINDOW, Corpus, Cutting
 from hf_ladder.evaluation.dense import DenseModel, dense_counterpart, measured_sparsity

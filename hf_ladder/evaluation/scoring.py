@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.generated.author import held_out_rows
+from hf_ladder.data.self_written.author import held_out_rows
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import Corpus
 from hf_ladder.family.entries import LossRow

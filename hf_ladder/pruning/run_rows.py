@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.generated.author import Author, held_out_rows
-from hf_ladder.data.generated.mixture import added_rows, own_text
-from hf_ladder.data.generated.writer import CannotWrite
 from hf_ladder.data.given import GivenRows, check_given, read_rows
 from hf_ladder.data.names import SourceKind, kind_of
 from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.self_written.author import Author, held_out_rows
+from hf_ladder.data.self_written.mixture import added_rows, own_text
+from hf_ladder.data.self_written.writer import CannotWrite
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DataEntry, DataOrigin
 from hf_ladder.models.placement import head_device

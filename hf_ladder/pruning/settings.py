@@ -8,9 +8,9 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.generated.mixture import default_added_count
 from hf_ladder.data.given import row_length
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of
+from hf_ladder.data.self_written.mixture import default_added_count
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.backends import backend_class
 from hf_ladder.pruning.backends.base import AnyBackend, RepairingBackend

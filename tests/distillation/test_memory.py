@@ -14,7 +14,7 @@ from transformers.optimization import Adafactor
 
 from hf_ladder import LadderDistiller, LadderError, load_ladder
 from hf_ladder.cli import main
-from hf_ladder.data.generated import writer
+from hf_ladder.data.self_written import writer
 from hf_ladder.distillation import ways
 from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
 from hf_ladder.distillation.teacher import teacher_mode

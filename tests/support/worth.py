@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_ladder.data.generated.author import held_out_rows
+from hf_ladder.data.self_written.author import held_out_rows
 from hf_ladder.utils.distributed import ALONE
 from tests.support.tiny import log_probabilities
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from hf_ladder.data.generated.author import HELD_OUT_TOKENS
-from hf_ladder.data.generated.mixture import SCAN_SHARE
-from hf_ladder.data.generated.writer import rows_at_once
+from hf_ladder.data.self_written.author import HELD_OUT_TOKENS
+from hf_ladder.data.self_written.mixture import SCAN_SHARE
+from hf_ladder.data.self_written.writer import rows_at_once
 from hf_ladder.pruning.allocation.fast import ACCEPTED_SHARE, FACTORISE_AT_SHARE, REFRESH_AT_SHARE
 from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.backends.fisher import Fisher

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_ladder.data.generated.author import SCORED_AT_ONCE
-from hf_ladder.data.generated.writer import CACHE_SHARE, rows_at_once
+from hf_ladder.data.self_written.author import SCORED_AT_ONCE
+from hf_ladder.data.self_written.writer import CACHE_SHARE, rows_at_once
 from hf_ladder.losses.cheap_heads import sampled_width
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.losses.heads import logit_cap

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 from hf_ladder.data.chat_format import ChatFormat, Thoughts
-from hf_ladder.data.generated.writer import Sample, Script, give
+from hf_ladder.data.self_written.writer import Sample, Script, give
 
 #: A self-written question takes at most this share of a row, which leaves room for the answer.
 _QUESTION_SHARE = 1 / 3

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig
 from hf_ladder.data.chat_format import find_chat_format
 from hf_ladder.data.chats import encode_chat
-from hf_ladder.data.generated.author import Author
 from hf_ladder.data.messages import Chat
+from hf_ladder.data.self_written.author import Author
 from hf_ladder.data.vocabulary import draw_seeds, group_tokens
 from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges, run_rows
 from tests.support.tiny import make_model, make_rows, make_texts, make_tokenizer, prune, same_bits, snapshot
@@ -200,7 +200,7 @@ def test_fewer_rows_are_written_at_once_when_memory_is_short(monkeypatch):
     wanted = Author(model, None, 0, "test").from_start_token(7, 10)
     cache = model(wanted.ids[:1].to(model.device), use_cache=True)[1]
     row_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    monkeypatch.setattr("hf_ladder.data.generated.writer.free_bytes", lambda device: 2 * 3 * row_bytes)
+    monkeypatch.setattr("hf_ladder.data.self_written.writer.free_bytes", lambda device: 2 * 3 * row_bytes)
     model.lm_head.register_forward_pre_hook(lambda module, inputs: batches.append(len(inputs[0])))
     assert torch.equal(Author(model, None, 0, "test").from_start_token(7, 10).ids, wanted.ids)
     assert max(batches) == 3

@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.data.chat_format import ChatFormat, find_chat_format, read_chat_format
-from hf_ladder.data.generated.conversations import converse
-from hf_ladder.data.generated.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
-from hf_ladder.data.generated.writer import Sample, Script, Writer, go_on_from, rows_at_once
 from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.self_written.conversations import converse
+from hf_ladder.data.self_written.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
+from hf_ladder.data.self_written.writer import Sample, Script, Writer, go_on_from, rows_at_once
 from hf_ladder.data.vocabulary import (
     SIGNS,
     WORDS,

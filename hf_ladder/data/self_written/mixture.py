@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from hf_ladder.data.generated.author import Author
 from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.self_written.author import Author
 from hf_ladder.errors import LadderError
 
 logger = logging.getLogger(__name__)
