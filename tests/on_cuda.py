@@ -12,6 +12,8 @@ from hf_ladder import LadderDistiller, LadderPruner, LadderPruningConfig, apply_
 from hf_ladder.cli import main
 from hf_ladder.models.memory import LIBRARY_BYTES
 from tests.support.distilling import arguments, distil
+from tests.support.operands import LargestOperands
+from tests.support.quantizing import wide_model
 from tests.support.rows import chat_tokenizer, exchanges
 from tests.support.tiny import QUICK, make_model, make_rows, prune, same_rungs
 
@@ -154,6 +156,14 @@ def test_sizes_patterns_and_quantizing(dtype, workspace, capsys):
     assert load_ladder("sized").ladder.report["runs"][0]["device"] != "cpu"
     held, plain = (load_ladder("quantized", runtime=each, device_map="cuda") for each in ("sparse", "dense"))
     torch.testing.assert_close(held(make_rows().cuda()).logits, plain(make_rows().cuda()).logits)
+
+
+def test_quantized_embeddings_are_packed_and_counted_a_piece_at_a_time(monkeypatch):
+    model = wide_model(vocab_size=4096)
+    at_once = model.get_input_embeddings().weight.numel() // 4
+    with LargestOperands(monkeypatch, at_once) as seen:
+        prune(model, sparsities=(), sizes="5bpw", seeded_rows=0, repair_passes=0)
+    assert max(seen.indices[name] for name in ("masked_select", "count_nonzero")) <= at_once
 
 
 def test_a_device_map_leaves_room_for_the_run(workspace, monkeypatch, capsys):

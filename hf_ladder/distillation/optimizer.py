@@ -9,6 +9,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers.optimization import Adafactor
 
+from hf_ladder.utils.bits import count_nonzero
+
 #: The remainder's steps in one `eps` of the weight. Rounding leaves at most half of that, so they fit in a byte.
 _REMAINDER_STEPS = 254
 #: Without momentum, it takes steps this much longer to gain what Adam does. It was tuned on pythia-70m.
@@ -35,7 +37,7 @@ class LeanAdafactor(torch.optim.Optimizer):
 
     def _update(self, parameter: nn.Parameter, gradient: Tensor, rate: float, decay: float) -> None:
         # Adafactor takes the zeros of a masked gradient for small values, and would make up for them with longer steps.
-        if not (density := int(gradient.count_nonzero()) / gradient.numel()):
+        if not (density := count_nonzero(gradient) / gradient.numel()):
             return
         state, step = self.state[parameter], torch.finfo(parameter.dtype).eps / _REMAINDER_STEPS
         exact = parameter.detach().float()

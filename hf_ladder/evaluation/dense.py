@@ -16,6 +16,7 @@ from hf_ladder.loading.dense import load_dense_model, loaded_again
 from hf_ladder.models.origin import CHANCE_ZEROS, is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import embedding_table, is_spread, with_offloaded_weights
 from hf_ladder.models.targets import find_targets
+from hf_ladder.utils.bits import count_nonzero
 
 logger = logging.getLogger(__name__)
 
@@ -94,5 +95,5 @@ def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) ->
 def measured_sparsity(model: PreTrainedModel) -> float:
     with with_offloaded_weights(model):
         targets = find_targets(model)
-        kept = sum(int(target.parameter.count_nonzero()) for target in targets)
+        kept = sum(count_nonzero(target.parameter) for target in targets)
     return round(1 - kept / sum(target.size for target in targets), 3)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_ladder.family.quantized import PARTS, PackedCodes, Quantized
 from hf_ladder.sparsity import find_rung
-from hf_ladder.utils.bits import all_ones, deposit, spread, unpack
+from hf_ladder.utils.bits import all_ones, deposit, put, spread, unpack
 from hf_ladder.utils.rounding import saturate
 
 _CPU = torch.device("cpu")
@@ -79,7 +79,7 @@ class Family:
         weight = torch.zeros(math.prod(self.shapes[name]), dtype=own_values.dtype, device=device)
         for rung, added in self._additions(sparsity, name, device):
             values = self.section(rung, name, "values").to(device, weight.dtype)
-            weight.index_copy_(0, unpack(added, weight.shape).nonzero()[:, 0], values)
+            put(weight, unpack(added, weight.shape), values)
         return weight.view(self.shapes[name])
 
     def _additions(self, sparsity: float, name: str, device: torch.device) -> Iterator[tuple[float, Tensor]]:

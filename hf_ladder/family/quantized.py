@@ -6,7 +6,7 @@ from typing import Self, TypedDict
 import torch
 from torch import Tensor
 
-from hf_ladder.utils.bits import pack_codes, picked, spread, unpack_codes
+from hf_ladder.utils.bits import count_nonzero, pack_codes, picked, pieces, spread, unpack_codes
 
 #: A level times two such scales is exact in float32, so a rung has the same values on every device.
 SCALE_DTYPE = torch.bfloat16
@@ -56,8 +56,11 @@ class Quantized:
 
     def weights(self) -> Tensor:
         """In float32."""
-        weights = self.levels.float().index_select(0, self.codes.flatten().int()).view(self.codes.shape)
-        weights.masked_fill_(~self.mask, 0).mul_(self.row_scales[:, :, None]).mul_(self.column_scales[:, None, :])
+        levels, weights = self.levels.float(), self.codes.new_empty(self.codes.shape, dtype=torch.float32)
+        for piece, codes, mask in zip(pieces(weights), pieces(self.codes), pieces(self.mask), strict=True):
+            torch.index_select(levels, 0, codes.flatten().int(), out=piece.view(-1))
+            piece.masked_fill_(~mask, 0)
+        weights.mul_(self.row_scales[:, :, None]).mul_(self.column_scales[:, None, :])
         weights.view(-1)[self.exact_places.long()] = self.exact_values.float()
         return weights
 
@@ -90,7 +93,7 @@ class Quantized:
         """On the device of `mask`, which may have any shape with the right number of places."""
         device = mask.device
         mask = mask.reshape(*packed["row_scales"].shape, -1)
-        codes = unpack_codes(packed["codes"].to(device), width_of(packed["levels"]), 0, int(mask.count_nonzero()))
+        codes = unpack_codes(packed["codes"].to(device), width_of(packed["levels"]), 0, count_nonzero(mask))
         return cls(
             mask=mask,
             codes=spread(codes, mask),

@@ -20,6 +20,7 @@ from hf_ladder.models.placement import head_device, is_spread
 from hf_ladder.models.targets import Target
 from hf_ladder.runtime.attachment import Attachment, attached
 from hf_ladder.sparsity import masked_count, matching_rung, percent
+from hf_ladder.utils.bits import count_nonzero
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def find_start(
             return _start_from_rung(attached(model), targets, requested)
         logger.warning("The weights have changed since their rung was selected, so they start a new family.")
     total = sum(target.size for target in targets)
-    zeros = total - sum(int(target.parameter.count_nonzero()) for target in targets)
+    zeros = total - sum(count_nonzero(target.parameter) for target in targets)
     fits = zeros <= masked_count(sparsities[0], total)
     if not fits and zeros > CHANCE_ZEROS * total:
         advice = "Start from the dense model." if requested.sizes else "Ask for higher sparsities."

@@ -26,7 +26,7 @@ from hf_ladder.pruning.passes.taps import Precision
 from hf_ladder.pruning.settings import Settings
 from hf_ladder.pruning.stores import Solution, Stores
 from hf_ladder.sparsity import share_of
-from hf_ladder.utils.bits import pack, unpack
+from hf_ladder.utils.bits import count_nonzero, pack, unpack
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.heap import release_freed_memory
 from hf_ladder.utils.linalg import require_finite
@@ -156,7 +156,7 @@ class SearchState:
 
     def set_mask(self, target: Target, mask: Tensor) -> None:
         self.stores.masks[target.name] = {"bits": pack(mask)}
-        self.log.survivors[target.name] = int(mask.count_nonzero())
+        self.log.survivors[target.name] = count_nonzero(mask)
 
     def step(self, target: Target, base: int) -> int:
         """A candidate's size: the paper's γ of `base` weights, at least z_min, and at most the survivors."""

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from hf_ladder.utils.bits import ones_before, pack, picked, spread, unpack
+from hf_ladder.utils.bits import count_nonzero, ones_before, pack, picked, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Each row of a mask is padded to whole 64-bit words.
@@ -52,7 +52,7 @@ def mask_by_rows(mask: Tensor, rows: int, columns: int) -> Tensor:
 def compressed_bytes(kept: Tensor, item_size: int) -> int:
     """What `compress` would give for a matrix with this mask, without building it."""
     rows, columns = kept.shape
-    return _best_layout(mask_by_rows(pack(kept), rows, columns), columns, int(kept.count_nonzero()), item_size)[1]
+    return _best_layout(mask_by_rows(pack(kept), rows, columns), columns, count_nonzero(kept), item_size)[1]
 
 
 def _best_layout(held_mask: Tensor, columns: int, survivors: int, item_size: int) -> tuple[str, int]:
@@ -61,7 +61,7 @@ def _best_layout(held_mask: Tensor, columns: int, survivors: int, item_size: int
     starts = 8 * (rows + 1)
     values = survivors * item_size + SLACK_BYTES + starts
     plain, dense = values + held_mask.numel(), rows * columns * item_size
-    nested = values + int(held_mask.count_nonzero()) + SLACK_BYTES + starts + rows * padded(row_bytes) // 8
+    nested = values + count_nonzero(held_mask) + SLACK_BYTES + starts + rows * padded(row_bytes) // 8
     layout, size = ("nested", nested) if nested < (1 - _WORTHWHILE_SAVING) * plain else ("plain", plain)
     return ("dense", dense) if size >= dense else (layout, size)
 

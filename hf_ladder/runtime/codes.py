@@ -11,7 +11,16 @@ from torch import Tensor
 
 from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
 from hf_ladder.runtime.bitmask import SLACK_BYTES, mask_by_rows, padded, with_slack
-from hf_ladder.utils.bits import ones_before, pack_codes, packed_bytes, set_codes, spread, unpack, unpack_codes
+from hf_ladder.utils.bits import (
+    count_nonzero,
+    ones_before,
+    pack_codes,
+    packed_bytes,
+    set_codes,
+    spread,
+    unpack,
+    unpack_codes,
+)
 from hf_ladder.utils.tensor_store import Tensors, as_tensors
 
 #: With a mask, the start of the codes is kept for one row in so many. One for each would add a tenth of a bit to
@@ -67,7 +76,7 @@ def decompress_codes(parts: Tensors, rows: range) -> Tensor:
         first = rows.start // ROWS_PER_START
         mask = parts["mask"][first * ROWS_PER_START : rows.stop]
         mask = unpack(mask.flatten(), (len(mask), padded(columns)))[:, :columns]
-        codes = unpack_codes(parts["codes"], width, int(parts["starts"][first]), int(mask.count_nonzero()))
+        codes = unpack_codes(parts["codes"], width, int(parts["starts"][first]), count_nonzero(mask))
         weights = _scaled(parts, spread(_levels(parts, codes), mask)[-len(rows) :], numbers)
     else:
         weights = look_up(parts, numbers)

@@ -9,6 +9,7 @@ from hf_ladder.family.quantized import Quantized
 from hf_ladder.models.targets import Target
 from hf_ladder.runtime.bitmask import compressed_bytes
 from hf_ladder.runtime.codes import code_bytes
+from hf_ladder.utils.bits import count_nonzero
 
 
 def held_bytes(model: nn.Module) -> int:
@@ -28,5 +29,5 @@ def pruned_bytes(target: Target, mask: Tensor) -> int:
 def quantized_bytes(matrix: Quantized) -> int:
     """`matrix` is (experts, outputs, inputs)."""
     experts, outputs, inputs = matrix.mask.shape
-    held = code_bytes((experts, outputs, inputs), int(matrix.mask.count_nonzero()), matrix.width, matrix.needs_mask)
+    held = code_bytes((experts, outputs, inputs), count_nonzero(matrix.mask), matrix.width, matrix.needs_mask)
     return held + matrix.exact_places.nbytes + matrix.exact_values.nbytes

@@ -1,13 +1,16 @@
 """Masks at one bit for each weight, and codes at a few, lowest bit first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: Selecting, counting and running sums take this many elements at a time. They make a hidden int64 for each element,
+#: or one for each of its axes, and on CUDA a running sum over 2³⁰ elements reads past its end.
+_ELEMENTS_AT_ONCE = 1 << 25
 
 
 def pack(mask: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ def ones_before(packed: Tensor, places: Tensor) -> Tensor:
 def deposit(bits: Tensor, places: Tensor) -> Tensor:
     """`spread` for packed bits and packed places. It takes a byte at a time, so it is several times as quick."""
     counts = _ones_in(places).to(_count_dtype(8 * len(places)))
-    first = counts.cumsum(0, dtype=counts.dtype).sub_(counts)
+    first = _joined([sums for _, sums in _running_sums(counts, counts.dtype)]).sub_(counts)
     wide = torch.cat([bits, bits.new_zeros(2)]).int()
     pairs = wide[:-1].add(wide[1:], alpha=256)
     taken = pairs.index_select(0, first >> 3).bitwise_right_shift_(first.bitwise_and_(7)).bitwise_and_(255)
@@ -116,19 +119,61 @@ def _count_dtype(most: int) -> torch.dtype:
     return torch.int32 if most < 2**31 else torch.int64
 
 
+def pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of a bounded size that cover a tensor in order. Tensors of one shape are cut alike."""
+    if tensor.numel() <= _ELEMENTS_AT_ONCE:
+        yield tensor
+    elif rows := _ELEMENTS_AT_ONCE // tensor[0].numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from pieces(row)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _running_sums(counts: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each piece flattened, with the sum of all the `counts` up to and including each of its own."""
+    reached = None
+    for piece in map(torch.flatten, pieces(counts)):
+        sums = piece.cumsum(0, dtype=dtype)
+        if reached is not None:
+            sums += reached
+        reached = sums[-1:].clone()
+        yield piece, sums
+
+
+def count_nonzero(tensor: Tensor) -> int:
+    return sum(int(piece.count_nonzero()) for piece in pieces(tensor))
+
+
 def spread(values: Tensor, places: Tensor) -> Tensor:
     """`values` at the True `places` in order, and zeros elsewhere. Looking up is quicker than masked indexing."""
-    flat = places.flatten()
-    slots = flat.cumsum(0, dtype=_count_dtype(len(flat))).mul_(flat)
-    return torch.cat([values.new_zeros(1), values]).index_select(0, slots).view(places.shape)
+    table = torch.cat([values.new_zeros(1), values])
+    slots = (sums.mul_(piece) for piece, sums in _running_sums(places, _count_dtype(places.numel())))
+    return _joined([table.index_select(0, each) for each in slots]).view(places.shape)
+
+
+def put(flat: Tensor, places: Tensor, values: Tensor) -> None:
+    """Write `values` at the True `places` of a flat tensor, and leave the rest as it is."""
+    for piece, its_places in zip(pieces(flat), pieces(places), strict=True):
+        numbers = its_places.nonzero()[:, 0]
+        piece.index_copy_(0, numbers, values[: len(numbers)])
+        values = values[len(numbers) :]
 
 
 def picked(tensor: Tensor, places: Tensor) -> Tensor:
     """The reverse of `spread`: the values at the True `places`, which have the tensor's shape."""
+    return _joined([_picked(*pair) for pair in zip(pieces(tensor.detach()), pieces(places), strict=True)])
+
+
+def _picked(tensor: Tensor, places: Tensor) -> Tensor:
     if not tensor.is_cpu:
-        return tensor.detach().masked_select(places)
+        return tensor.flatten().masked_select(places.flatten())
     # numpy takes a tenth of torch's time. It has no bfloat16, so it is given the bits.
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
+    bits = tensor.view(_INTEGERS[tensor.element_size()]).numpy()
     values = bits.compress(places.flatten().numpy())
     # An empty array has a stride of 0, and could not be viewed as bytes.
     return torch.from_numpy(values).view(tensor.dtype) if len(values) else tensor.new_empty(0)

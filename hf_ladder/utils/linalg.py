@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from itertools import accumulate, pairwise
 from types import EllipsisType
 from typing import Any
 
@@ -142,5 +143,7 @@ def require_finite(tensor: Tensor, what: str) -> None:
 
 def apportion(count: int, survivors: Tensor) -> Tensor:
     """Split `count` among groups in proportion to their survivors. The shares add up exactly."""
-    reached = survivors.cumsum(0) * count // survivors.sum().clamp(min=1)
-    return reached.diff(prepend=reached.new_zeros(1))
+    # In Python's integers: for a stack of billions of weights, the products would overflow int64.
+    totals = list(accumulate(survivors.tolist(), initial=0))
+    reached = [total * count // max(1, totals[-1]) for total in totals]
+    return torch.tensor([after - before for before, after in pairwise(reached)], device=survivors.device)

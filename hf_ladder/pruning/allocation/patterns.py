@@ -10,6 +10,7 @@ from hf_ladder.pruning.allocation.base import Allocation
 from hf_ladder.pruning.allocation.baselines.fixed import Uniform
 from hf_ladder.pruning.passes.runner import Cursor
 from hf_ladder.sparsity import Pattern
+from hf_ladder.utils.bits import pieces
 
 
 class Patterned(Uniform):
@@ -26,7 +27,8 @@ class Patterned(Uniform):
 def check_masks(targets: Sequence[Target], mask: Callable[[Target], Tensor], pattern: Pattern) -> None:
     """`mask` gives what a target keeps at the start, in its parameter's layout."""
     for target in targets:
-        if target.orient(mask(target)).reshape(-1, pattern.group).sum(1).min() < pattern.kept:
+        groups = target.orient(mask(target)).reshape(-1, pattern.group)
+        if any(piece.sum(1).min() < pattern.kept for piece in pieces(groups)):
             raise LadderError(
                 f"{target.name} keeps fewer than {pattern.kept} of some {pattern.group} consecutive weights already, "
                 f"and zeros are kept, so it cannot take the pattern {pattern}. Start from the dense model."

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_ladder.utils.bits import count_nonzero
 from hf_ladder.utils.linalg import apportion
 
 #: How many survivors a rough selection takes its threshold from. More are slower, and hardly more exact.
@@ -68,7 +69,7 @@ class Lowest(Selection):
         return [Lowest(share) for share in apportion(self.count, survivors).tolist()]
 
     def rough(self, mask: Tensor, dtype: torch.dtype) -> RoughSelection:
-        survivors = int(mask.count_nonzero())
+        survivors = count_nonzero(mask)
         alive, sample = mask.view(torch.uint8).to(dtype), _sample_survivors(mask, survivors)
 
         def select(scores: Tensor, share: float) -> Tensor:
@@ -92,7 +93,7 @@ class PerGroup(Selection):
         return drop_lowest(scores.reshape(runs.shape), runs, runs.sum(1) - self.kept).view(mask.shape)
 
     def rough(self, mask: Tensor, dtype: torch.dtype) -> RoughSelection:
-        count = int(mask.count_nonzero()) - mask.numel() // self.group * self.kept
+        count = count_nonzero(mask) - mask.numel() // self.group * self.kept
         if count == 0:
             return super().rough(mask, dtype)
 
@@ -123,7 +124,7 @@ def _drop_lowest_of_all(scores: Tensor, mask: Tensor, count: int) -> Tensor:
     """A sample tells where the threshold lies, so that only the few scores near it need sorting."""
     if count == 0:
         return mask.clone()
-    survivors = int(mask.count_nonzero())
+    survivors = count_nonzero(mask)
     assert count <= survivors
     sample = scores[_sample_survivors(mask, survivors)].sort().values
     middle, margin = count * len(sample) // survivors, _SAMPLE_MARGIN
@@ -131,7 +132,7 @@ def _drop_lowest_of_all(scores: Tensor, mask: Tensor, count: int) -> Tensor:
         low, high = middle - margin, middle + margin
         kept = mask & ~(scores < sample[low]) if low > 0 else mask.clone()
         near = (kept & (scores <= sample[high]) if high < len(sample) else kept).nonzero()[:, 0]
-        left = count - (survivors - int(kept.count_nonzero()))
+        left = count - (survivors - count_nonzero(kept))
         if 0 <= left <= len(near):
             return kept.index_fill_(0, near[scores[near].argsort(stable=True)[:left]], False)
         margin *= 4

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hf_ladder.pruning.allocation.baselines.fixed import FixedAllocation
 from hf_ladder.pruning.allocation.baselines.scores import Block, centred_spread, pooled_wanda_scores
+from hf_ladder.utils.bits import count_nonzero
 
 #: M: an outlier's score is over this many times its block's mean.
 OUTLIER_FACTOR = 10
@@ -23,7 +24,7 @@ class Owl(FixedAllocation):
 
 def outlier_share(block: Block) -> float:
     scores = pooled_wanda_scores(block)
-    return int((scores > OUTLIER_FACTOR * scores.mean()).count_nonzero()) / len(scores)
+    return count_nonzero(scores > OUTLIER_FACTOR * scores.mean()) / len(scores)
 
 
 def block_offsets(shares: Sequence[float]) -> Tensor:
