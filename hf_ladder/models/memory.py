@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -26,7 +26,7 @@ Peaks = dict[torch.device, Counter[str]]
 _SAVED_PER_CHANNEL = 1.1
 #: That covers the usual two norms of a block. Each further one keeps two float32 copies of its input.
 _USUAL_NORMS, _NORM_BYTES = 2, 8
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _gpu_limit: ContextVar[int | None] = ContextVar("gpu_limit", default=None)
 
 
@@ -49,8 +49,24 @@ def capacity(device: torch.device) -> int | None:
         return min(found, _gpu_limit.get() or found)
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     found = psutil.virtual_memory().available // sharers + psutil.Process().memory_info().rss
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return found if limit == "max" else min(found, int(limit) // sharers)
+    return min([found, *(limit // sharers for limit in _cgroup_limits())])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits that a container or a scheduler has set, on this process's cgroup or on one above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            root, name = _CGROUP_ROOT, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, name = _CGROUP_ROOT / controllers, "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            # A container sees its own cgroup as the root, and not the rest of the path. No limit is written as "max".
+            with suppress(OSError, ValueError):
+                yield int((root / folder / name).read_text())
 
 
 def free_bytes(device: torch.device) -> int:

@@ -22,6 +22,11 @@ _TASKS_PER_WAVE = 12
 _PATIENCE = timedelta(hours=2)
 
 
+def launched_count() -> int:
+    """How many processes there are, whether or not they have connected yet."""
+    return distributed.get_world_size() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
 @dataclass(frozen=True)
 class Ranks:
     """Every method but `share`, `equal_share` and `deal` must be called by all the processes, in the same order."""
@@ -33,7 +38,7 @@ class Ranks:
     @classmethod
     def launched(cls, on_cpu: bool) -> Self:
         if not distributed.is_initialized():
-            if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            if launched_count() == 1:
                 return cls()
             PartialState(cpu=on_cpu, timeout=_PATIENCE)
         if not distributed.is_initialized():

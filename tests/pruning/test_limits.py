@@ -4,6 +4,7 @@ import copy
 import gc
 import shutil
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import accelerate
@@ -97,6 +98,39 @@ def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
     assert parts["statistics"] == pytest.approx(
         sum(held[0][name] for name in ("input_factors", "output_factors", "fisher_sums")), rel=0.1
     )
+
+
+def test_the_estimate_counts_the_copy_that_each_of_several_processes_keeps(monkeypatch):
+    def peak(processes, **settings):
+        monkeypatch.setenv("WORLD_SIZE", str(processes))
+        return estimate_pruning(model, LadderPruningConfig(**settings), device="cuda").memory["cuda"]
+
+    model = skeleton("8B")
+    assert peak(8) - peak(1) == sum(matrix.nbytes for matrix in block_matrices(model).values())
+    assert peak(8, repair_passes=0) == peak(1, repair_passes=0)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/", {"memory.max": 10**6}),
+        ("0::/slurm/job_7/step_0", {"slurm/job_7/memory.max": 10**6, "slurm/job_7/step_0/memory.max": "max"}),
+        ("5:cpu:/a\n4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": 10**6, "a/memory.max": 1}),
+        ("4:memory:/docker/0123", {"memory/memory.limit_in_bytes": 10**6}),
+    ],
+)
+def test_a_limit_on_any_cgroup_of_the_process_counts(groups, limits, tmp_path, monkeypatch):
+    def redirected(method):
+        return lambda path, *args, **options: method(tmp_path / path.relative_to("/"), *args, **options)
+
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()} | {"proc/self/cgroup": groups}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    with monkeypatch.context() as patch:
+        for name in ("exists", "read_text"):
+            patch.setattr(Path, name, redirected(getattr(Path, name)))
+        assert memory.capacity(torch.device("cpu")) == 10**6
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monkeypatch, capsys):

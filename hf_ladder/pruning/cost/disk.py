@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hf_ladder.errors import LadderError
 from hf_ladder.models.memory import gigabytes
 from hf_ladder.pruning.backup import backup_folder
-from hf_ladder.pruning.cost.memory import rung_bytes, store_bytes
+from hf_ladder.pruning.cost.memory import averaging_bytes, rung_bytes, store_bytes
 from hf_ladder.pruning.cost.workload import Workload
 from hf_ladder.pruning.passes.working_mode import changed_in_place
 from hf_ladder.runtime.size import held_bytes
@@ -28,11 +28,12 @@ def disk_space(run: Workload) -> DiskSpace:
     targets = sum(target.parameter.nbytes for target in run.targets)
     rungs = sum(rung_bytes(run, target, run.settings.sparsities) for target in run.targets)
     stores = sum(store_bytes(run, target).total() for target in run.targets)
+    averaging = sum(averaging_bytes(run, target) for target in run.targets)
     backup = targets if backup_folder(changed_in_place(run.targets), run.workspace) else 0
     return DiskSpace(
         family=held_bytes(run.model) - targets + rungs,
         checkpoint=rungs + 2 * (targets + stores),
-        offloaded=backup + (rungs + stores + targets if run.workspace.folder else 0),
+        offloaded=backup + (rungs + stores + targets + averaging if run.workspace.folder else 0),
     )
 
 

@@ -22,6 +22,7 @@ from hf_ladder.pruning.plan import Plan, pruning_plan
 from hf_ladder.pruning.quantization.budgets import Budget, Counts
 from hf_ladder.pruning.settings import calibration_size, resolve
 from hf_ladder.sparsity import percent
+from hf_ladder.utils.distributed import launched_count
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.sizes import show_bytes
 from hf_ladder.utils.tensor_store import Workspace
@@ -140,6 +141,7 @@ def estimate_plan(
     offload: str | os.PathLike[str] | None,
     device: str | torch.device | None,
     dense_model: PreTrainedModel | None,
+    distributed: bool = True,
 ) -> Estimate:
     config, place = plan.config, None if device is None else torch.device(device)
     used_on = place or head_device(model)
@@ -158,6 +160,7 @@ def estimate_plan(
         is_self_calibrated=kind_of(config.calibration if data is None else data) is SourceKind.SELF,
         prunes=plan.prunes,
         quantizes=bool(plan.budgets),
+        processes=launched_count() if distributed else 1,
     )
     return Estimate(run, plan)
 

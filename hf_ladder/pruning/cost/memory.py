@@ -30,6 +30,8 @@ from hf_ladder.pruning.passes.working_mode import changed_in_place
 #: Float32 temporaries: of a matrix while it is solved or rounded, and of a block of H while it is factorised.
 _SOLVE_COPIES, _ROUNDING_COPIES = 8, 11
 _FACTOR_COPIES = 5
+#: For each weight of a table that is decoded whole: its value in float32, and its place in the mask.
+_DECODING_BYTES = 5
 #: A block's backward pass holds so many times what was saved for it, since that is kept for a second pass.
 _BACKWARD_FACTOR = 1.6
 
@@ -76,6 +78,14 @@ def store_bytes(run: Workload, target: Target) -> Counter[str]:
     return held
 
 
+def averaging_bytes(run: Workload, target: Target) -> int:
+    """During a repair, each of several processes keeps the weights as they were when they last averaged them."""
+    if run.processes == 1 or not run.settings.repair_passes:
+        return 0
+    dtype = target.dtype if changed_in_place([target]) else working_dtype(target.dtype, target.device)
+    return target.size * dtype.itemsize
+
+
 def rung_bytes(run: Workload, target: Target, rungs: Sequence[float]) -> int:
     survivor_bytes = target.size // 2 if run.quantizes else target.parameter.nbytes
     return int(sum((1 - share) * survivor_bytes + target.size // 8 for share in rungs))
@@ -118,7 +128,9 @@ def _add_stores(run: Workload, parts: Peaks) -> None:
         for_repair = 1 - min(rungs) if settings.repair_passes and rungs else 0
         backups = for_repair, target in backed_up_here, run.quantizes and run.prunes
         parts[HOST].update(backups=int(sum(backups) * target.parameter.nbytes), rungs=rung_bytes(run, target, rungs))
-        parts[HOST if workspace.offloads else target.device].update(store_bytes(run, target))
+        home = parts[HOST if workspace.offloads else target.device]
+        home.update(store_bytes(run, target))
+        home["averaging"] += averaging_bytes(run, target)
 
 
 def working_space(run: Workload, here: Sequence[Target]) -> int:
@@ -130,9 +142,11 @@ def working_space(run: Workload, here: Sequence[Target]) -> int:
     lasting = predictions
     if run.matmul_dtype(device).itemsize < item_bytes:  # a bfloat16 copy of the head
         lasting += 2 * head.numel()
-    if run.quantizes:  # the rounded embeddings and head, and their codes
-        lasting += sum(end.size for end in find_ends(run.model)) * (item_bytes + 1)
     solve = max(_solve_bytes(run, target) for target in here)
+    if run.quantizes:  # the rounded embeddings and head, and their codes
+        ends = [end.size for end in find_ends(run.model)]
+        lasting += sum(ends) * (item_bytes + 1)
+        solve = max(solve, _DECODING_BYTES * max(ends))
     factor = predictions  # as many activations, between two blocks
     if run.backend.input_statistic == "full":
         block = sum(_moments(run, target) for target in run.distinct_inputs if target.block == here[-1].block)

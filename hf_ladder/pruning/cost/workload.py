@@ -29,6 +29,7 @@ class Workload:
     is_self_calibrated: bool = False
     prunes: bool = True
     quantizes: bool = False
+    processes: int = 1
 
     @property
     def backend(self) -> type[AnyBackend]:
