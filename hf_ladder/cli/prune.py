@@ -42,7 +42,7 @@ def _prune(args: argparse.Namespace, config: LadderPruningConfig) -> None:
     model, dense_model = runs.load_models(args.model, args.from_sparsity, args, dense_model_to_go_on_with, estimate)
     pruner = runs.make_pruner(args, config)
     pruner.prune(model, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
-    runs.finish_run(model, pruner, args)
+    runs.finish_run(model, args)
 
 
 def _config(args: argparse.Namespace) -> LadderPruningConfig:

@@ -41,7 +41,7 @@ def _quantize(args: argparse.Namespace, config: LadderPruningConfig, bits: float
     model, dense_model = runs.load_models(args.family, None, args, dense_model_to_quantize_with, estimate)
     pruner = runs.make_pruner(args, config)
     pruner.quantize(model, bits, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
-    runs.finish_run(model, pruner, args)
+    runs.finish_run(model, args)
 
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import shutil
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -33,6 +32,9 @@ if TYPE_CHECKING:
     from hf_ladder.pruning.cost.estimate import Estimate
     from hf_ladder.pruning.pruner import LadderPruner
     from hf_ladder.utils.distributed import Ranks
+
+#: In a checkpoint whose run has only its family left to save. Its name is a working file's.
+_FINISHED_FILE = ".hf-ladder-finished"
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -146,6 +148,8 @@ def _check_folders(args: argparse.Namespace) -> None:
         raise LadderError("--offload must lie outside --output.")
     if args.save_rows and args.save_rows.resolve().is_relative_to(args.output.resolve()):
         raise LadderError("--save-rows must lie outside --output, since a family holds no calibration text.")
+    if not args.dry_run:
+        _discard_spent_checkpoint(args)
     check_destination(args.output, args.overwrite)
 
 
@@ -222,12 +226,30 @@ def make_pruner(args: argparse.Namespace, config: LadderPruningConfig) -> "Ladde
     )
 
 
-def finish_run(model: "PreTrainedModel", pruner: "LadderPruner", args: argparse.Namespace) -> None:
+def finish_run(model: "PreTrainedModel", args: argparse.Namespace) -> None:
+    """Save the family, and only then delete its checkpoint."""
+    from hf_ladder.utils.atomic import discard
+
     if _ranks(args).is_first:
         print(model.ladder)
+        if checkpoint := _checkpoint_folder(args):
+            with suppress(OSError):  # the disk may have had no room for a checkpoint
+                (checkpoint / _FINISHED_FILE).touch()
         save_or_rescue(model, args.output, args.overwrite)
-        if pruner.checkpoint_dir:
-            shutil.rmtree(pruner.checkpoint_dir, ignore_errors=True)
+        if checkpoint:
+            discard(checkpoint)
+
+
+def _discard_spent_checkpoint(args: argparse.Namespace) -> None:
+    """Finish the tidying of a run that was killed after it had saved its family."""
+    from hf_ladder.family.manifest import MANIFEST_FILE
+    from hf_ladder.utils.atomic import discard
+
+    if checkpoint := _checkpoint_folder(args):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            saved_at = (args.output / MANIFEST_FILE).stat().st_mtime_ns
+            if not checkpoint.exists() or (checkpoint / _FINISHED_FILE).stat().st_mtime_ns <= saved_at:
+                discard(checkpoint)
 
 
 def _ranks(args: argparse.Namespace) -> "Ranks":

@@ -16,7 +16,7 @@ import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_ladder.data.rows import kinds_from_tensors, kinds_to_tensors
+from hf_ladder.data.sealed import read_sealed, write_sealed
 from hf_ladder.errors import LadderError, require_same_run
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import DataOrigin
@@ -32,7 +32,7 @@ from hf_ladder.utils.typed_json import check_json
 
 logger = logging.getLogger(__name__)
 
-_INDEX_FILE = "checkpoint.json"
+_INDEX_FILE, _ROWS_FILE = "checkpoint.json", "rows.sealed"
 #: Between rungs, checkpoints are at least this far apart, and take at most this share of the time.
 _MIN_SECONDS = 60.0
 _MAX_TIME_SHARE = 0.05
@@ -47,7 +47,6 @@ class _Index(TypedDict):
     identity: dict[str, object]
     log: dict[str, object]
     origin: DataOrigin
-    row_files: list[str]
     weight_files: list[str]
     rung_files: dict[str, list[str]]
     store_files: dict[str, list[str]]
@@ -60,11 +59,12 @@ class Checkpoint:
     All the processes have the same state, so the first writes it and each reads it.
     """
 
-    def __init__(self, folder: Path, ranks: Ranks, identity: dict[str, object]) -> None:
-        """`identity` has the facts that tell this run from another, whose checkpoint is refused."""
+    def __init__(self, folder: Path, ranks: Ranks, identity: dict[str, object], key: bytes) -> None:
+        """`identity` tells this run from another, whose checkpoint is refused. `key` seals the rows."""
         self._ranks = ranks
         self._folder = folder
         self._identity = identity
+        self._key = key
         self._due, self._last_took = time.monotonic() + _MIN_SECONDS, 0.0
         self._index = self._open() if (folder / _INDEX_FILE).is_file() else None
         digests = self._index["digests"] if self._index else None
@@ -99,7 +99,7 @@ class Checkpoint:
     def rows(self, write: Callable[[], RunRows]) -> RunRows:
         """The run's rows, which are written only once: on other hardware, the model would write other ones."""
         if self._index:
-            flat = kinds_from_tensors(read_shards(self._folder.joinpath, self._index["row_files"]))
+            flat = read_sealed(self._folder / f"state-{self._index['serial']}" / _ROWS_FILE, self._key)
             self._rows = RunRows.unflattened(flat, self._index["origin"])
         else:
             self._rows = write()
@@ -126,7 +126,7 @@ class Checkpoint:
         began = time.monotonic()
         try:
             self._write(state, builder)
-        except OSError as error:  # the run itself is worth more than its insurance
+        except (OSError, LadderError) as error:  # the run itself is worth more than its insurance
             logger.warning("No checkpoint could be written to %s; the run goes on: %s", self._folder, error)
         self._last_took = time.monotonic() - began
         self._due = began + max(_MIN_SECONDS, self._last_took / _MAX_TIME_SHARE)
@@ -148,13 +148,13 @@ class Checkpoint:
                 identity=self._identity,
                 log=asdict(state.log),
                 origin=self._rows.origin,
-                row_files=write("rows", kinds_to_tensors(self._rows.flattened()).items()),
                 weight_files=write("weights", ((each.name, each.matrix.to(each.dtype)) for each in state.targets)),
                 rung_files=rung_files,
                 store_files={name: write(name, _flatten(store)) for name, store in state.stores.by_name().items()},
                 digests=digests,
             )
-            for path in staging.rglob("*.safetensors"):
+            write_sealed(rows := staging / f"state-{serial}" / _ROWS_FILE, self._rows.flattened(), self._key)
+            for path in (rows, *staging.rglob("*.safetensors")):
                 digests[path.relative_to(staging).as_posix()] = _digest(path)
             (staging / _INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
         self._index = index

@@ -1,9 +1,11 @@
 """`apply_ladder` and `quantize_ladder`, and the object behind them."""
 
 import gc
+import inspect
 import logging
 import os
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,13 +20,18 @@ from transformers.utils.logging import is_progress_bar_enabled
 from hf_ladder.config import DEFAULT_BITS, LadderPruningConfig, checked_bits
 from hf_ladder.data.names import DataSource
 from hf_ladder.data.rows import check_rows_file
+from hf_ladder.data.sealed import key_of
 from hf_ladder.errors import LadderError
+from hf_ladder.losses.held_out import HeldOut
+from hf_ladder.losses.objective import Objective
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.placement import with_offloaded_weights
 from hf_ladder.pruning.checkpoint import Checkpoint, reserved
 from hf_ladder.pruning.continuation import dense_model_to_go_on_with, dense_model_to_quantize_with
 from hf_ladder.pruning.cost.estimate import Estimate, estimate_plan, meter_for
 from hf_ladder.pruning.inputs import RunInputs, check_models, check_quantizable, gather_inputs
+from hf_ladder.pruning.passes.runner import Runner
+from hf_ladder.pruning.passes.taps import Taps
 from hf_ladder.pruning.plan import Plan, pruning_plan, quantizing_plan
 from hf_ladder.pruning.reporter import Progress, Reporter
 from hf_ladder.pruning.run import Run
@@ -32,6 +39,12 @@ from hf_ladder.utils.atomic import check_writable
 from hf_ladder.utils.tensor_store import Workspace
 
 logger = logging.getLogger(__name__)
+
+#: What takes a batch forward, through a loss or back. Nothing else needs less memory for a smaller batch.
+_STEPS_OF_A_PASS: tuple[Callable[..., object], ...] = (
+    *(Runner.hidden, Runner.block_output, Taps.backward),
+    *(Objective.mean, Objective.gradients, Objective.kl_gradient, HeldOut.measure),
+)
 
 
 class LadderPruner:
@@ -105,7 +118,7 @@ class LadderPruner:
             return
         folder = Path(self.checkpoint_dir).expanduser()
         with reserved(folder, inputs.ranks):
-            yield Checkpoint(folder, inputs.ranks, inputs.identity())
+            yield Checkpoint(folder, inputs.ranks, inputs.identity(), key_of(inputs.given))
 
     def _run(
         self,
@@ -121,7 +134,7 @@ class LadderPruner:
         with with_offloaded_weights(model), with_offloaded_weights(dense or model):
             check_models(model, dense)
             plan = make_plan()
-            estimate = estimate_plan(model, plan, data, self.offload, None, dense)
+            estimate = estimate_plan(model, plan, data, self.offload, None, dense, self.distributed)
             Workspace(self.offload).remove_leftovers()
             if self.check_memory:
                 estimate.require_fit()
@@ -143,7 +156,7 @@ class LadderPruner:
     def _attempt(
         self, inputs: RunInputs, estimate: Estimate, checkpoint: Checkpoint | None, began: float, may_retry: bool
     ) -> bool:
-        """False if a GPU ran out of memory and it `may_retry`. The model is then as it was."""
+        """False if a GPU ran out of memory in a pass and it `may_retry`. The model is then as it was."""
         config = inputs.plan.config
         meter = meter_for(estimate, min(inputs.start.sparsity, inputs.start.sparsities[0]), inputs.start.sparsities)
         workspace = Workspace(self.offload, {target.name: target.device for target in inputs.targets})
@@ -152,11 +165,16 @@ class LadderPruner:
         try:
             Run(inputs, workspace, meter, new_reporter, checkpoint, self.rows_file, began).finish()
             return True
-        except torch.OutOfMemoryError:
-            if not may_retry:
+        except torch.OutOfMemoryError as error:
+            if not (may_retry and _is_from_a_pass(error)):
                 raise
         gc.collect()  # only now has the error let go of the run's tensors
         return False
+
+
+def _is_from_a_pass(error: BaseException) -> bool:
+    called = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return any(inspect.unwrap(step).__code__ in called for step in _STEPS_OF_A_PASS)
 
 
 def apply_ladder(

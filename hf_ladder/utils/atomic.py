@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from hf_ladder.errors import LadderError
 WORKING_PREFIX = ".hf-ladder-"
 LOCK_FILE = f"{WORKING_PREFIX}lock"
 _STAGING = f"{WORKING_PREFIX}staging-"
+_DISCARDED = f"{WORKING_PREFIX}discarded-"
 #: In a staging folder: the entries that are being moved into place, the index last.
 _PLAN_FILE = "moves.json"
 
@@ -93,7 +95,7 @@ def staged(folder: Path, index: str, replaces: Collection[str] = ()) -> Iterator
             yield new
         names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == index)
         (scratch / _PLAN_FILE).write_text(json.dumps(names), encoding="utf-8")
-        _flush(scratch)
+        flush(scratch)
         try:
             for name in names:
                 _set_aside(folder / name, old)
@@ -106,6 +108,14 @@ def staged(folder: Path, index: str, replaces: Collection[str] = ()) -> Iterator
                 (folder / name).rename(old / name)
 
 
+def discard(folder: Path) -> None:
+    """Delete a folder, if it is there. It is renamed first, so that a kill cannot leave a part of it under its name."""
+    with suppress(FileNotFoundError):
+        folder.rename(folder.with_name(f"{_DISCARDED}{uuid.uuid4().hex}"))
+    for remains in folder.parent.glob(f"{_DISCARDED}*"):
+        shutil.rmtree(remains, ignore_errors=True)
+
+
 def _set_aside(path: Path, old: Path) -> None:
     """A file is copied, so that readers never find it missing."""
     if path.is_dir():
@@ -114,7 +124,8 @@ def _set_aside(path: Path, old: Path) -> None:
         shutil.copy2(path, old / path.name)
 
 
-def _flush(folder: Path) -> None:
+def flush(folder: Path) -> None:
+    """Have all its files reach the disk."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb+") as file:

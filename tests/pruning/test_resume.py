@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,20 @@ def test_a_full_disk_does_not_end_the_run(tmp_path, monkeypatch, caplog):
     assert "No space left" in caplog.text
 
 
+def test_a_disk_with_no_room_for_even_an_empty_file_does_not_end_the_run(tmp_path, monkeypatch, caplog):
+    def full(**options):
+        raise OSError(28, "No space left on device")
+
+    def fill_the_disk(progress):
+        monkeypatch.setattr("hf_ladder.utils.atomic.tempfile", SimpleNamespace(TemporaryFile=full))
+
+    pruner = LadderPruner(
+        LadderPruningConfig(sparsities=0.5, **QUICK), callbacks=[fill_the_disk], checkpoint_dir=tmp_path
+    )
+    assert pruner.prune(make_model(), make_rows()).ladder.sparsity == 0.5
+    assert "the run goes on" in caplog.text
+
+
 @pytest.mark.slow
 def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog, monkeypatch):
     monkeypatch.undo()  # the other process does not have conftest's shortcuts
@@ -115,7 +130,7 @@ def test_batches_may_shrink_and_leftovers_are_swept(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "checkpoint.json"])
+@pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "state-*/rows*", "checkpoint.json"])
 def test_a_damaged_checkpoint_is_refused(pattern, tmp_path):
     run(tmp_path)
     path = next(tmp_path.glob(pattern))
@@ -162,24 +177,47 @@ def test_slow_checkpoints_are_spaced_out(tmp_path, monkeypatch):
     assert (index["serial"], len(index["rung_files"])) == (2, 4)  # the first rung's and the last's
 
 
+def out_of_memory(*args, **options):
+    raise torch.OutOfMemoryError
+
+
 @pytest.mark.parametrize("has_checkpoints", [False, True])
 def test_running_out_of_memory_halves_the_batch(has_checkpoints, tmp_path):
-    def fail_after_a_rung(progress):
-        events.append(progress.event)
-        if events.count("rung") and progress.event == "step" and "failed" not in events:
+    def fail_once_after_a_rung(*_):
+        if "rung" in events and "failed" not in events:
             events.append("failed")
-            raise torch.OutOfMemoryError
+            out_of_memory()
 
-    def prune_in_batches_of(rows, *callbacks):
+    def prune_in_batches_of(rows, fails=True):
         config = LadderPruningConfig(sparsities=(0.3, 0.6), allocation="uniform", backend="wanda", batch_size=rows)
-        folder = tmp_path / f"{rows}-{len(callbacks)}" if has_checkpoints else None
-        return LadderPruner(config, callbacks=callbacks, checkpoint_dir=folder).prune(make_model(), make_rows())
+        folder, model = tmp_path / str(rows) if has_checkpoints else None, make_model()
+        if fails:
+            model.model.layers[0].mlp.register_forward_hook(fail_once_after_a_rung)
+        pruner = LadderPruner(config, callbacks=[lambda progress: events.append(progress.event)], checkpoint_dir=folder)
+        return pruner.prune(model, make_rows())
 
     events = []
-    model = prune_in_batches_of(4, fail_after_a_rung)
+    model = prune_in_batches_of(4)
     assert model.ladder.report["runs"][0]["settings"]["batch_size"] == 2
     assert events.count("rung") == (2 if has_checkpoints else 3)
-    assert same_rungs(model, prune_in_batches_of(2))
+    assert same_rungs(model, prune_in_batches_of(2, fails=False))
     events = []
     with pytest.raises(torch.OutOfMemoryError):
-        prune_in_batches_of(1, fail_after_a_rung)
+        prune_in_batches_of(1)
+
+
+@pytest.mark.parametrize(
+    ("place", "retries"),
+    [
+        ("hf_ladder.pruning.curvature.sensitivity.row_dots", 2),
+        ("hf_ladder.losses.objective.draw", 2),
+        ("torch.linalg.eigh", 0),
+        ("hf_ladder.family.builder.picked", 0),
+        ("hf_ladder.family.builder.FamilyBuilder.build", 0),
+    ],
+)
+def test_a_run_tries_again_only_where_a_smaller_batch_could_help(place, retries, monkeypatch, caplog):
+    monkeypatch.setattr(place, out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(None, sparsities=0.1, batch_size=4, seeded_rows=0)
+    assert caplog.text.count("tries again") == retries
