@@ -40,7 +40,7 @@ def torchrun(root, *command):
 @pytest.mark.slow
 def test_pruning_ddp_and_fsdp(request, tmp_path):
     output = torchrun(request.config.rootpath, "tests.two_processes", tmp_path)
-    assert len(re.findall(r"passed \w+ in [01]", output)) == 18
+    assert len(re.findall(r"passed \w+ in [01]", output)) == 20
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -166,6 +167,19 @@ def fsdp_gives_the_family_that_ddp_gives_and_resumes():
             assert_agreed(result)
 
 
+def a_checkpoint_is_whole_only_with_the_part_of_every_process():
+    def save_but_for_one(content, path):
+        if RANKS.index == 1 and "checkpoint-2" in path:
+            raise OSError("No space left on device")
+        save(content, path)
+
+    save, folder = torch.save, FOLDER / "partly written"
+    settings = arguments(folder, save_strategy="steps", save_steps=1, max_steps=2, save_total_limit=1)
+    with mock.patch("torch.save", save_but_for_one):
+        LadderDistiller(prune(allocation="uniform", backend="magnitude"), make_model(), settings, make_rows(16)).train()
+    assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
 def the_callback_climbs_under_fsdp():
     model = prune(allocation="uniform")
     settings = transformers.TrainingArguments(
@@ -186,6 +200,7 @@ CHECKS = [
     exact_search_shares_its_solves,
     pruning_resumes_and_one_process_writes,
     different_inputs_are_refused,
+    a_checkpoint_is_whole_only_with_the_part_of_every_process,
     the_gradient_is_the_papers,
     fsdp_gives_the_family_that_ddp_gives_and_resumes,
     the_callback_climbs_under_fsdp,

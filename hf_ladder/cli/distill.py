@@ -59,14 +59,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from hf_ladder.data.names import require_present
+    from hf_ladder.distillation.checkpoints import require_no_foreign_checkpoints
     from hf_ladder.distillation.distiller import LadderDistiller, family_folders
     from hf_ladder.distillation.progress import show_only_a_bar
-    from hf_ladder.distillation.resuming import (
-        find_checkpoint,
-        recorded_way,
-        require_no_foreign_checkpoints,
-        unfinished_checkpoint,
-    )
+    from hf_ladder.distillation.resuming import find_checkpoint, recorded_way, unfinished_checkpoint
     from hf_ladder.distillation.student import check_students
     from hf_ladder.distillation.teacher import find_teacher
     from hf_ladder.distillation.ways import as_before, choose_footprint, wanted_footprint
@@ -94,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
     if checkpoint:
         footprint = as_before(footprint, *recorded_way(checkpoint))
     if args.output and settings.check_memory:
-        _check_disk(args.output, settings, footprint, resumes=bool(checkpoint))
+        _check_disk(args.output, settings, footprint)
     if args.dry_run:
         print(_describe(models, teacher, settings, checkpoint))
         print(footprint)
@@ -112,19 +108,22 @@ def run(args: argparse.Namespace) -> None:
         distiller.push_to_hub()
 
 
-def _check_disk(output: Path, settings: "LadderDistillationArguments", footprint: "Footprint", resumes: bool) -> None:
-    """Keeps no more checkpoints than leave room for the family. Those of a run that resumes have their room already."""
+def _check_disk(output: Path, settings: "LadderDistillationArguments", footprint: "Footprint") -> None:
+    """Keeps no more checkpoints than leave room for the family."""
     from transformers.trainer_utils import SaveStrategy
 
+    from hf_ladder.distillation.checkpoints import checkpoint_bytes
     from hf_ladder.pruning.cost.disk import require_room
 
     spare = require_room(output, footprint.family_bytes, "the family")
-    if resumes or settings.save_strategy == "no":
+    if settings.save_strategy == "no":
         return
-    if most := spare // footprint.checkpoint_bytes:
+    spare += checkpoint_bytes(output)  # those that are there already will be replaced
+    # An old checkpoint is deleted only once the new one is whole, so for a while there is one more than is kept.
+    if (most := spare // footprint.checkpoint_bytes - 1) > 0:
         settings.save_total_limit = min(most, settings.save_total_limit or most)
     else:
-        warn_of_no_checkpoints(footprint.checkpoint_bytes, output, spare)
+        warn_of_no_checkpoints(2 * footprint.checkpoint_bytes, output, spare)
         settings.save_strategy = SaveStrategy.NO
 
 

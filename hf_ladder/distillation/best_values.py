@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_ladder.errors import LadderError
+from hf_ladder.distillation.checkpoints import CHECKPOINT_FOLDER
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.family import Family
 from hf_ladder.family.shards import read_shards, write_shards
@@ -20,7 +20,7 @@ from hf_ladder.utils.bits import picked, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors, Workspace
 
 SHARED = "shared"
-CHECKPOINT_FOLDER, _INDEX_FILE = "ladder", "distillation.json"
+_INDEX_FILE = "distillation.json"
 
 
 class BestValues:
@@ -115,7 +115,7 @@ class BestValues:
         """Returns the log that was saved."""
         folder = Path(checkpoint, CHECKPOINT_FOLDER)
         index = read_index(checkpoint)
-        # Copies, because Trainer deletes old checkpoints.
+        # Copies, because old checkpoints are deleted.
         self._kept = {key: dict(_copies(read_shards(folder.joinpath, files))) for key, files in index["files"].items()}
         return index["log"]
 
@@ -127,10 +127,7 @@ class BestValues:
 
 
 def read_index(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
-    path = Path(checkpoint, CHECKPOINT_FOLDER, _INDEX_FILE)
-    if not path.is_file():
-        raise LadderError(f"{checkpoint} is not a checkpoint of a distillation.")
-    return json.loads(path.read_bytes())
+    return json.loads(Path(checkpoint, CHECKPOINT_FOLDER, _INDEX_FILE).read_bytes())
 
 
 def _copies(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:

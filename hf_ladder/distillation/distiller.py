@@ -5,10 +5,9 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -33,6 +32,7 @@ from transformers import (
 from transformers.trainer_utils import TrainOutput
 
 from hf_ladder.data.names import DataSource
+from hf_ladder.distillation import checkpoints
 from hf_ladder.distillation.arguments import PAPER, LadderDistillationArguments
 from hf_ladder.distillation.best_values import BestValues
 from hf_ladder.distillation.choices import chosen_rungs, settle_length, trained_names, trains_shared_values
@@ -42,11 +42,10 @@ from hf_ladder.distillation.plan import DEFAULT_RATE, Plan
 from hf_ladder.distillation.resuming import (
     find_checkpoint,
     recorded_way,
-    require_no_foreign_checkpoints,
     require_no_unfinished_run,
-    resumed_log,
+    require_own_checkpoint,
 )
-from hf_ladder.distillation.session import Session
+from hf_ladder.distillation.session import Session, TrainingLog
 from hf_ladder.distillation.splitting import Batch, BatchSplitter
 from hf_ladder.distillation.student import check_students, detached_copy, training_copy
 from hf_ladder.distillation.teacher import find_teacher, teacher_mode
@@ -62,7 +61,6 @@ from hf_ladder.models.origin import is_dense_origin, weights_digest
 from hf_ladder.models.sharding import check_strategy
 from hf_ladder.publishing.save import check_destination
 from hf_ladder.runtime.attachment import attached
-from hf_ladder.utils.atomic import write_errors
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.linalg import fast_matmuls
 from hf_ladder.utils.tensor_store import Tensors
@@ -115,7 +113,7 @@ class LadderDistiller(Trainer):
             raise LadderError(_ONE_REPO_EACH)
         first = self.models[0]
         if args.save_strategy != "no":
-            require_no_foreign_checkpoints(Path(args.output_dir))
+            checkpoints.require_no_foreign_checkpoints(Path(args.output_dir))
         self._ranks = Ranks.launched(on_cpu=args.device.type == "cpu")
         self._rungs = chosen_rungs(self.models, args)
         self._shared = trains_shared_values(self.models, args)
@@ -158,6 +156,7 @@ class LadderDistiller(Trainer):
         self._check_output()
         if checkpoint:
             self._adopt(as_before(self._footprint, *recorded_way(checkpoint)))
+            require_own_checkpoint(checkpoint, self._identity())
             self._data = self._data.restored(checkpoint)
             self.train_dataset = RowsDataset(self._data.training)
         elif self.args.save_strategy != "no" and not self._has_trained:
@@ -165,11 +164,12 @@ class LadderDistiller(Trainer):
         if self._footprint.is_lean and self._footprint.args.memory == "auto" and not checkpoint:
             logger.warning("Adam in float32 would not fit, so this run is lean: it trains in 16 bits, with Adafactor.")
         self._has_trained = True
+        self._last_checkpoint = Path(checkpoint).resolve() if checkpoint else None
         # Read now: while the model holds its training copy, the report takes that for fine-tuning.
         entries = [rung for model in self.models for rung in model.ladder.report["rungs"]]
         with self._in_session(sharded=self.is_fsdp_enabled) as session:
             if checkpoint:
-                session.log = resumed_log(session, checkpoint)
+                session.log = TrainingLog(**session.best.restore(checkpoint))
             if self.args.precision == "auto":
                 session.use_cheap_heads(_spread_sample(self._data.training.ids))
             self._divergences: dict[float, list[Tensor]] = defaultdict(list)
@@ -301,16 +301,41 @@ class LadderDistiller(Trainer):
         return None
 
     def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
-        """The run itself is worth more than its insurance, so a full disk does not end it."""
-        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        """Write a checkpoint, and delete an old one only once every process has written its part of this one."""
+        output, limit = Path(self.args.output_dir), self.args.save_total_limit
+        folder = output / f"checkpoint-{self.state.global_step}"
+        if folder.resolve() == self._last_checkpoint:  # Trainer asks twice if the last update also ends an epoch
+            return
+
+        def in_first_process(step: Callable[[], object]) -> bool:
+            return self._write_together(folder, step if self.args.should_save else lambda: None)
+
+        def tidy() -> None:
+            checkpoints.keep_newest(output, limit, self.state.best_model_checkpoint)
+
+        write = partial(super()._save_checkpoint, *args, **kwargs)
+        self.args.save_total_limit = None  # or Trainer would delete the old ones itself, too early
         try:
-            with write_errors(folder):
-                super()._save_checkpoint(*args, **kwargs)
-        except (OSError, RuntimeError) as error:  # torch.save raises the latter
-            if self.is_fsdp_enabled:  # the other processes are waiting for this one's shards
+            is_begun = in_first_process(tidy) and in_first_process(partial(checkpoints.begin, folder))
+            is_written = is_begun and self._write_together(folder, write)
+            if is_written and in_first_process(partial(checkpoints.complete, folder)):
+                self._last_checkpoint = folder.resolve()
+            in_first_process(tidy)
+        finally:
+            self.args.save_total_limit = limit
+
+    def _write_together(self, folder: Path, write: Callable[[], object]) -> bool:
+        """Whether `write` worked in every process. A full disk does not end the run, which is worth more."""
+        has_worked = True
+        try:
+            with checkpoints.failed_writes(folder):
+                write()
+        except OSError as error:
+            if self.is_fsdp_enabled:  # the other processes may be waiting for this one's shards
                 raise
             logger.warning("No checkpoint could be written to %s; the run goes on: %s", folder, error)
-            shutil.rmtree(folder, ignore_errors=True)
+            has_worked = False
+        return all(self._ranks.gather(has_worked))
 
     def _save(self, output_dir: str | None = None, state_dict: Tensors | None = None) -> None:
         """A checkpoint's weights, under the names that resuming looks for. Trainer would also pickle the Hub token."""

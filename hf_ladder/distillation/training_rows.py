@@ -5,12 +5,11 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -20,10 +19,11 @@ from hf_ladder.data.generated.writer import CannotWrite
 from hf_ladder.data.given import GivenRows, Prompts, check_given, read_rows, row_length
 from hf_ladder.data.hub_datasets import choose_split
 from hf_ladder.data.names import SourceKind, kind_of
-from hf_ladder.data.rows import Kinds, Rows, kinds_from_tensors, kinds_to_tensors
+from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.sealed import key_of, read_sealed, write_sealed
 from hf_ladder.data.sources import open_source
 from hf_ladder.distillation.arguments import LadderDistillationArguments
-from hf_ladder.distillation.best_values import CHECKPOINT_FOLDER
+from hf_ladder.distillation.checkpoints import CHECKPOINT_FOLDER
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DataEntry
 from hf_ladder.losses.scores import IGNORED
@@ -48,7 +48,7 @@ _HELD_OUT_SHARE = 1 / 8
 _GENERATED_ROWS = 512
 #: The most rows that an epoch reads. They are held in memory.
 _ROWS_FOR_EPOCHS = 100_000
-_ROWS_FILE = f"{CHECKPOINT_FOLDER}/rows.safetensors"
+_ROWS_FILE = f"{CHECKPOINT_FOLDER}/rows.sealed"
 
 
 class RowsDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
@@ -77,6 +77,8 @@ class TrainingRows:
     #: Of the user's rows or prompts. What the teacher writes may differ on other hardware, and is not part of it.
     identity: str
     is_written: bool
+    #: Opens the rows in a checkpoint.
+    key: bytes = field(repr=False)
 
     @property
     def entry(self) -> DataEntry:
@@ -86,15 +88,13 @@ class TrainingRows:
 
     def save(self, checkpoint: Path) -> None:
         if self.is_written:
-            save_file(
-                kinds_to_tensors({"training": self.training, "validation": self.validation}), checkpoint / _ROWS_FILE
-            )
+            write_sealed(checkpoint / _ROWS_FILE, {"training": self.training, "validation": self.validation}, self.key)
 
     def restored(self, checkpoint: str) -> "TrainingRows":
         """With the written rows that the interrupted run had."""
-        if not self.is_written or not Path(checkpoint, _ROWS_FILE).is_file():
+        if not self.is_written:
             return self
-        saved = kinds_from_tensors(load_file(Path(checkpoint, _ROWS_FILE)))
+        saved = read_sealed(Path(checkpoint, _ROWS_FILE), self.key)
         return replace(self, training=saved["training"], validation=saved["validation"])
 
 
@@ -137,7 +137,8 @@ def prepare_data(
     if rows.is_prompt[:, 1:].all() or held_out.is_prompt[:, 1:].all():
         raise LadderError(f"No answer begins within a row of {reader.length} tokens: raise seq_len.")
     kinds = reader.held_out_kinds()
-    return TrainingRows(rows, held_out, kinds, is_held_out, found.origin["source"], reader.identity, reader.has_written)
+    source = found.origin["source"]
+    return TrainingRows(rows, held_out, kinds, is_held_out, source, reader.identity, reader.has_written, reader.key)
 
 
 def _held_out_count(count: int) -> int:
@@ -170,6 +171,7 @@ class _Reader:
         self._ranks = ranks
         self.length = args.seq_len or self._checked_length(None)
         self.has_written = False
+        self.key = b""
         self._given = hashlib.sha256()
 
     @property
@@ -190,6 +192,7 @@ class _Reader:
         check_given(self._teacher, found)
         self._ranks.require_same(found.digest, "their data")
         self._given.update(found.digest.encode())
+        self.key += key_of(found)
         return found if isinstance(found, GivenRows) else self._answer(found, count, spare, seed)
 
     def held_out_kinds(self) -> Kinds:

@@ -1,28 +1,156 @@
 """Checkpoints of a distillation, and going on from them."""
 
 import copy
+import os
+import resource
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_ladder import LadderDistiller, LadderError
 from hf_ladder.cli import main
+from hf_ladder.distillation.resuming import find_checkpoint
 from tests.support.distilling import FirstGradient, arguments, distil, family, own_text, sharp_model
 from tests.support.rows import write_other_rows
 from tests.support.tiny import QUICK, make_model, make_rows, prune, run, same_rungs
 
+SAVES = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
 
-def test_a_checkpoint_that_cannot_be_written_does_not_end_a_distillation(tmp_path, monkeypatch, caplog):
-    def full(*args):
-        raise RuntimeError("unexpected pos 704 vs 598")  # as torch.save does
 
-    monkeypatch.setattr(torch, "save", full)
+@pytest.mark.parametrize("room", [0, 1000])
+def test_a_checkpoint_that_cannot_be_written_does_not_end_a_distillation(room, tmp_path, monkeypatch, caplog):
+    def save_with_little_room(*args):
+        limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            save(*args)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            signal.signal(signal.SIGXFSZ, handler)
+
+    save = torch.save
+    monkeypatch.setattr(torch, "save", save_with_little_room)
     model = prune(**QUICK)
     distil(model, make_model(), make_rows(16), tmp_path, save_strategy="steps", save_steps=4, max_steps=4)
     assert model.ladder.report["distillations"][0]["updates"] == 4
     assert "the run goes on" in caplog.text
     assert not list(tmp_path.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("error", [RuntimeError("CUDA error: an illegal memory access"), torch.OutOfMemoryError()])
+def test_another_error_in_a_checkpoint_is_not_taken_for_a_full_disk(error, tmp_path, monkeypatch):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(type(error)):
+        distil(prune(**QUICK), make_model(), make_rows(16), tmp_path, **SAVES)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A family, the same distilled, and that run's folder, which has the checkpoints 4 and 6."""
+    start, folder = prune(sparsities=0.5, **QUICK), tmp_path_factory.mktemp("unbroken")
+    return start, distil(copy.deepcopy(start), make_model(), make_rows(16), folder, **SAVES).model, folder
+
+
+def resume(start, folder, **settings):
+    """Returns the model, and the updates that it still had to make."""
+    distiller = LadderDistiller(
+        copy.deepcopy(start), make_model(), arguments(folder, **SAVES | settings), make_rows(16)
+    )
+    step, updates = distiller.training_step, []
+    distiller.training_step = lambda *args: updates.append(distiller.state.global_step + 1) or step(*args)
+    distiller.train(True)
+    return distiller.model, updates
+
+
+def files_in(checkpoint):
+    return sorted(path for path in checkpoint.rglob("*") if path.is_file())
+
+
+def test_a_checkpoint_with_any_file_missing_or_cut_short_is_passed_over(unbroken, tmp_path):
+    for number, original in enumerate(files_in(unbroken[2] / "checkpoint-6")):
+        for size in (None, 0, original.stat().st_size - 1):
+            folder = shutil.copytree(unbroken[2], tmp_path / f"{number}-{size}")
+            file = folder / original.relative_to(unbroken[2])
+            file.unlink() if size is None else os.truncate(file, size)
+            assert find_checkpoint(True, folder) == str(folder / "checkpoint-4"), file
+    with pytest.raises(LadderError, match="not a whole one"):
+        find_checkpoint(folder / "checkpoint-6", folder)
+
+
+@pytest.mark.parametrize(
+    ("broken", "gone", "cut", "updates"),
+    [
+        ("checkpoint-4", ["ladder"], None, []),
+        ("checkpoint-6", [], "trainer_state.json", [5, 6]),
+        ("checkpoint-6", ["ladder", "optimizer.pt"], None, [5, 6]),
+    ],
+)
+def test_a_run_goes_on_from_its_newest_whole_checkpoint(broken, gone, cut, updates, unbroken, tmp_path):
+    start, expected, saved = unbroken
+    folder = shutil.copytree(saved, tmp_path / "out")
+    for path in (folder / broken / name for name in gone):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if cut:
+        os.truncate(folder / broken / cut, 100)
+    model, made = resume(start, folder)
+    assert made == updates
+    assert same_rungs(model, expected)
+
+
+@pytest.mark.slow
+def test_a_whole_checkpoint_is_there_at_every_moment_after_the_first(unbroken, tmp_path, monkeypatch):
+    """A copy of the folder is what a kill at that moment would leave. The last update also ends an epoch."""
+    start, folder, copies = unbroken[0], tmp_path / "out", []
+
+    def copying_after(function):
+        def call(*args, **options):
+            result = function(*args, **options)
+            if has_one:
+                copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+            return result
+
+        return call
+
+    class Watch(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            has_one.append(True)
+
+    has_one, settings = [], {"save_total_limit": 1, "save_strategy": "epoch", "max_steps": 4}
+    with monkeypatch.context() as patch:
+        for owner, name in ((os, "unlink"), (os, "rename"), (os, "rmdir"), (torch, "save"), (Path, "write_text")):
+            patch.setattr(owner, name, copying_after(getattr(owner, name)))
+        expected = distil(copy.deepcopy(start), make_model(), make_rows(16), folder, [Watch()], **settings).model
+    assert len(copies) > 10
+    assert {Path(find_checkpoint(True, each)).name for each in copies} == {"checkpoint-2", "checkpoint-4"}
+    for each in copies[::4]:
+        assert same_rungs(resume(start, each, **settings)[0], expected)
+
+
+def test_another_trainers_checkpoint_under_a_name_that_was_ours_is_refused(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken[2], tmp_path / "out")
+    settings = TrainingArguments(folder, max_steps=2, save_steps=2, use_cpu=True, disable_tqdm=True)
+    Trainer(
+        make_model().cpu(), settings, train_dataset=[{"input_ids": row, "labels": row} for row in make_rows()]
+    ).train()
+    theirs = files_in(folder / "checkpoint-2")
+    with pytest.raises(LadderError, match="checkpoint-2 is not from a distillation"):
+        resume(unbroken[0], folder)
+    assert files_in(folder / "checkpoint-2") == theirs
+
+
+def test_only_our_own_old_checkpoints_are_deleted(unbroken, tmp_path):
+    (theirs := tmp_path / "checkpoint-best/notes.txt").parent.mkdir()
+    theirs.touch()
+    os.utime(theirs.parent, (0, 0))
+    distil(copy.deepcopy(unbroken[0]), make_model(), make_rows(16), tmp_path, **SAVES)
+    assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-4", "checkpoint-6", "checkpoint-best"}
 
 
 @pytest.mark.slow

@@ -153,10 +153,15 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
     command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --output"
     expected = wanted_footprint([load_ladder("family")], load_ladder("family"), arguments("out"))
     family_bytes, checkpoint = expected.family_bytes, expected.checkpoint_bytes
-    assert checkpoints_made_with(family_bytes + 2 * checkpoint, "two") == 2
-    assert checkpoints_made_with(family_bytes + checkpoint, "one") == 1
+    # An old checkpoint goes only once the new one is whole.
+    assert checkpoints_made_with(family_bytes + 3 * checkpoint, "two") == 2
+    assert checkpoints_made_with(family_bytes + 2 * checkpoint, "one") == 1
+    # A run that resumes has the room of the checkpoint that is there, and no more.
+    shutil.copytree("two/checkpoint-1", "resumed/checkpoint-1")
+    assert checkpoints_made_with(family_bytes + checkpoint, "resumed") == 1
+    assert Path("resumed/checkpoint-2").exists()
     assert "cannot resume" not in caplog.text
-    assert checkpoints_made_with(family_bytes, "none") == 0
+    assert checkpoints_made_with(family_bytes + checkpoint, "none") == 0
     assert "cannot resume" in caplog.text
     assert family_bytes == pytest.approx(saved_bytes("none/*/*.safetensors"), rel=0.1)
     moments = torch.load("one/checkpoint-2/optimizer.pt")["state"].values()
