@@ -136,6 +136,8 @@ def decode_rows(
             factor *= tl.load(inputs + token * columns + column, column < columns, 0).to(tl.float32)
         factors += (factor,)
 
+    # With eight sums in each thread, Triton 3.9 makes the loop for narrow codes shorter, but not for wide ones.
+    has_eight_sums: tl.constexpr = width != 0 and width <= 3
     results = tl.zeros((rows_at_once,), tl.float32)
     for number in range(tl.maximum(start, block * rows_at_once), tl.minimum(stop, (block + 1) * rows_at_once)):
         row = tl.cast(number, tl.int64)
@@ -147,7 +149,7 @@ def decode_rows(
             bits = _mask_runs(mask, outer, mask_starts, row, first_byte, padded // 8, run_bytes)
             first, rank = tl.load(starts + row), _ones_before(bits)
         row_scale = tl.load(row_scales + row).to(tl.float32) if width != 0 else 1.0
-        sums = tl.zeros((runs,), tl.float32)
+        sums = tl.zeros((runs, 8 if has_eight_sums else 1), tl.float32)
         for byte in tl.static_range(run_bytes):
             if width == 0:
                 weights = _eight_values(survivors + first, rank, bits >> 8 * byte)
@@ -161,9 +163,11 @@ def decode_rows(
                 tl.store(
                     outputs + (row - start) * padded + column, weights * row_scale * factors[byte], column < padded
                 )
+            elif has_eight_sums:
+                sums += weights * factors[byte]
             else:
-                sums += tl.sum(weights * factors[byte], 1)
-        results = tl.where(numbers == number, row_scale * tl.sum(sums, 0), results)
+                sums += tl.sum(weights * factors[byte], 1, keep_dims=True)
+        results = tl.where(numbers == number, row_scale * tl.sum(tl.sum(sums, 1), 0), results)
 
     if exact_places is not None:
         tl.debug_barrier()  # an exact weight must be written after the level in its place
