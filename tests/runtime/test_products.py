@@ -10,7 +10,16 @@ import torch
 
 from hf_ladder.runtime.kernels import gpu
 from hf_ladder.runtime.kernels.cpu import CpuProducts
-from tests.support.matrices import check_codes, check_values, held_codes, held_values, random_codes
+from tests.support.matrices import (
+    SPLIT_COLUMNS,
+    check_codes,
+    check_values,
+    code_product_error,
+    held_codes,
+    held_values,
+    random_codes,
+    short_sum_error,
+)
 
 pytestmark = pytest.mark.slow  # the kernels take long to compile
 
@@ -44,12 +53,40 @@ def test_in_tritons_interpreter(request):
 
 @pytest.mark.skipif(not torch.version.cuda or not torch.cuda.is_available(), reason="this needs a real GPU")
 @pytest.mark.parametrize(("check", "kinds"), [(check_values, 6), (check_codes, 10)])
-def test_on_a_gpu(check, kinds, monkeypatch):
-    # By default cuBLAS may add up in 16 bits, as it does for a dense model.
-    for kind in ("bf16", "fp16"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction", False)
-    assert len(check(28, device="cuda")) >= kinds
+@pytest.mark.parametrize("has_short_sums", [True, False], ids=["as users get it", "with sums in float32"])
+def test_on_a_gpu(check, kinds, has_short_sums, monkeypatch):
+    """By default cuBLAS may add up in 16 bits, as it does for a dense model."""
+    if not has_short_sums:
+        for kind in ("bf16", "fp16"):
+            monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction", False)
+    assert len(check(28, device="cuda", has_short_sums=has_short_sums)) >= kinds
     assert set(gpu._verdicts.values()) == {True}
+
+
+@pytest.mark.parametrize("check", [check_values, check_codes])
+def test_sums_in_16_bits_pass_with_their_own_tolerance_and_no_other(check, monkeypatch):
+    def split_product(left, right, out):
+        parts = zip(left.split(SPLIT_COLUMNS, 1), right.split(SPLIT_COLUMNS), strict=True)
+        out.copy_(sum((some.float() @ others.float()).to(left.dtype) for some, others in parts))
+
+    monkeypatch.setattr("hf_ladder.runtime.products.matmul", split_product)
+    for layout in ("values", "codes"):
+        monkeypatch.setattr(f"hf_ladder.runtime.kernels.{layout}.direct_tokens", lambda columns: 0)
+    check(60, has_short_sums=True)
+    with pytest.raises(AssertionError):
+        check(60)
+
+
+@pytest.mark.parametrize("has_short_sums", [False, True])
+def test_one_wrong_weight_among_513_is_beyond_the_tolerance(has_short_sums):
+    torch.manual_seed(0)
+    codes, inputs = random_codes((1, 65, 513), 3, 1, torch.bfloat16), torch.randn(40, 513).bfloat16()
+    matrix = codes.weights()[0].double()
+    allowed = code_product_error(inputs, codes, 0) + (short_sum_error(inputs, matrix) if has_short_sums else 0)
+    # In each row, the weight of the middle size gets the wrong sign.
+    sizes, columns = matrix.abs().median(1)
+    is_caught = (2 * sizes * inputs.double()[:, columns].abs() > allowed).any(0)
+    assert is_caught.float().mean() > (0.5 if has_short_sums else 0.9)
 
 
 def one_of_each_layout():

@@ -1,6 +1,8 @@
 """Random compressed matrices, and checks of their products. Other processes and processors run these too."""
 
+import math
 import random
+from dataclasses import replace
 
 import torch
 
@@ -13,6 +15,45 @@ from hf_ladder.runtime.weights import Weight
 from hf_ladder.utils.bits import pack
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+#: Independent errors add up to more than this many times the root of their bounds' squares under once in ten million
+#: times, by Hoeffding's inequality.
+SPREAD = 6
+#: cuBLAS may split a sum among its blocks of threads. A part is taken to have at least this many columns.
+SPLIT_COLUMNS = 32
+
+
+def unit(dtype):
+    """The most by which one rounding changes a number, as a share of it."""
+    return torch.finfo(dtype).eps / 2
+
+
+def term_norms(inputs, matrix):
+    """For each output, the root of its terms' squares. Their signs are random, so that is its typical size."""
+    return (inputs.double().square() @ matrix.double().square().T).sqrt()
+
+
+def short_sum_error(inputs, matrix):
+    """What cuBLAS's default adds: the parts of a split sum, and their running total, may be held in 16 bits.
+
+    The parts' squares add up to the whole's, and those of n running totals to (n + 1) / 2 times as much.
+    """
+    if inputs.dtype == torch.float32:
+        return 0
+    parts = math.ceil(inputs.shape[1] / SPLIT_COLUMNS)
+    return SPREAD * unit(inputs.dtype) * math.sqrt(1 + (parts + 1) / 2) * term_norms(inputs, matrix)
+
+
+def code_product_error(inputs, codes, expert):
+    """The most that rounding can change the products with one expert, where the sums are in float32."""
+    dtype, matrix = inputs.dtype, codes.weights()[expert].double()
+    # At an exact weight, a kernel first counts a level, which is under 2 here, and then corrects that.
+    counted = replace(codes, exact_values=codes.exact_values.abs().clamp(min=2)).weights()[expert]
+    of_weights = unit(dtype) * term_norms(inputs, matrix.abs().clamp(min=torch.finfo(dtype).smallest_normal))
+    of_sums = unit(torch.float32) * math.sqrt(matrix.shape[1] + 2) * term_norms(inputs, counted)
+    # The CPU rounds inputs times column scales to int16. The scales here differ by a factor of three at most.
+    of_inputs = 3 * 2**-16 * inputs.double().abs().amax(1, keepdim=True) * counted.double().norm(dim=1)
+    of_result = unit(dtype) * (inputs.double() @ matrix.T).abs().clamp(min=torch.finfo(dtype).smallest_normal)
+    return of_result + SPREAD * (of_weights**2 + of_sums**2 + of_inputs**2).sqrt()
 
 
 def random_codes(shape, width, density, dtype, has_zero_level=False, place_dtype=torch.int32):
@@ -43,7 +84,7 @@ def held_values(matrix):
     return compressed
 
 
-def check_codes(trials, heights=(1, 7, 16, 65), device="cpu"):
+def check_codes(trials, heights=(1, 7, 16, 65), device="cpu", has_short_sums=False):
     """Every width and layout, odd shapes, empty matrices, and experts that begin inside a block of rows."""
     draws, seen = random.Random(0), set()
     torch.manual_seed(0)
@@ -59,13 +100,14 @@ def check_codes(trials, heights=(1, 7, 16, 65), device="cpu"):
         for tokens in (0, 1, 2, 5, 40):
             inputs = torch.randn(shape[2], tokens).to(dtype).T
             got = torch.nn.functional.linear(inputs.to(device), Weight.of(compressed)[expert]).cpu()
-            # Both the weights and the result may be rounded to the dtype, and the inputs to 16 bits.
-            allowed = 2 * max(torch.finfo(dtype).eps, 1e-4) * (inputs.double().abs() + 1) @ (matrix.abs() + 0.01).T
+            allowed = code_product_error(inputs, codes, expert)
+            if has_short_sums:
+                allowed += short_sum_error(inputs, matrix)
             assert ((got - inputs.double() @ matrix.T).abs() <= allowed).all(), (trial, tokens)
     return seen
 
 
-def check_values(trials, heights=(1, 2, 7, 65, 130), device="cpu"):
+def check_values(trials, heights=(1, 2, 7, 65, 130), device="cpu", has_short_sums=False):
     """Odd shapes, empty rows and matrices, and every layout, against float64."""
     draws, layouts = random.Random(0), set()
     torch.manual_seed(0)
@@ -82,7 +124,11 @@ def check_values(trials, heights=(1, 2, 7, 65, 130), device="cpu"):
             inputs = torch.randn(columns, tokens).to(dtype).T
             got = torch.nn.functional.linear(inputs.to(device), Weight.of(compressed)).cpu()
             exact = inputs.double() @ matrix.double().T
-            torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-4)
+            allowed = torch.finfo(dtype).eps * exact.abs() + 2e-4
+            if has_short_sums:
+                allowed += short_sum_error(inputs, matrix)
+            assert got.shape == exact.shape
+            assert ((got - exact).abs() <= allowed).all(), (rows, columns, dtype, tokens)
     return layouts
 
 
