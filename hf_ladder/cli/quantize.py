@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from hf_ladder.pruning.cost.estimate import Estimate
 
 HELP = "round the survivors of a family's rungs to a few bits each, and save the family"
-_SETTINGS = ("calibration", "text_column", "num_samples", "seq_len", "seeded_rows", "batch_size", "seed", "precision")
+_SETTINGS = (
+    *("calibration", "text_column", "read_as", "num_samples", "seq_len"),
+    *("seeded_rows", "batch_size", "seed", "precision"),
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +44,7 @@ def _quantize(args: argparse.Namespace, config: LadderPruningConfig, bits: float
     model, dense_model = runs.load_models(args.family, None, args, dense_model_to_quantize_with, estimate)
     pruner = runs.make_pruner(args, config)
     pruner.quantize(model, bits, tokenizer=tokenizer_of(model, args.trust_remote_code), dense_model=dense_model)
-    runs.finish_run(model, pruner, args)
+    runs.finish_run(model, args)
 
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":

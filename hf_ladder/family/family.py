@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_ladder.family.quantized import PARTS, PackedCodes, Quantized
 from hf_ladder.rung_names import RungName, Rungs
-from hf_ladder.utils.bits import all_ones, deposit, spread, unpack
+from hf_ladder.utils.bits import all_ones, deposit, put, spread, unpack
 from hf_ladder.utils.rounding import saturate
 
 _CPU = torch.device("cpu")
@@ -81,7 +81,7 @@ class Family:
         weight = torch.zeros(math.prod(self.shapes[name]), dtype=own_values.dtype, device=device)
         for adding, added in self._additions(rung, name, device):
             values = self.section(adding, name, "values").to(device, weight.dtype)
-            weight.index_copy_(0, unpack(added, weight.shape).nonzero()[:, 0], values)
+            put(weight, unpack(added, weight.shape), values)
         return weight.view(self.shapes[name])
 
     def _additions(self, rung: RungName, name: str, device: torch.device) -> Iterator[tuple[RungName, Tensor]]:

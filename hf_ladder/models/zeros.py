@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_ladder.models.placement import with_offloaded_weights
 from hf_ladder.models.targets import Target, find_targets
+from hf_ladder.utils.bits import count_nonzero
 
 #: A dense 16-bit checkpoint has a few exact zeros by chance, but far fewer than this share.
 CHANCE_ZEROS = 1e-3
@@ -31,7 +32,7 @@ class Zeros:
             for part in target.parts:
                 is_live = target.matrix[part] != 0
                 weights += is_live.numel()
-                zeros += is_live.numel() - int(is_live.count_nonzero())
+                zeros += is_live.numel() - count_nonzero(is_live)
                 dead += is_live.numel() - int(is_live.any(0).sum()) * int(is_live.any(1).sum())
         return cls(weights, zeros, dead)
 
