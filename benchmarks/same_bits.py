@@ -43,7 +43,7 @@ def distilled(model: Any, data: Any = ROWS, **settings: Any) -> Any:
         args = LadderDistillationArguments(
             folder, max_steps=9, learning_rate=1e-3, save_strategy="no", disable_tqdm=True, keep_best=False, **settings
         )
-        distiller = LadderDistiller(model, tiny(dtype=model.dtype), args, data)
+        distiller = LadderDistiller(model, tiny(model.config.model_type, model.dtype), args, data)
         distiller.remove_callback(transformers.PrinterCallback)
         distiller.train()
     return model
@@ -82,6 +82,8 @@ FAMILIES: dict[str, Callable[[], Any]] = {
     "distilled": lambda: distilled(pruned(sparsities=(0.5, 0.7))),
     "distilled, own text": lambda: distilled(pruned(**BASELINE), None, num_samples=24, seq_len=16),
     "distilled, lean": lambda: distilled(pruned(tiny(dtype=torch.bfloat16), **BASELINE), memory="lean"),
+    "distilled, shared": lambda: distilled(pruned(tiny("gpt2"), **BASELINE), values="shared"),
+    "distilled, shared twice": lambda: distilled(distilled(pruned(**BASELINE), values="shared"), values="shared"),
     "distilled, quantized": lambda: quantize_ladder(distilled(pruned(**BASELINE)), 3, ROWS, dense_model=False),
 }
 
