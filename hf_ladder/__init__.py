@@ -18,13 +18,19 @@ if TYPE_CHECKING:
     from hf_ladder.ladder import Ladder
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.losses.scores import label_log_probabilities
-    from hf_ladder.pruning.cost.estimate import estimate_pruning
-    from hf_ladder.pruning.pruner import LadderPruner, apply_ladder, quantize_ladder
+    from hf_ladder.pipeline.cost.estimate import estimate_pruning
+    from hf_ladder.pipeline.pruner import LadderPruner, apply_ladder, quantize_ladder
+    from hf_ladder.pruning.allocation.base import Allocation
+    from hf_ladder.pruning.allocation.baselines.fixed import FixedAllocation
+    from hf_ladder.pruning.backends.base import Backend
 
 
 __all__ = [
     "METRIC_PATH",
+    "Allocation",
+    "Backend",
     "Evaluation",
+    "FixedAllocation",
     "Ladder",
     "LadderCallback",
     "LadderDistillationArguments",
@@ -46,21 +52,24 @@ __all__ = [
 
 # Imported on first use, so that `hf-ladder --help` does not wait for torch.
 _LAZY = {
+    "Allocation": "pruning.allocation.base",
+    "Backend": "pruning.backends.base",
     "Evaluation": "evaluation.quality",
+    "FixedAllocation": "pruning.allocation.baselines.fixed",
     "Ladder": "ladder",
     "LadderCallback": "finetuning",
     "LadderDistillationArguments": "distillation.arguments",
     "LadderDistiller": "distillation.distiller",
-    "LadderPruner": "pruning.pruner",
+    "LadderPruner": "pipeline.pruner",
     "MetricCriterion": "evaluation.criteria",
     "TaskCriterion": "evaluation.criteria",
-    "apply_ladder": "pruning.pruner",
+    "apply_ladder": "pipeline.pruner",
     "bench_ladder": "evaluation.speed",
-    "estimate_pruning": "pruning.cost.estimate",
+    "estimate_pruning": "pipeline.cost.estimate",
     "evaluate_ladder": "evaluation.quality",
     "label_log_probabilities": "losses.scores",
     "load_ladder": "loading.rungs",
-    "quantize_ladder": "pruning.pruner",
+    "quantize_ladder": "pipeline.pruner",
 }
 
 

@@ -19,12 +19,15 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 CONFIG_FILE = "ladder_config.json"
-CALLABLE_PREFIX = "callable:"
+#: Settings are saved with only the name of a user's own criterion, backend or allocation, after these.
+CALLABLE_PREFIX, CUSTOM_PREFIX = "callable:", "custom:"
 MAX_RUNGS = 100
 #: Of a quantized survivor, in bits.
 NARROWEST, WIDEST, DEFAULT_BITS = 2, 8, 3
 _DEFAULT_RUNGS = (0.3, 0.5, 0.7, 0.9)
 _MAX_SIZES = 16
+#: For `step_fraction`. Longer steps take fewer sweeps, but their damage is estimated worse. The second is the paper's.
+_DEFAULT_STEP = {"fast": 0.3, "exact": 0.2}
 
 #: What the user says that some fields of the data are: `{"reply": "answer"}`, or as a command has it, `reply=answer`.
 ReadAs = Mapping[str, str] | Sequence[str] | None
@@ -40,14 +43,15 @@ BACKENDS = {
     "wanda": "hf_ladder.pruning.backends.wanda:Wanda",
     "magnitude": "hf_ladder.pruning.backends.magnitude:Magnitude",
 }
-#: Likewise. Each is called with the run's state, and gives an `Allocation`.
 ALLOCATIONS = {
-    "ladder": "hf_ladder.pruning.allocation:ladder_search",
+    "ladder": "hf_ladder.pruning.allocation.fast:FastSearch",
     "uniform": "hf_ladder.pruning.allocation.baselines.fixed:Uniform",
     "owl": "hf_ladder.pruning.allocation.baselines.owl:Owl",
     "dsa": "hf_ladder.pruning.allocation.baselines.dsa:Dsa",
     "lsa": "hf_ladder.pruning.allocation.baselines.lsa:Lsa",
 }
+#: The settings that take a class in place of a name, and the class that it must derive from.
+OWN_CLASSES = {"backend": "Backend", "allocation": "Allocation"}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -80,13 +84,13 @@ class LadderPruningConfig:
     sizes: Sequence[str | int] | None = flag_field(
         None, "in place of sparsities: make a quantized rung that fits each size, such as 2.6bpw or 40MB", nargs="+"
     )
-    allocation: str = flag_field("ladder", "how sparsity is shared among matrices", choices=ALLOCATIONS)
+    allocation: str | type = flag_field("ladder", "how sparsity is shared among matrices", choices=ALLOCATIONS)
     search: str = flag_field(
         "fast",
         "for the ladder allocation: estimate each step's damage, or measure it",
         choices=("fast", "exact"),
     )
-    backend: str = flag_field("fisher", "the rule that prunes one matrix", choices=BACKENDS)
+    backend: str | type = flag_field("fisher", "the rule that prunes one matrix", choices=BACKENDS)
     criterion: str | Callable[["PreTrainedModel"], float] = flag_field(
         "kl", "the damage that the search keeps low", choices=("kl", "perplexity")
     )
@@ -107,16 +111,18 @@ class LadderPruningConfig:
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
     read_as: ReadAs = flag_field(None, READ_AS_HELP, nargs="+", metavar="NAME=PART")
     num_samples: int | None = flag_field(
-        None, "calibration rows (128 on a GPU; on a CPU, 96 if seeded_rows is left open, and else 32)", type=int
-    )
-    seq_len: int | None = flag_field(None, "tokens in a calibration row (256 on a CPU, 1024 on a GPU)", type=int)
-    seeded_rows: int | None = flag_field(
         None,
-        "with fast search and kl, rows that the model adds so that no kind of text is forgotten; 0 for none (a third "
-        "as many as the calibration rows, and more for a small set)",
+        "calibration sequences (128 on a GPU; on a CPU, 96 if seeded_rows is left open, and else 32)",
         type=int,
     )
-    batch_size: int | None = flag_field(None, "rows in one forward pass (about 1024 tokens' worth)", type=int)
+    seq_len: int | None = flag_field(None, "tokens in a calibration sequence (256 on a CPU, 1024 on a GPU)", type=int)
+    seeded_rows: int | None = flag_field(
+        None,
+        "with fast search and kl, sequences that the model adds so that no kind of text is forgotten; 0 for none (a third "
+        "as many as the calibration sequences, and more for a small set)",
+        type=int,
+    )
+    batch_size: int | None = flag_field(None, "sequences in one forward pass (about 1024 tokens' worth)", type=int)
     seed: int = flag_field(0, "seeds every random choice", type=int)
     precision: str = flag_field(
         "auto", "auto takes some products in bfloat16 where the hardware has it", choices=("auto", "full")
@@ -168,11 +174,13 @@ class LadderPruningConfig:
         return cls(**overridden(PRESETS["quick"], overrides))
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as JSON values. A callable criterion is reduced to its name."""
+        """The settings as JSON values. Of a user's own criterion, backend or allocation, only the name is kept."""
         settings = {option.name: getattr(self, option.name) for option in dataclasses.fields(self)}
         if callable(self.criterion):
             name = getattr(self.criterion, "__name__", type(self.criterion).__name__)
             settings["criterion"] = CALLABLE_PREFIX + name
+        for option, given in self.own_classes.items():
+            settings[option] = CUSTOM_PREFIX + given.__name__
         return json.loads(json.dumps(settings))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -213,6 +221,21 @@ class LadderPruningConfig:
         return next((pattern.group for pattern in map(parse_pattern, self.sparsities) if pattern), None)
 
     @property
+    def own_classes(self) -> dict[str, type]:
+        """The backend and the allocation, where they are the user's own."""
+        return {option: value for option in OWN_CLASSES if isinstance(value := getattr(self, option), type)}
+
+    @property
+    def stride(self) -> float:
+        """The `step_fraction` that a search uses."""
+        return self.step_fraction or _DEFAULT_STEP[self.search]
+
+    @property
+    def allows_approximation(self) -> bool:
+        """Whether passes may use bfloat16 products, and a sample of the vocabulary."""
+        return self.precision == "auto" and not self.uses_exact_search
+
+    @property
     def uses_fast_search(self) -> bool:
         return self.allocation == "ladder" and self.search == "fast"
 
@@ -222,7 +245,7 @@ class LadderPruningConfig:
 
     @property
     def covers_all_text(self) -> bool:
-        """Whether the model adds rows of every kind. The paper's search and the baselines use theirs as they are."""
+        """Whether the model adds text of every kind. The paper's search and the baselines use theirs as they are."""
         return self.uses_fast_search and self.criterion == "kl"
 
     def _drop_what_is_replaced(self, before: Mapping[str, Any]) -> None:
@@ -267,20 +290,24 @@ class LadderPruningConfig:
             )
 
     def _check_choices(self) -> None:
+        for name in ("criterion", "backend", "allocation"):
+            if str(value := getattr(self, name)).startswith((CALLABLE_PREFIX, CUSTOM_PREFIX)):
+                raise LadderError(f"These settings used {value}, which is not saved: pass {name}= again.")
         if callable(self.criterion):
             if not self.uses_exact_search:
                 raise LadderError("A callable criterion needs allocation='ladder' and search='exact'.")
             self.greater_is_better = getattr(self.criterion, "greater_is_better", self.greater_is_better)
-        elif str(self.criterion).startswith(CALLABLE_PREFIX):
-            raise LadderError(f"These settings used {self.criterion}, which is not saved: pass criterion= again.")
         elif self.greater_is_better:
             raise LadderError(f"greater_is_better is for a callable criterion; lower {self.criterion} is better.")
         if self.seeded_rows and self.criterion != "kl":
             raise LadderError("seeded_rows needs criterion='kl': their own next tokens mean little.")
         for option in dataclasses.fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in choices and not (option.name == "criterion" and callable(value)):
-                raise LadderError(f"{option.name} must be one of {', '.join(choices)}; got {value!r}.")
+            is_own = option.name in self.own_classes or (option.name == "criterion" and callable(value))
+            if choices and not is_own and not (isinstance(value, str) and value in choices):
+                own = OWN_CLASSES.get(option.name)
+                allowed = ", ".join(choices) + (f", or a subclass of hf_ladder.{own}" if own else "")
+                raise LadderError(f"{option.name} must be one of {allowed}; got {value!r}.")
 
     def _check_numbers(self) -> None:
         least = {

@@ -28,7 +28,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.family.report import pruned_in_training
 from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
-from hf_ladder.pruning.pruner import LadderPruner
+from hf_ladder.pipeline.pruner import LadderPruner
 from hf_ladder.rung_names import RungName, find_rung
 from hf_ladder.sparsity import Pattern, parse_sparsity
 from hf_ladder.utils.bits import pack, picked, unpack

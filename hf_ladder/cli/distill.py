@@ -113,7 +113,7 @@ def _check_disk(output: Path, settings: "LadderDistillationArguments", footprint
     from transformers.trainer_utils import SaveStrategy
 
     from hf_ladder.distillation.checkpoints import checkpoint_bytes
-    from hf_ladder.pruning.cost.disk import require_room
+    from hf_ladder.pipeline.cost.disk import require_room
 
     spare = require_room(output, footprint.family_bytes, "the family")
     if settings.save_strategy == "no":

@@ -9,7 +9,7 @@ from hf_ladder.config import PRESETS, LadderPruningConfig, overridden
 from hf_ladder.rung_names import find_rung
 
 if TYPE_CHECKING:
-    from hf_ladder.pruning.cost.estimate import Estimate
+    from hf_ladder.pipeline.cost.estimate import Estimate
 
 HELP = "prune a model to sparsities or to sizes, or go on from a family's rung, and save the family"
 
@@ -39,7 +39,7 @@ def _prune(args: argparse.Namespace, config: LadderPruningConfig) -> None:
         return
 
     from hf_ladder.models.tokenizers import tokenizer_of
-    from hf_ladder.pruning.continuation import dense_model_to_go_on_with
+    from hf_ladder.pipeline.continuation import dense_model_to_go_on_with
 
     model, dense_model = runs.load_models(args.model, args.from_rung, args, dense_model_to_go_on_with, estimate)
     pruner = runs.make_pruner(args, config)
@@ -56,9 +56,9 @@ def _config(args: argparse.Namespace) -> LadderPruningConfig:
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
     from hf_ladder.family.reader import StoredFamily, is_family
-    from hf_ladder.pruning.continuation import goes_on_with_dense_model, rungs_to_add
-    from hf_ladder.pruning.cost.estimate import estimate_pruning
-    from hf_ladder.pruning.plan import with_family_targets
+    from hf_ladder.pipeline.continuation import goes_on_with_dense_model, rungs_to_add
+    from hf_ladder.pipeline.cost.estimate import estimate_pruning
+    from hf_ladder.pipeline.plan import with_family_targets
 
     has_dense_model = bool(args.dense_model)
     if is_family(args.model, args.revision):

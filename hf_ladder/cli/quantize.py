@@ -9,7 +9,7 @@ from hf_ladder.cli.flags import FAMILY_HELP, require_family
 from hf_ladder.config import DEFAULT_BITS, NARROWEST, WIDEST, LadderPruningConfig, checked_bits
 
 if TYPE_CHECKING:
-    from hf_ladder.pruning.cost.estimate import Estimate
+    from hf_ladder.pipeline.cost.estimate import Estimate
 
 HELP = "round the survivors of a family's rungs to a few bits each, and save the family"
 _SETTINGS = (
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _quantize(args: argparse.Namespace, config: LadderPruningConfig, bits: float) -> None:
     from hf_ladder.models.tokenizers import tokenizer_of
-    from hf_ladder.pruning.continuation import dense_model_to_quantize_with
+    from hf_ladder.pipeline.continuation import dense_model_to_quantize_with
 
     require_family(args.family, args, "To quantize a dense model, use prune with --sizes.")
     estimate = cache(partial(_estimate, args, config))
@@ -49,14 +49,13 @@ def _quantize(args: argparse.Namespace, config: LadderPruningConfig, bits: float
 
 def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimate":
     from hf_ladder.family.reader import StoredFamily
-    from hf_ladder.pruning.continuation import goes_on_with_dense_model
-    from hf_ladder.pruning.cost.estimate import estimate_plan
-    from hf_ladder.pruning.plan import quantizing_plan
+    from hf_ladder.pipeline.continuation import goes_on_with_dense_model
+    from hf_ladder.pipeline.cost.estimate import Estimate, setup_for
+    from hf_ladder.pipeline.plan import plan_quantizing
 
     report = StoredFamily(args.family, revision=args.revision).report
     skeleton, device = runs.skeleton_and_device(args.family, args)
-    plan = quantizing_plan(skeleton, config, report, args.bits)
-    has_dense_model = args.dense_model or (
-        not args.no_dense and goes_on_with_dense_model(report, min(plan.rungs.values()))
-    )
-    return estimate_plan(skeleton, plan, None, args.offload, device, skeleton if has_dense_model else None)
+    densest = report["rungs"][0]["sparsity"]
+    has_dense_model = args.dense_model or (not args.no_dense and goes_on_with_dense_model(report, densest))
+    setup = setup_for(None, skeleton if has_dense_model else None, args.offload, device)
+    return Estimate(plan_quantizing(skeleton, config, setup, report, args.bits))

@@ -20,17 +20,18 @@ from hf_ladder.cli.flags import (
     require_output,
 )
 from hf_ladder.cli.results import save_or_rescue
-from hf_ladder.config import LadderPruningConfig
+from hf_ladder.config import OWN_CLASSES, LadderPruningConfig
 from hf_ladder.errors import LadderError
 from hf_ladder.utils.sizes import parse_size
+from hf_ladder.utils.user_code import import_from_file
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
-    from hf_ladder.pruning.cost.disk import DiskSpace
-    from hf_ladder.pruning.cost.estimate import Estimate
-    from hf_ladder.pruning.pruner import LadderPruner
+    from hf_ladder.pipeline.cost.disk import DiskSpace
+    from hf_ladder.pipeline.cost.estimate import Estimate
+    from hf_ladder.pipeline.pruner import LadderPruner
     from hf_ladder.utils.distributed import Ranks
 
 #: In a checkpoint whose run has only its family left to save. Its name is a working file's.
@@ -49,7 +50,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_dense_model_flags(parser, "the model that a pruned one should stay close to")
     parser.add_argument("--no-checkpoint", action="store_true", help="keep nothing in DIR to resume from")
     parser.add_argument(
-        "--save-rows", type=path, metavar="FILE.jsonl", help="write the calibration rows and their text"
+        "--save-rows", type=path, metavar="FILE.jsonl", help="write the calibration sequences and their text"
     )
     add_source_flags(parser)
 
@@ -66,12 +67,17 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
         if option.name == "calibration":
             names.insert(0, "--data")
             flag["metavar"] = "DATA"
+        if base := OWN_CLASSES.get(option.name):
+            flag["help"] += f", or FILE.py:CLASS for a subclass of hf_ladder.{base}"
+            flag["metavar"] = "{" + ",".join(flag.pop("choices")) + "}"
         group.add_argument(*names, dest=option.name, default=argparse.SUPPRESS, **flag)
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     names = {option.name for option in dataclasses.fields(LadderPruningConfig)} & vars(args).keys()
-    return {name: getattr(args, name) for name in names}
+    given = {name: getattr(args, name) for name in names}
+    # Only a flag may name a file to import. The settings that come with a family never do.
+    return given | {name: import_from_file(given[name]) for name in OWN_CLASSES if ":" in given.get(name, "")}
 
 
 def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: Callable[[], "Estimate"]) -> None:
@@ -106,7 +112,7 @@ def check_run(args: argparse.Namespace, config: LadderPruningConfig, estimate: C
 
 def _check_disk(args: argparse.Namespace, space: "DiskSpace") -> None:
     """Turns checkpoints off if they could take the family's room. One that is there already is still resumed."""
-    from hf_ladder.pruning.cost.disk import room_for_checkpoints
+    from hf_ladder.pipeline.cost.disk import room_for_checkpoints
     from hf_ladder.utils.tensor_store import Workspace
 
     room, checkpoint = (
@@ -214,7 +220,7 @@ def _room_for_weights(args: argparse.Namespace, estimate: Callable[[], "Estimate
 
 
 def make_pruner(args: argparse.Namespace, config: LadderPruningConfig) -> "LadderPruner":
-    from hf_ladder.pruning.pruner import LadderPruner
+    from hf_ladder.pipeline.pruner import LadderPruner
 
     return LadderPruner(
         config,

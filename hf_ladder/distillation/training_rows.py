@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -29,7 +29,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DataEntry, DataOrigin
 from hf_ladder.losses.scores import IGNORED
 from hf_ladder.utils.distributed import Ranks
-from hf_ladder.utils.progress import Meter, ProgressBar
+from hf_ladder.utils.progress import counting_bar
 from hf_ladder.utils.seeds import keyed_generator
 
 logger = logging.getLogger(__name__)
@@ -204,8 +204,8 @@ class _Reader:
 
     def held_out_kinds(self) -> Kinds:
         try:
-            with closing(self._bar(HELD_OUT_TOKENS)) as bar:
-                return held_out_rows(self._teacher, self._tokenizer, self._ranks, bar.meter)
+            with self._bar(HELD_OUT_TOKENS) as on_tokens:
+                return held_out_rows(self._teacher, self._tokenizer, self._ranks, on_tokens)
         except CannotWrite as error:
             logger.warning("%s The rungs get no held-out KL.", error)
             return {}
@@ -247,14 +247,13 @@ class _Reader:
         self.has_written = True
         self._given.update(f"{count} × {self.length}".encode())
         try:
-            with closing(self._bar(count * self.length)) as bar:
-                yield Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, bar.meter)
+            with self._bar(count * self.length) as on_tokens:
+                yield Author(self._teacher, self._tokenizer, seed, "distillation", self._ranks, on_tokens)
         except CannotWrite as error:
             raise LadderError(f"{error} Give it text, or chats with their answers, instead.") from error
 
-    def _bar(self, tokens: int) -> ProgressBar:
-        meter = Meter([tokens], {"write": 1.0, "scan": 0.25})
-        return ProgressBar(meter, not self._args.disable_tqdm and self._ranks.is_first, leave=False)
+    def _bar(self, tokens: int) -> AbstractContextManager[Callable[[float], None]]:
+        return counting_bar("Writing text", tokens, not self._args.disable_tqdm and self._ranks.is_first)
 
 
 def _wanted_rows(args: LadderDistillationArguments, source: object, length: int) -> int:

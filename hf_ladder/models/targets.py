@@ -19,6 +19,9 @@ Patterns = str | Sequence[str] | None
 #: Indexes one matrix of a target, or of anything shaped like it: an expert's number, or `...` if there is only one.
 Part = int | EllipsisType
 
+#: A solve's passes over the weights take about as long as its products would with this many more columns.
+_PASSES_AS_COLUMNS = 1500
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -51,6 +54,11 @@ class Target:
     @property
     def parts(self) -> Sequence[Part]:
         return (...,) if self.experts is None else range(self.experts)
+
+    @property
+    def solve_cost(self) -> float:
+        """In proportion to the time that pruning or rounding it takes, for sharing that work among processes."""
+        return self.size * (self.matrix.shape[-1] + _PASSES_AS_COLUMNS)
 
     def orient(self, tensor: Tensor) -> Tensor:
         """From the parameter's layout to the algorithms'."""

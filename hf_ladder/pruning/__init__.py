@@ -1,1 +1,1 @@
-"""`apply_ladder`: from a model to a family."""
+"""Removing weights: an allocation decides how many each matrix loses, and a backend which ones."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from filelock import BaseFileLock, FileLock
@@ -102,6 +102,34 @@ class Store(MutableMapping[str, Bundle]):
 def _remove_folder(folder: Path, lock: BaseFileLock) -> None:
     lock.release()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+class Resumable:
+    """A part of a run that a checkpoint can save and restore."""
+
+    #: The attributes that change as the run goes on. Each is plain JSON, a `Store`, or itself `Resumable`.
+    saved: ClassVar[tuple[str, ...]] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collect the saved attributes. Those of a part of it get dotted names, as in torch."""
+        state: dict[str, Any] = {}
+        for name in self.saved:
+            value = getattr(self, name)
+            if isinstance(value, Resumable):
+                state |= {f"{name}.{key}": inner for key, inner in value.state_dict().items()}
+            else:
+                state[name] = value
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
+        for name in self.saved:
+            value = getattr(self, name)
+            if isinstance(value, Resumable):
+                value.load_state_dict(state, f"{prefix}{name}.")
+            elif isinstance(value, Store):
+                value.update(state[prefix + name])
+            else:
+                setattr(self, name, state[prefix + name])
 
 
 @dataclass(frozen=True)

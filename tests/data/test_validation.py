@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_ladder import LadderDistiller, LadderPruningConfig, apply_ladder
-from hf_ladder.pruning import repair
+from hf_ladder import repair
 from tests.support.distilling import arguments
 from tests.support.rows import chat_tokenizer, exchanges
 from tests.support.tiny import QUICK, make_model, make_rows, prune

@@ -9,9 +9,9 @@ from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderPruningConfig, apply_ladder
 from hf_ladder.models.memory import cache_values
 from hf_ladder.models.targets import find_targets
-from hf_ladder.pruning.passes.runner import Cursor, Runner
-from hf_ladder.pruning.passes.statistics import input_moments
-from hf_ladder.pruning.passes.working_mode import working_mode
+from hf_ladder.calibration.runner import Cursor, Runner
+from hf_ladder.curvature.moments import input_moments
+from hf_ladder.calibration.working_mode import working_mode
 from tests.support.tiny import BACKENDS, divergence, make_model, make_rows, prune
 
 EXPERTS = "model.layers.0.mlp.experts"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_ladder.pruning.allocation.candidates import as_candidate, change_of
-from hf_ladder.pruning.curvature.sensitivity import estimate_damage
-from hf_ladder.pruning.passes.runner import Runner
+from hf_ladder.curvature.damage import estimate_damage
+from hf_ladder.calibration.runner import Runner
 from tests.support.searching import start_search
 from tests.support.tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
 

@@ -7,7 +7,7 @@ import torch
 
 from hf_ladder import LadderPruningConfig
 from hf_ladder.data.self_written import writer
-from hf_ladder.pruning.run_rows import complete_rows, given_rows
+from hf_ladder.calibration.text import complete_rows, given_rows
 from tests.support.tiny import make_model, make_texts, make_tokenizer
 
 USER, ASSISTANT, END = 4, 5, 2

@@ -6,7 +6,7 @@ from hf_ladder import LadderPruningConfig
 from hf_ladder.data.rows import Rows
 from hf_ladder.models.targets import find_targets
 from hf_ladder.pruning.prepare import prepare_search
-from hf_ladder.pruning.run_rows import RunRows
+from hf_ladder.calibration.text import RunRows
 from hf_ladder.utils.tensor_store import Workspace
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
@@ -32,7 +32,6 @@ from hf_ladder.models.forward import run_to_head
 from hf_ladder.models.placement import input_device
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.linalg import fast_matmuls
-from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.seeds import keyed_random, keyed_uniforms
 
 #: A seeded sample soon drifts back to the model's usual text, so a row is made of several short ones.
@@ -53,6 +52,8 @@ _HELD_OUT_LENGTHS = (128, 256, 512)
 #: About, for planning: the held-out tokens of one kind, which are scored together, and those of all the kinds.
 SCORED_AT_ONCE = _HELD_OUT_SAMPLES * _HELD_OUT_LENGTHS[0]
 HELD_OUT_TOKENS = 4 * SCORED_AT_ONCE
+#: For progress, a token that is only read counts as this much of one that is written.
+SCAN_COST = 0.25
 
 
 class Author:
@@ -65,15 +66,15 @@ class Author:
         seed: int,
         purpose: str,
         ranks: Ranks = ALONE,
-        meter: Meter | None = None,
+        on_tokens: Callable[[float], None] = lambda tokens: None,
     ) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self._seed = seed
         self._purpose = purpose
         self._ranks = ranks
-        self._meter = meter or Meter()
-        self._writer = Writer(model, seed, ranks, lambda tokens: self._meter.count("write", tokens * ranks.count))
+        self._on_tokens = on_tokens
+        self._writer = Writer(model, seed, ranks, lambda tokens: on_tokens(tokens * ranks.count))
         # Some models read a few more tokens than they write.
         self._vocabulary = min(len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings()))
 
@@ -143,7 +144,7 @@ class Author:
         """The tokens on which the model is most unusual, found in rows of this length."""
 
         def run(ids: Tensor) -> Tensor:
-            self._meter.count("scan", ids.numel() * self._ranks.count)
+            self._on_tokens(ids.numel() * self._ranks.count * SCAN_COST)
             return run_to_head(self._model, ids.to(input_device(self._model))).hidden
 
         draws = self._draws("rare")
@@ -265,7 +266,10 @@ def _chat_scripts(form: ChatFormat, count: int, length: int) -> list[Script]:
 
 
 def held_out_rows(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, ranks: Ranks = ALONE, meter: Meter | None = None
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    ranks: Ranks = ALONE,
+    on_tokens: Callable[[float], None] = lambda tokens: None,
 ) -> Kinds:
     """They do not depend on a run's settings, so that the figures of different runs can be compared."""
-    return Author(model, tokenizer, 0, "held out", ranks, meter).held_out()
+    return Author(model, tokenizer, 0, "held out", ranks, on_tokens).held_out()

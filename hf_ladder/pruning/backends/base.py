@@ -3,16 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Self, TypedDict, TypeVar
+from typing import Any, ClassVar, TypedDict
 
-import torch
 from torch import Tensor
 
+from hf_ladder.curvature.factoriser import Factoriser
 from hf_ladder.pruning.backends.selection import Selection
-
-#: What a backend makes of H, and of G: TypedDicts of tensors.
-Inputs = TypeVar("Inputs", bound=Mapping[str, object])
-Outputs = TypeVar("Outputs", bound=Mapping[str, object])
 
 
 class NoFactors(TypedDict):
@@ -21,71 +17,35 @@ class NoFactors(TypedDict):
 
 @dataclass(frozen=True)
 class Costs:
-    """For the estimates of time and memory, and the progress bar. Rough figures will do."""
+    """For the estimate of a run's time. Rough figures will do."""
 
     #: In one call of `prune`: passes over the weights, and products with H's factors.
     passes: float = 60
     matmuls: float = 0
     #: What `factor_inputs` takes, in products of two matrices of H's size.
     factorising: float = 0
-    #: Whether the factors are held, and multiplied, in the dtype that `for_dtype` is given.
-    follows_dtype: bool = False
 
 
-class Backend(ABC, Generic[Inputs, Outputs]):
-    """Removes weights from one matrix of shape (outputs, inputs).
+class Backend[Inputs: Mapping[str, object], Outputs: Mapping[str, object]](Factoriser[Inputs, Outputs], ABC):
+    """Removes weights from one matrix of shape (outputs, inputs). A subclass needs only `prune`.
 
-    Statistics are factored apart from pruning because one factorisation serves many candidates, and all
-    the matrices that read the same input.
+    To work from the matrix's inputs, set `input_statistic` too. `Factoriser` has that and the other traits.
     """
 
-    #: How much of H = (2 / sequences)·XᵀX `factor_inputs` is given. With "none", it is not called.
-    input_statistic: ClassVar[Literal["none", "diagonal", "full"]] = "none"
-    #: Whether a wide H may be given as its `square_blocks` alone, the rest being taken for zero.
-    takes_blocks: ClassVar[bool] = False
-    #: Whether `update_inputs` and `update_outputs` are called.
-    updates_factors: ClassVar[bool] = False
-    #: Whether `factor_outputs` is called.
-    needs_output_statistic: ClassVar[bool] = False
     costs: ClassVar[Costs] = Costs()
-
-    @classmethod
-    def for_dtype(cls, dtype: torch.dtype) -> Self:
-        """The backend for a run that allows products in `dtype`."""
-        return cls()
-
-    def factor_inputs(self, hessian: Tensor) -> Inputs:
-        """If the result has the key "extra_damping", the run takes that out and reports it."""
-        raise NotImplementedError
-
-    def factor_outputs(self, fisher_blocks: Tensor) -> Outputs:
-        """`fisher_blocks` is (blocks, width, width): the diagonal blocks of G, padded with zeros."""
-        raise NotImplementedError
-
-    def update_inputs(self, hessian: Tensor, earlier: Inputs) -> Inputs:
-        """A quicker `factor_inputs`, for an H that is not far from the one that gave the `earlier` factors."""
-        raise NotImplementedError
-
-    def update_outputs(self, fisher_blocks: Tensor, earlier: Outputs) -> Outputs:
-        """The same for G."""
-        raise NotImplementedError
 
     @abstractmethod
     def prune(
         self, weight: Tensor, mask: Tensor, select: Selection, inputs: Inputs, outputs: Outputs
     ) -> tuple[Tensor, Tensor]:
-        """Score the weights, let `select` choose by the scores, and return new float32 weights and the new mask.
+        """Score the weights, let `select` choose by the scores, and return the new weights and the new mask.
 
-        `weight` is float32 and zero wherever `mask` is False. Neither may be changed.
+        Args:
+            weight: in float32, and zero wherever `mask` is False. Neither of the two may be changed.
+            select: `select(scores, mask)` gives the mask with the lowest scores removed, as many as are due.
+            inputs: what `factor_inputs` made of H, which is `{"hessian": H}` unless a subclass says otherwise.
+            outputs: what `factor_outputs` made of G. Each of the two is empty if it was not asked for.
         """
-
-
-class RepairingBackend(Backend[Inputs, Outputs]):
-    """A backend that knows enough of the curvature for a repair to take steps by."""
-
-    @abstractmethod
-    def inverse_curvatures(self, inputs: Inputs, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        """1 / G_ii and 1 / H_jj. The factors may be stacked, with one set for each expert."""
 
 
 #: For code that only passes a backend's factors on.

@@ -12,7 +12,7 @@ from hf_ladder.pruning.backends.selection import Selection
 from hf_ladder.utils.linalg import matmul
 
 #: Columns that are solved together. More need fewer calls, but each row's system grows with the square.
-_SOLVE_WIDTH = 16
+_SOLVE_COLUMNS = 16
 
 
 class SparseGptFactors(TypedDict):
@@ -31,7 +31,7 @@ class SparseGpt(Backend[SparseGptFactors, NoFactors]):
 
     #: Both as published.
     damping: float = 0.01
-    group_width: int = 128
+    group_size: int = 128
 
     def factor_inputs(self, hessian: Tensor) -> SparseGptFactors:
         dead = hessian.diagonal() == 0
@@ -49,9 +49,9 @@ class SparseGpt(Backend[SparseGptFactors, NoFactors]):
         spread, pivots, dead = inputs["spread"], inputs["pivots"], inputs["dead"]
         updated = weight * ~dead  # so that a weight whose input is dead goes first
         mask = mask.clone()
-        width = self.group_width + -self.group_width % (select.group or 1)
-        for index, select_here in enumerate(select.split(mask.split(width, dim=1))):
-            group = slice(index * width, (index + 1) * width)
+        size = self.group_size + -self.group_size % (select.group or 1)
+        for index, select_here in enumerate(select.split(mask.split(size, dim=1))):
+            group = slice(index * size, (index + 1) * size)
             errors = _prune_group(updated[:, group], mask[:, group], select_here, spread[group, group], pivots[group])
             updated[:, group.start :] -= matmul(errors, spread[group, group.start :].contiguous())
         # One that survives keeps its value, or there would be extra zeros.
@@ -61,9 +61,9 @@ class SparseGpt(Backend[SparseGptFactors, NoFactors]):
 def _prune_group(weight: Tensor, mask: Tensor, select: Selection, spread: Tensor, pivots: Tensor) -> Tensor:
     """Update `mask`, and return the removal errors. As published, an N:M pattern chooses each run in its turn."""
     errors = torch.zeros_like(weight)
-    width = select.group or weight.shape[1]
-    for start in range(0, weight.shape[1], width):
-        run = slice(start, start + width)
+    size = select.group or weight.shape[1]
+    for start in range(0, weight.shape[1], size):
+        run = slice(start, start + size)
         current = weight[:, run] - errors[:, :start] @ spread[:start, run]
         mask[:, run] = select((current / pivots[run]).square(), mask[:, run])
         errors[:, run] = _removal_errors(current, ~mask[:, run], spread[run, run])
@@ -71,14 +71,14 @@ def _prune_group(weight: Tensor, mask: Tensor, select: Selection, spread: Tensor
 
 
 def _removal_errors(weight: Tensor, removed: Tensor, spread: Tensor) -> Tensor:
-    """The value that each removed weight has when its column's turn comes.
+    """Find the value that each removed weight has when its column's turn comes.
 
     The published column-by-column update is forward substitution in one triangular system per row, so
     runs of columns are solved as a batch instead.
     """
     errors = torch.zeros_like(weight)
-    for start in range(0, weight.shape[1], _SOLVE_WIDTH):
-        run = slice(start, start + _SOLVE_WIDTH)
+    for start in range(0, weight.shape[1], _SOLVE_COLUMNS):
+        run = slice(start, start + _SOLVE_COLUMNS)
         current = weight[:, run] - errors[:, :start] @ spread[:start, run]
         gate = removed[:, run, None].float()
         errors[:, run] = torch.linalg.solve_triangular(

@@ -22,14 +22,14 @@ class Lsa(FixedAllocation):
         return matrix_offsets(errors, sizes)
 
 
-def half_removal_error(weight: Tensor, hessian: Tensor, group_width: int = 128) -> float:
-    """The output error of greedily removing half of each group of columns from every row, uncompensated."""
+def half_removal_error(weight: Tensor, hessian: Tensor, group_size: int = 128) -> float:
+    """Measure the output error of greedily removing half of each group of columns from every row, uncompensated."""
     if weight.ndim == 3:
-        return sum(half_removal_error(*expert, group_width) for expert in zip(weight, hessian, strict=True))
+        return sum(half_removal_error(*expert, group_size) for expert in zip(weight, hessian, strict=True))
     removed = torch.zeros_like(weight)
     total = torch.zeros((), dtype=torch.float64, device=weight.device)
-    for start in range(0, weight.shape[1], group_width):
-        group = slice(start, start + group_width)
+    for start in range(0, weight.shape[1], group_size):
+        group = slice(start, start + group_size)
         values, coupling = weight[:, group].contiguous(), hessian[group, group].contiguous()
         costs = values.square() * coupling.diagonal()
         if start:

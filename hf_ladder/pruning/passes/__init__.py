@@ -1,1 +1,0 @@
-"""Forward and backward passes over the calibration rows, and the statistics that they give."""
