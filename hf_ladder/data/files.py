@@ -2,7 +2,7 @@
 
 import codecs
 import csv
-import gzip
+import importlib
 import json
 import logging
 import re
@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import ijson
-import zstandard
 
 from hf_ladder.errors import LadderError
 
@@ -21,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 _TEXTS = (".txt", ".text", ".md")
 SUFFIXES = (*_TEXTS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
-COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".zst": zstandard.open, ".zstd": zstandard.open}
+#: The module that opens each. It is imported on use, since a Python may be built without it.
+COMPRESSIONS = {".gz": "gzip", ".zst": "compression.zstd", ".zstd": "compression.zstd"}
 #: Endings of a data set's shards that cannot be read.
 _UNREAD_SHARDS = (".tfrecord", ".tfrecords", ".mds", ".avro", ".orc", ".bz2", ".xz", ".lz4")
 #: A text file up to this long is one document. A longer one comes in pieces, each a `Piece`.
@@ -117,7 +117,8 @@ def _suffix(path: Path) -> str:
 
 def _open(path: Path, mode: str = "rt") -> IO[Any]:
     encoding = {"encoding": "utf-8-sig"} if mode == "rt" else {}
-    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode, **encoding)
+    module = importlib.import_module(COMPRESSIONS.get(path.suffix.lower(), "io"))
+    return module.open(path, mode, **encoding)
 
 
 def _read_text(path: Path) -> Iterator[str]:

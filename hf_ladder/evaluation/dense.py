@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
 
 import torch
 from transformers import PreTrainedModel
@@ -25,7 +24,7 @@ _LEAST_SIMILARITY = 0.9
 _VALUES_AT_ONCE = 1 << 22
 
 #: A model, its name, True to find the family's own, or False for none.
-DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
+type DenseModel = PreTrainedModel | str | os.PathLike[str] | bool
 
 
 @contextmanager

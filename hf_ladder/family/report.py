@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import (
@@ -26,8 +25,6 @@ from hf_ladder.utils.typed_json import check_json
 
 REPORT_FILE = "ladder_report.json"
 _MAX_BYTES = 256 << 20
-
-_Row = TypeVar("_Row", LossRow, TaskRow, GenerationRow)
 
 
 def new_report(model: ModelEntry) -> Report:
@@ -149,7 +146,7 @@ def _rows_of(evaluation: EvaluationEntry, is_kept: Callable[[ScoreRow], bool]) -
     )
 
 
-def _latest(rows: list[_Row], *keys: str) -> list[_Row]:
+def _latest[Row: (LossRow, TaskRow, GenerationRow)](rows: list[Row], *keys: str) -> list[Row]:
     """Of the rows of one rung that agree in `keys`, the last."""
     by_measurement = {}
     for row in rows:

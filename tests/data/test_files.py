@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import importlib
 import io
 import json
 import tracemalloc
@@ -10,7 +11,6 @@ import datasets
 import pyarrow.feather
 import pytest
 import torch
-import zstandard
 
 from hf_ladder import LadderError
 from hf_ladder.data import files as reading
@@ -18,7 +18,7 @@ from hf_ladder.data import sources
 from tests.support.rows import TEXTS, calibrate, turn
 from tests.support.tiny import make_tokenizer
 
-COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress}
+COMPRESS = {"gz": gzip.compress, "zst": lambda data: importlib.import_module("compression.zstd").compress(data)}
 BOM = "\ufeff"
 
 

@@ -3,16 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Self, TypedDict, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypedDict
 
 import torch
 from torch import Tensor
 
 from hf_ladder.pruning.backends.selection import Selection
-
-#: What a backend makes of H, and of G: TypedDicts of tensors.
-Inputs = TypeVar("Inputs", bound=Mapping[str, object])
-Outputs = TypeVar("Outputs", bound=Mapping[str, object])
 
 
 class NoFactors(TypedDict):
@@ -32,8 +28,10 @@ class Costs:
     follows_dtype: bool = False
 
 
-class Backend(ABC, Generic[Inputs, Outputs]):
+class Backend[Inputs: Mapping[str, object], Outputs: Mapping[str, object]](ABC):
     """Removes weights from one matrix of shape (outputs, inputs).
+
+    `Inputs` and `Outputs` are what it makes of H and of G: TypedDicts of tensors.
 
     Statistics are factored apart from pruning because one factorisation serves many candidates, and all
     the matrices that read the same input.
@@ -80,7 +78,7 @@ class Backend(ABC, Generic[Inputs, Outputs]):
         """
 
 
-class RepairingBackend(Backend[Inputs, Outputs]):
+class RepairingBackend[Inputs: Mapping[str, object], Outputs: Mapping[str, object]](Backend[Inputs, Outputs]):
     """A backend that knows enough of the curvature for a repair to take steps by."""
 
     @abstractmethod

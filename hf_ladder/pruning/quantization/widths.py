@@ -2,11 +2,9 @@
 
 import heapq
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from hf_ladder.config import NARROWEST, WIDEST
-
-Key = TypeVar("Key")
 
 
 class Option(NamedTuple):
@@ -14,7 +12,7 @@ class Option(NamedTuple):
     damage: float
 
 
-def choose_widths(options: Mapping[Key, Mapping[int, Option]], budget: int) -> dict[Key, int]:
+def choose_widths[Key](options: Mapping[Key, Mapping[int, Option]], budget: int) -> dict[Key, int]:
     """`options` has every width of every matrix. The costs come to at most `budget`, which the narrowest must meet."""
     keys, widths = list(options), dict.fromkeys(options, WIDEST)
 
