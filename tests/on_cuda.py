@@ -38,6 +38,16 @@ def untied(architecture):
     return make_model(architecture, tie_word_embeddings=False)
 
 
+@pytest.mark.parametrize("other", ["cpu", "cuda:1"])
+@pytest.mark.parametrize("operation", [torch.add, torch.mm, lambda *both: torch.cat(both)], ids=["add", "mm", "cat"])
+def test_operands_on_two_devices_are_an_error(operation, other):
+    """The other tests rely on this, so simulated devices must be as strict as real ones."""
+    if other != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    with pytest.raises(RuntimeError, match="same device"):
+        operation(torch.ones(2, 2, device="cuda:0"), torch.ones(2, 2, device=other))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_commands_from_a_checkpoint_to_an_export(dtype, workspace, capsys):
     for command in (

@@ -25,9 +25,7 @@ _BLOCKS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
 }
-#: transformers' versions differ in what they call the cache.
-_CACHE_NAMES = ("cache", "past_key_values")
-_KNOWN_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", *_CACHE_NAMES}
+_KNOWN_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", "cache"}
 #: How far the kernels may be from the block's own code, as a share of what the block adds to its input. They round
 #: their inputs to 16 bits, which the first covers. The block rounds after each step, so it gets some of its dtype's ε.
 _TOLERANCE, _EPSILONS = 0.005, 4
@@ -68,7 +66,7 @@ class FusedBlock:
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling() and not args and _is_a_step(hidden_states, kwargs):
-            fusion, cache = self._current_fusion(), kwargs.get("cache", kwargs.get("past_key_values"))
+            fusion, cache = self._current_fusion(), kwargs.get("cache")
             if (step := fusion.step) and type(cache) is DynamicCache and not fusion.watch.is_intercepted():
                 cosines, sines = kwargs["position_embeddings"]
                 if step.fits(hidden_states, cosines, sines):

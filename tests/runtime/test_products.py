@@ -51,7 +51,7 @@ def test_in_tritons_interpreter(request):
     run("check_triton()", request, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
 
 
-@pytest.mark.skipif(not torch.version.cuda or not torch.cuda.is_available(), reason="this needs a real GPU")
+@pytest.mark.skipif("fake_cuda" in sys.modules or not torch.cuda.is_available(), reason="this needs a real GPU")
 @pytest.mark.parametrize(("check", "kinds"), [(check_values, 6), (check_codes, 10)])
 @pytest.mark.parametrize("has_short_sums", [True, False], ids=["as users get it", "with sums in float32"])
 def test_on_a_gpu(check, kinds, has_short_sums, monkeypatch):
