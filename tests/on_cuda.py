@@ -86,7 +86,8 @@ def test_a_model_with_a_device_map_is_pruned_and_scored_the_same(name):
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral", "gemma2"])
 def test_offloading_runs_the_blocks_again_for_the_same_family(architecture):
-    config = LadderPruningConfig(sparsities=[0.5, 0.7], batch_size=4)
+    # The last rung is damaged enough for every one of these models to be repaired.
+    config = LadderPruningConfig(sparsities=[0.5, 0.9], batch_size=4)
     offloaded = LadderPruner(config, offload="cpu").prune(make_model(architecture), make_rows())
     assert offloaded.ladder.report["runs"][0]["repairs"]
     assert same_rungs(offloaded, LadderPruner(config).prune(make_model(architecture), make_rows()))

@@ -150,7 +150,8 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
         assert main(f"{command} {folder}".split()) == 0
         return len(list(Path(folder).glob("checkpoint-*")))
 
-    command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --output"
+    # The estimate has room for the trained values, which are otherwise kept only if two updates happen to help.
+    command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --keep-best false --output"
     expected = wanted_footprint([load_ladder("family")], load_ladder("family"), arguments("out"))
     family_bytes, checkpoint = expected.family_bytes, expected.checkpoint_bytes
     # An old checkpoint goes only once the new one is whole.
