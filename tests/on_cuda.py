@@ -38,6 +38,16 @@ def untied(architecture):
     return make_model(architecture, tie_word_embeddings=False)
 
 
+@pytest.mark.parametrize("other", ["cpu", "cuda:1"])
+@pytest.mark.parametrize("operation", [torch.add, torch.mm, lambda *both: torch.cat(both)], ids=["add", "mm", "cat"])
+def test_operands_on_two_devices_are_an_error(operation, other):
+    """The other tests rely on this, so simulated devices must be as strict as real ones."""
+    if other != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    with pytest.raises(RuntimeError, match="same device"):
+        operation(torch.ones(2, 2, device="cuda:0"), torch.ones(2, 2, device=other))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_commands_from_a_checkpoint_to_an_export(dtype, workspace, capsys):
     for command in (
@@ -76,7 +86,8 @@ def test_a_model_with_a_device_map_is_pruned_and_scored_the_same(name):
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral", "gemma2"])
 def test_offloading_runs_the_blocks_again_for_the_same_family(architecture):
-    config = LadderPruningConfig(sparsities=[0.5, 0.7], batch_size=4)
+    # The last rung is damaged enough for every one of these models to be repaired.
+    config = LadderPruningConfig(sparsities=[0.5, 0.9], batch_size=4)
     offloaded = LadderPruner(config, offload="cpu").prune(make_model(architecture), make_rows())
     assert offloaded.ladder.report["runs"][0]["repairs"]
     assert same_rungs(offloaded, LadderPruner(config).prune(make_model(architecture), make_rows()))
