@@ -15,7 +15,6 @@ from hf_ladder.family.entries import Report
 from hf_ladder.family.family import Family
 from hf_ladder.models.targets import Target
 from hf_ladder.rung_names import RungName
-from hf_ladder.runtime.building import build_parts
 from hf_ladder.runtime.compressed import Compressed
 from hf_ladder.runtime.fused import forget_steps, fuse_blocks
 from hf_ladder.runtime.size import held_bytes
@@ -30,7 +29,7 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
 
 
 def _stay_tied(*args: object, **kwargs: object) -> None:
-    """What should be tied shares one compressed matrix already. transformers can tie only parameters."""
+    """Stands in for `tie_weights`, which takes only parameters. What should be tied shares a matrix already."""
 
 
 class SparseAttachment(Attachment):
@@ -50,11 +49,11 @@ class SparseAttachment(Attachment):
         super().__init__(model, family, rung, report, tokenizer)
         self._compressed: dict[str, Compressed] = {}
         targets = super()._targets()
-        # Their shapes and layouts, which the model no longer shows once they are compressed.
-        self._layouts = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
+        # Their shapes and orientations, which the model no longer shows once they are compressed.
+        self._meta_targets = [replace(each, parameter=nn.Parameter(each.parameter.to("meta"))) for each in targets]
         for target in targets:
             compressed = Compressed(target.parameter.shape, target.transposed, target.experts)
-            compressed.hold(build_parts(family, rung, target.name, compressed, device, target.dtype), target.dtype)
+            compressed.load(family, rung, target.name, device, target.dtype)
             self._compressed[target.name] = compressed
         _swap_in(model, {id(target.parameter): self._compressed[target.name] for target in targets})
         if missing := {*family.shapes, *family.quantized} - self._compressed.keys():
@@ -73,13 +72,12 @@ class SparseAttachment(Attachment):
         super()._write(rung)
         forget_steps(self.model)
         for name, compressed in self._compressed.items():
-            like = compressed.like
-            compressed.hold(build_parts(self.family, rung, name, compressed, like.device, like.dtype), like.dtype)
+            compressed.load(self.family, rung, name, compressed.like.device, compressed.like.dtype)
         release_freed_memory()
 
     def _targets(self) -> list[Target]:
         dtypes = {name: compressed.like.dtype for name, compressed in self._compressed.items()}
-        return [replace(target, dtype=dtypes[target.name]) for target in self._layouts]
+        return [replace(target, dtype=dtypes[target.name]) for target in self._meta_targets]
 
     def _dense_bytes(self) -> int:
         others = held_bytes(self.model) - sum(map(held_bytes, self._compressed.values()))
@@ -106,7 +104,7 @@ def sparse_device(device_map: DeviceMap) -> torch.device:
 
 
 def _import_kernels() -> None:
-    """Now, and not on first use: that also prepares for a fork, which may come before it."""
+    """Import the CPU's kernels now: that prepares for a fork, which may come before their first use."""
     require_extra("numba")
     try:
         import_module("hf_ladder.runtime.kernels.threads")
@@ -124,6 +122,6 @@ def _swap_in(model: nn.Module, by_parameter_id: Mapping[int, Compressed]) -> Non
 
 
 def _keep_a_parameter(model: PreTrainedModel, like: torch.Tensor) -> None:
-    """transformers reads a model's device and dtype from its first parameter. If none is left, give it an empty one."""
+    """Give a model an empty parameter if it has none left, since transformers reads its device and dtype from one."""
     if next(model.parameters(), None) is None:
         model.placement = nn.Parameter(torch.empty_like(like), requires_grad=False)

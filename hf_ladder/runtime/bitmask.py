@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from hf_ladder.runtime.layout import Layout
 from hf_ladder.utils.bits import count_nonzero, ones_before, pack, picked, spread, unpack
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -20,16 +21,13 @@ _WORTHWHILE_SAVING = 0.08
 
 
 def compress(values: Tensor, mask: Tensor, rows: int, columns: int) -> Tensors:
-    """The smallest layout of some survivors and their packed mask.
-
-    `values` alone is the dense matrix. With `outer`, the mask is compressed too.
-    """
+    """The parts of the smallest layout for some survivors and their packed mask."""
     held_mask = mask_by_rows(mask, rows, columns)
     plain = {"values": with_slack(values), "starts": _row_starts(mask, rows, columns), "mask": held_mask}
     layout, _ = _best_layout(held_mask, columns, len(values), values.element_size())
-    if layout == "dense":
-        return {"values": decompress(plain, range(rows), columns)}
-    if layout == "plain":
+    if layout is Layout.DENSE:
+        return {"values": decompress(Layout.BITMASK, plain, range(rows), columns)}
+    if layout is Layout.BITMASK:
         return plain
     is_used = held_mask != 0
     outer = pack(is_used)
@@ -50,28 +48,30 @@ def mask_by_rows(mask: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def compressed_bytes(kept: Tensor, item_size: int) -> int:
-    """What `compress` would give for a matrix with this mask, without building it."""
+    """The bytes that `compress` would give for a matrix with this mask, without building it."""
     rows, columns = kept.shape
     return _best_layout(mask_by_rows(pack(kept), rows, columns), columns, count_nonzero(kept), item_size)[1]
 
 
-def _best_layout(held_mask: Tensor, columns: int, survivors: int, item_size: int) -> tuple[str, int]:
-    """With its bytes."""
+def _best_layout(held_mask: Tensor, columns: int, survivors: int, item_size: int) -> tuple[Layout, int]:
+    """The smallest layout, and its bytes."""
     rows, row_bytes = held_mask.shape
     starts = 8 * (rows + 1)
     values = survivors * item_size + SLACK_BYTES + starts
     plain, dense = values + held_mask.numel(), rows * columns * item_size
     nested = values + count_nonzero(held_mask) + SLACK_BYTES + starts + rows * padded(row_bytes) // 8
-    layout, size = ("nested", nested) if nested < (1 - _WORTHWHILE_SAVING) * plain else ("plain", plain)
-    return ("dense", dense) if size >= dense else (layout, size)
+    layout, size = (
+        (Layout.NESTED_BITMASK, nested) if nested < (1 - _WORTHWHILE_SAVING) * plain else (Layout.BITMASK, plain)
+    )
+    return (Layout.DENSE, dense) if size >= dense else (layout, size)
 
 
-def decompress(parts: Tensors, rows: range, columns: int) -> Tensor:
+def decompress(layout: Layout, parts: Tensors, rows: range, columns: int) -> Tensor:
     """Some rows of the matrix, by torch's own operations, on any device."""
     chosen = slice(rows.start, rows.stop)
-    if "mask" not in parts:
+    if layout is Layout.DENSE:
         return parts["values"][chosen]
-    if "outer" in parts:
+    if layout is Layout.NESTED_BITMASK:
         mask = _expand(parts["mask"], parts["mask_starts"], parts["outer"][chosen], rows, padded(columns) // 8)
     else:
         mask = parts["mask"][chosen]

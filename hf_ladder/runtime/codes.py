@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
 from hf_ladder.runtime.bitmask import SLACK_BYTES, mask_by_rows, padded, with_slack
+from hf_ladder.runtime.layout import Layout
 from hf_ladder.utils.bits import (
     count_nonzero,
     ones_before,
@@ -24,12 +25,12 @@ from hf_ladder.utils.bits import (
 from hf_ladder.utils.tensor_store import Tensors, as_tensors
 
 #: With a mask, the start of the codes is kept for one row in so many. One for each would add a tenth of a bit to
-#: every weight of a narrow matrix.
+#: every weight of a matrix with few columns.
 ROWS_PER_START = 16
 
 
 def compress_codes(stored: PackedCodes, mask: Tensor) -> Tensors:
-    """Of (experts, outputs, inputs), held as one tall matrix on the device of its packed `mask`."""
+    """The parts that hold (experts, outputs, inputs) as one tall matrix, on the device of its packed `mask`."""
     # Copies, since a kernel reads them by address, and a view would keep a whole file in memory.
     small = {name: part for name, part in as_tensors(stored).items() if name != "codes"}
     parts = {name: part.to(mask.device, copy=True).contiguous() for name, part in small.items()}
@@ -54,7 +55,7 @@ def exact_code(width: int) -> int:
 
 
 def code_bytes(shape: tuple[int, int, int], survivors: int, width: int, has_mask: bool) -> int:
-    """What `compress_codes` gives, but for the exact weights."""
+    """The bytes that `compress_codes` gives, without the exact weights."""
     experts, outputs, inputs = shape
     rows = experts * outputs
     fixed = 2**width + SCALE_DTYPE.itemsize * experts * (outputs + inputs) + SLACK_BYTES
@@ -64,15 +65,15 @@ def code_bytes(shape: tuple[int, int, int], survivors: int, width: int, has_mask
 
 
 def exact_bytes(size: int, dtype: torch.dtype) -> int:
-    """For each exact weight of a matrix with `size` places."""
+    """The bytes of each exact weight of a matrix with `size` places."""
     return place_dtype(size).itemsize + dtype.itemsize
 
 
-def decompress_codes(parts: Tensors, rows: range) -> Tensor:
+def decompress_codes(layout: Layout, parts: Tensors, rows: range) -> Tensor:
     """Some rows of the tall matrix in float32, by torch's own operations, on any device."""
     width, columns = width_of(parts["levels"]), parts["column_scales"].shape[1]
     numbers = torch.arange(rows.start, rows.stop, device=parts["codes"].device)
-    if "mask" in parts:
+    if layout is Layout.MASKED_CODES:
         first = rows.start // ROWS_PER_START
         mask = parts["mask"][first * ROWS_PER_START : rows.stop]
         mask = unpack(mask.flatten(), (len(mask), padded(columns)))[:, :columns]

@@ -7,19 +7,25 @@ A block is recognised by its class's name, so its first token is decoded both wa
 
 import copy
 import logging
+import operator
+import sys
 from dataclasses import dataclass
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as torch_modules
 from transformers import DynamicCache, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_ladder.runtime.watch import Watch
+from hf_ladder.runtime.compressed import Compressed
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from hf_ladder.runtime.step import Step
 
-logger = logging.getLogger(__name__)
 
 _BLOCKS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
@@ -41,7 +47,7 @@ def fuse_blocks(model: PreTrainedModel) -> None:
 
 
 def forget_steps(model: PreTrainedModel) -> None:
-    """They would keep a rung's matrices in memory beside the next rung's."""
+    """Drop the blocks' kernels, which would keep a rung's matrices in memory beside the next rung's."""
     for module in model.modules():
         if isinstance(fused := vars(module).get("forward"), FusedBlock):
             fused.fusion = None
@@ -51,7 +57,7 @@ def forget_steps(model: PreTrainedModel) -> None:
 class _Fusion:
     """The kernels for a block as it was when `watch` was made."""
 
-    watch: Watch
+    watch: "Watch"
     #: None if the kernels cannot stand in for the block.
     step: "Step | None"
     is_verified: bool = False
@@ -134,3 +140,63 @@ def _is_a_step(hidden: Tensor, options: dict[str, Any]) -> bool:
         return False
     # `generate` also passes options such as output_attentions=False.
     return all(options[name] is None or options[name] is False for name in options.keys() - _KNOWN_ARGUMENTS)
+
+
+#: The functions of the block's source file that the kernels do the work of.
+_FUNCTIONS = ("apply_rotary_pos_emb", "eager_attention_forward")
+
+
+class Watch:
+    """Notices what has been done to a block. It is asked for every token, so it keeps flat lists and loops in C."""
+
+    def __init__(self, block: Any) -> None:
+        attention = block.self_attn
+        places = [(vars(block), "training"), (vars(attention.config), "_attn_implementation_internal")]
+        places += [(vars(attention), name) for name in ("layer_idx", "scaling", "head_dim")]
+        self._hooks = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
+        self._tensors: list[Tensor] = list(block.parameters())
+        layers = [module for module in block.modules() if module is not block and not isinstance(module, Compressed)]
+        for module in block.modules():
+            if isinstance(module, Compressed):
+                places += [
+                    (vars(module), "_buffers"),
+                    (module._buffers, module.products.largest),
+                    (module._buffers, "like"),
+                ]
+                self._tensors.append(module.products.largest_part)
+            else:
+                places += [(held, name) for held in (module._modules, module._parameters) for name in held]
+        for layer in layers:
+            places += [(vars(layer), name) for name in ("weight", "variance_epsilon") if name in vars(layer)]
+            places.append((vars(layer), "forward"))
+            self._hooks += [layer._forward_hooks, layer._forward_pre_hooks]
+        source = vars(sys.modules[type(block).__module__])
+        places += [(source, name) for name in _FUNCTIONS]
+        self._classes = list(dict.fromkeys(map(type, (block, *layers))))
+        self._code = self._current_code()
+        functions = [*self._code, *map(source.get, _FUNCTIONS)]
+        self._is_patched = any("forward" in vars(layer) for layer in layers) or not all(map(_is_stock, functions))
+        self._holders, self._names = zip(*places, strict=True)
+        self._objects = list(map(dict.get, self._holders, self._names))
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+
+    def has_changed(self) -> bool:
+        """Whether a module, a setting, a function, a tensor or its memory has been replaced."""
+        is_the_same = all(map(operator.is_, map(dict.get, self._holders, self._names), self._objects))
+        addresses = list(map(Tensor.data_ptr, self._tensors))
+        return not is_the_same or addresses != self._addresses or self._current_code() != self._code
+
+    def is_intercepted(self) -> bool:
+        """Whether a hook or a patch expects the block's modules to run."""
+        return self._is_patched or any(self._hooks)
+
+    def _current_code(self) -> list[object]:
+        return [*map(operator.attrgetter("forward"), self._classes), ALL_ATTENTION_FUNCTIONS["sdpa"]]
+
+
+def _is_stock(function: object) -> bool:
+    """Whether a function is a library's own. A wrapper copies `__module__`, so this goes by its globals."""
+    module = (
+        function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else type(function).__module__
+    )
+    return module.partition(".")[0] in ("torch", "transformers", "kernels")

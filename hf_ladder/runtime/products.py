@@ -7,24 +7,25 @@ from torch import Tensor
 
 from hf_ladder.runtime.bitmask import decompress, padded
 from hf_ladder.runtime.codes import decompress_codes, look_up
+from hf_ladder.runtime.layout import Layout
 from hf_ladder.utils.linalg import matmul
 from hf_ladder.utils.rounding import saturate
 from hf_ladder.utils.tensor_store import Tensors
 
 
 class Products:
-    """`rows` are always of one expert."""
+    """Multiplies by a compressed matrix, or decompresses it. The `rows` that a method takes are of one expert."""
 
     def __init__(self, parts: Tensors, columns: int) -> None:
         self.parts, self.columns, self.like, self.dtype = parts, columns, parts["like"], parts["like"].dtype
-        self.is_dense = "mask" not in parts and "codes" not in parts
-        self.largest = "codes" if "codes" in parts else "values"
+        self.layout = Layout.of(parts)
+        self.largest = "codes" if self.layout.is_quantized else "values"
         self.largest_part = parts[self.largest]
 
     def decompress(self, rows: range) -> Tensor:
-        if "codes" in self.parts:
-            return saturate(decompress_codes(self.parts, rows), self.dtype)
-        return decompress(self.parts, rows, self.columns)
+        if self.layout.is_quantized:
+            return saturate(decompress_codes(self.layout, self.parts, rows), self.dtype)
+        return decompress(self.layout, self.parts, rows, self.columns)
 
     def multiply(self, inputs: Tensor, rows: range) -> Tensor:
         """`inputs` (..., columns) times the transpose of those rows."""
@@ -43,11 +44,11 @@ class KernelProducts(Products, ABC):
 
     @property
     def uses_kernels(self) -> bool:
-        return not self.is_dense
+        return self.layout is not Layout.DENSE
 
     @abstractmethod
     def multiply_directly(self, inputs: Tensor, outputs: Tensor, tokens: int, rows: range) -> None:
-        """Both tensors are contiguous."""
+        """Write the products into `outputs`. Both tensors are contiguous."""
 
     @abstractmethod
     def expand(self, tile: Tensor, rows: range) -> None:
@@ -65,10 +66,11 @@ class KernelProducts(Products, ABC):
         return outputs
 
     def _multiply_by_tiles(self, inputs: Tensor, rows: range) -> Tensor:
-        width = padded(self.columns)
-        inputs = torch.nn.functional.pad(inputs, (0, width - self.columns)) if width > self.columns else inputs
-        step = padded(max(self.tile_bytes // (width * inputs.element_size()), len(inputs)))
-        tile, outputs = inputs.new_empty(min(step, len(rows)), width), inputs.new_empty(len(inputs), len(rows))
+        columns = padded(self.columns)
+        if columns > self.columns:
+            inputs = torch.nn.functional.pad(inputs, (0, columns - self.columns))
+        step = padded(max(self.tile_bytes // (columns * inputs.element_size()), len(inputs)))
+        tile, outputs = inputs.new_empty(min(step, len(rows)), columns), inputs.new_empty(len(inputs), len(rows))
         for first in range(0, len(rows), step):
             some = rows[first : first + step]
             self.expand(tile, some)

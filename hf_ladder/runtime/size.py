@@ -17,17 +17,17 @@ def held_bytes(model: nn.Module) -> int:
 
 
 def rung_bytes(dense_bytes: int, held: Mapping[Target, int]) -> int:
-    """`held` has the bytes of each tensor that the runtime compresses."""
+    """The size of a whole rung, given the bytes that are `held` for each tensor that the runtime compresses."""
     return dense_bytes + sum(size - target.size * target.dtype.itemsize for target, size in held.items())
 
 
 def pruned_bytes(target: Target, mask: Tensor) -> int:
-    """`mask` is (outputs, inputs), or a stack of those."""
+    """The bytes held for a target whose `mask` is (outputs, inputs), or a stack of those."""
     return compressed_bytes(mask.flatten(0, -2), target.dtype.itemsize)
 
 
 def quantized_bytes(matrix: Quantized) -> int:
-    """`matrix` is (experts, outputs, inputs)."""
+    """The bytes held for a `matrix` of (experts, outputs, inputs)."""
     experts, outputs, inputs = matrix.mask.shape
     held = code_bytes((experts, outputs, inputs), count_nonzero(matrix.mask), matrix.width, matrix.needs_mask)
     return held + matrix.exact_places.nbytes + matrix.exact_values.nbytes

@@ -14,7 +14,7 @@ from hf_ladder.runtime.weights import Weight, is_plain
 
 
 class Step:
-    """It has the addresses of the block's tensors, so it serves only until one of them is replaced."""
+    """Decodes a token in one block. It has the addresses of its tensors, so it serves only until one is replaced."""
 
     def __init__(self, block: Any) -> None:
         attention, layers = block.self_attn, _layers(block)
@@ -25,14 +25,14 @@ class Step:
         biases = tuple(0 if layer.bias is None else layer.bias.data_ptr() for layer in layers)
         norms = tuple(map(_described, _norms(block)))
         self._before, self._after = (norms[:3], tasks[:3], biases[:3]), (norms[3], tasks[3:], biases[3:])
-        self._width, self._head = layers[0].in_features, attention.head_dim
+        self._hidden_size, self._head = layers[0].in_features, attention.head_dim
         self._heads, self._key_heads = (layer.out_features // self._head for layer in layers[:2])
         self._number, self._scale = attention.layer_idx, attention.scaling
 
     @classmethod
     def of(cls, block: Any) -> Self | None:
-        """None unless the kernels can take all of the block's tensors."""
-        weights, width, head = [layer.weight for layer in _layers(block)], block.hidden_size, block.self_attn.head_dim
+        """A block's step, or None unless the kernels can take all of its tensors."""
+        weights, head = [layer.weight for layer in _layers(block)], block.self_attn.head_dim
         if block.training or any(type(weight) is not Weight for weight in weights):
             return None
         if block.self_attn.config._attn_implementation not in ("sdpa", "eager"):
@@ -41,9 +41,8 @@ class Step:
         if any(type(each.source.products) is not CpuProducts or each.dtype != like.dtype for each in weights):
             return None
         sized = [(layer.bias, layer.out_features) for layer in _layers(block) if layer.bias is not None]
-        sized += [
-            (norm.weight, size) for norm, size in zip(_norms(block), (width, head, head, width), strict=True) if norm
-        ]
+        norm_sizes = block.hidden_size, head, head, block.hidden_size
+        sized += [(norm.weight, size) for norm, size in zip(_norms(block), norm_sizes, strict=True) if norm]
         return cls(block) if all(_can_be_read(tensor, like, (size,)) for tensor, size in sized) else None
 
     def fits(self, hidden: Tensor, cosines: Tensor, sines: Tensor) -> bool:
@@ -51,7 +50,7 @@ class Step:
         angles = (tokens if cosines.shape[0] > 1 else 1, 1, self._head)
         return (
             0 < tokens <= self._most_tokens
-            and _can_be_read(hidden, like, (tokens, 1, self._width))
+            and _can_be_read(hidden, like, (tokens, 1, self._hidden_size))
             and _can_be_read(cosines, like, angles)
             and _can_be_read(sines, like, angles)
         )
@@ -67,12 +66,14 @@ class Step:
         angles = cosines.data_ptr(), sines.data_ptr(), cosines.shape[0]
         written = queries.data_ptr(), keys.data_ptr(), values.data_ptr()
         with pool as threads:
-            before_attention(self._kind, inputs, (tokens, self._width, head), *self._before, angles, written, threads)
+            before_attention(
+                self._kind, inputs, (tokens, self._hidden_size, head), *self._before, angles, written, threads
+            )
         keys, values = cache.update(keys, values, self._number)
         attended = nn.functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=self._scale
         ).contiguous()
-        sizes = tokens, self._width, self._heads * head
+        sizes = tokens, self._hidden_size, self._heads * head
         with pool as threads:
             after_attention(self._kind, inputs, attended.data_ptr(), sizes, *self._after, outputs.data_ptr(), threads)
         return outputs

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_ladder.errors import INFERENCE_ONLY, LadderError
 from hf_ladder.runtime.compressed import Compressed
+from hf_ladder.runtime.layout import Layout
 from hf_ladder.utils.linalg import MATMULS
 
 Function = Callable[..., Any]
@@ -54,7 +55,7 @@ class Weight(Tensor):
         """A decompressed copy."""
         source, products = self.source, self.source.products
         matrix = products.decompress(self.rows or range(source.rows))
-        matrix = matrix.clone() if products.is_dense else matrix
+        matrix = matrix.clone() if products.layout is Layout.DENSE else matrix
         if self.rows is None:
             matrix = matrix.view(source.experts or 1, -1, source.columns)
         return (matrix.mT if self.flipped else matrix).reshape(self.shape).contiguous()
@@ -146,12 +147,12 @@ def _read_only(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _name_of(func: Function) -> str:
-    """That of a function, or of the attribute that it reads."""
+    """The name of a function, or of the attribute that it reads."""
     return func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
 
 
 def _product(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """None unless this is a product with a compressed matrix that the kernels can take. They are given addresses."""
+    """The result of a call that is a product with a compressed matrix, if the kernels can take it. Else None."""
     if func is nn.functional.linear and len(args) > 1:
         inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
     elif func is torch.addmm and not kwargs:
@@ -192,14 +193,14 @@ def _is_a_table(weight: object, numbers: Tensor, options: dict[str, object]) -> 
     """Whether `embedding` can decode only the rows that it needs."""
     if not isinstance(weight, Weight) or weight.rows != range(weight.source.rows) or weight.flipped:
         return False
-    parts = weight.source.products.parts
-    is_simple = "codes" in parts and "mask" not in parts and not len(parts["exact_places"])
+    products = weight.source.products
+    is_simple = products.layout is Layout.CODES and not len(products.parts["exact_places"])
     are_ids = numbers.device == weight.source.like.device and numbers.dtype in (torch.int32, torch.int64)
     return is_simple and are_ids and options.get("max_norm") is None
 
 
 class _NoGradient(torch.autograd.Function):
-    """Without this, training would go ahead on the norms and embeddings alone."""
+    """A product that refuses a backward pass, or training would go ahead on the norms and embeddings alone."""
 
     @staticmethod
     def forward(ctx: object, inputs: Tensor, source: Compressed, rows: range) -> Tensor:

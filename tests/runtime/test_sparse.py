@@ -8,7 +8,6 @@ import transformers
 from hf_ladder import LadderError, evaluate_ladder, load_ladder
 from hf_ladder.attachment import attached
 from hf_ladder.cli import main
-from hf_ladder.runtime.bitmask import decompress
 from tests.support.distilling import distil
 from tests.support.matrices import DTYPES, held_values
 from tests.support.tasks import write_task
@@ -20,9 +19,9 @@ from tests.support.tiny import DEVICE, make_model, make_rows, prune
 def test_bytes_and_slices(sparsity, limit, dtype):
     torch.manual_seed(0)
     matrix = (torch.randn(256, 2048) * (torch.rand(256, 2048) > sparsity)).to(dtype).to(DEVICE)
-    parts = held_values(matrix).products.parts
-    assert sum(part.nbytes for part in parts.values()) < limit * matrix.nbytes
-    assert torch.equal(decompress(parts, range(100, 133), 2048), matrix[100:133])
+    products = held_values(matrix).products
+    assert sum(part.nbytes for part in products.parts.values()) < limit * matrix.nbytes
+    assert torch.equal(products.decompress(range(100, 133)), matrix[100:133])
 
 
 def saved(folder, architecture="llama", dtype=torch.float32, tokenizer=None):

@@ -29,13 +29,13 @@ def before_attention(
 ) -> None:
     """Write the queries, keys and values.
 
-    `sizes` are the tokens, the hidden width and a head's. `norms` are of the input, each query and each key. `angles`
+    `sizes` are the tokens, the hidden size and a head's. `norms` are of the input, each query and each key. `angles`
     has the addresses of the cosines and of the sines, and the number of tokens that they are given for.
     """
-    tokens, width, head = sizes
-    given = read_floats(hidden, kind, 0, tokens * width).reshape(tokens, width)
+    tokens, size, head = sizes
+    given = read_floats(hidden, kind, 0, tokens * size).reshape(tokens, size)
     for token in range(tokens):
-        _normalize(given[token], width, norms[0], kind)
+        _normalize(given[token], size, norms[0], kind)
     results = _linear(tasks, biases, kind, given, threads)
     for token in range(tokens):
         angle, offset = token % angles[2] * head, 0
@@ -64,17 +64,17 @@ def after_attention(
 ) -> None:
     """Write the block's output.
 
-    `sizes` are the tokens, the hidden width and that of all the heads. The matrices are output, gate, up and down.
+    `sizes` are the tokens, the hidden size and that of all the heads. The matrices are output, gate, up and down.
     """
-    (tokens, width, heads_width), none = sizes, numpy.int64(0)
-    heads = read_floats(attended, kind, 0, tokens * heads_width).reshape(tokens, heads_width)
+    (tokens, size, heads_size), none = sizes, numpy.int64(0)
+    heads = read_floats(attended, kind, 0, tokens * heads_size).reshape(tokens, heads_size)
     given = _linear((tasks[0], none, none), (biases[0], none, none), kind, heads, threads)
-    stream = read_floats(hidden, kind, 0, tokens * width)
+    stream = read_floats(hidden, kind, 0, tokens * size)
     _add(stream, given.ravel())
     for token in range(tokens):
-        for column in range(width):
-            given[token, column] = stream[token * width + column]
-        _normalize(given[token], width, norm, kind)
+        for column in range(size):
+            given[token, column] = stream[token * size + column]
+        _normalize(given[token], size, norm, kind)
     both = _linear((tasks[1], tasks[2], none), (biases[1], biases[2], none), kind, given, threads)
     inner = numpy.empty((tokens, both.shape[1] // 2), numpy.float32)
     for token in range(tokens):
@@ -104,17 +104,17 @@ def _add(total: numpy.ndarray, more: numpy.ndarray) -> None:
 
 
 @numba.njit(cache=True, fastmath={"reassoc"}, error_model="numpy")
-def _normalize(values: numpy.ndarray, width: int, norm: Norm, kind: int) -> None:
-    """RMSNorm of each run of `width` values, in place."""
+def _normalize(values: numpy.ndarray, size: int, norm: Norm, kind: int) -> None:
+    """RMSNorm of each run of `size` values, in place."""
     if not norm[0]:
         return
-    weights = read_floats(norm[0], kind, 0, width)
-    for start in range(0, len(values), width):
-        run, squares = values[start : start + width], numpy.float32(0)
-        for index in range(width):
+    weights = read_floats(norm[0], kind, 0, size)
+    for start in range(0, len(values), size):
+        run, squares = values[start : start + size], numpy.float32(0)
+        for index in range(size):
             squares += run[index] * run[index]
-        scale = numpy.float32(1 / numpy.sqrt(squares / width + norm[1]))
-        for index in range(width):
+        scale = numpy.float32(1 / numpy.sqrt(squares / size + norm[1]))
+        for index in range(size):
             run[index] *= scale * weights[index]
 
 

@@ -61,7 +61,7 @@ _FIELDS = len(_Matrix._fields)
 
 
 def direct_tokens(columns: int) -> int:
-    """Integer products keep ahead of dense ones up to here, at any width."""
+    """The most tokens for which integer products keep ahead of dense ones, with any number of columns."""
     return 24
 
 
@@ -116,7 +116,7 @@ def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outp
 
 @numba.njit(cache=True)
 def _products_one_by_one(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
-    """Of the rows from `first` to `last` with the first `count` vectors, as int32 (rows, vectors)."""
+    """The products of the rows from `first` to `last` with the first `count` vectors, as int32 (rows, vectors)."""
     words, width, top = _words(matrix), _width(matrix), first - first % ROWS_PER_START
     sums, scratch = numpy.empty((last - top, count), numpy.int32), _new_scratch(matrix)
     # Touching an array inside the loops would count its references, which takes as long as a short row.
@@ -227,7 +227,7 @@ def _take_integers(left: numpy.ndarray, vector: numpy.ndarray) -> numpy.float32:
 
 @numba.njit(cache=True)
 def _exact_weights(matrix: _Matrix, first: int, last: int) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
-    """Of those in the rows from `first` to `last`: their rows counted from `first`, their columns and their values."""
+    """The exact weights in the rows from `first` to `last`: their rows counted from `first`, columns and values."""
     bounds = numpy.array([first, last]) * matrix.columns
     if matrix.place_size == 4:
         narrow = numba.carray(pointer(matrix.exact_places), matrix.exact_count, numpy.int32)

@@ -18,8 +18,8 @@ class CpuProducts(KernelProducts):
 
     def __init__(self, parts: Tensors, columns: int) -> None:
         super().__init__(parts, columns)
-        self._layout = codes if "codes" in parts else values
-        self.direct_tokens = self._layout.direct_tokens(columns)
+        self._kernels = codes if self.layout.is_quantized else values
+        self.direct_tokens = self._kernels.direct_tokens(columns)
         self._address = 0
         self._tasks: dict[tuple[range, bool], tuple[int, numpy.ndarray]] = {}
 
@@ -29,8 +29,8 @@ class CpuProducts(KernelProducts):
         if (address := self.largest_part.data_ptr()) != self._address:
             self._address, self._tasks = address, {}
         if (rows, expands) not in self._tasks:
-            kernel = self._layout.expand if expands else self._layout.multiply
-            task = new_task(kernel, rows, self._layout.fields(self.parts, rows, self.columns, KINDS[self.dtype]))
+            kernel = self._kernels.expand if expands else self._kernels.multiply
+            task = new_task(kernel, rows, self._kernels.fields(self.parts, rows, self.columns, KINDS[self.dtype]))
             self._tasks.setdefault((rows, expands), (task.ctypes.data, task))
         return self._tasks[rows, expands][0]
 
@@ -54,7 +54,7 @@ class CpuProducts(KernelProducts):
 
 @numba.njit(cache=True)
 def products(tasks: tuple[int, int, int], given: numpy.ndarray, threads: int) -> numpy.ndarray:
-    """Of float32 (tokens, columns) with up to three matrices, side by side."""
+    """The products of float32 (tokens, columns) with up to three matrices, side by side."""
     total = 0
     for task in tasks:
         if task:

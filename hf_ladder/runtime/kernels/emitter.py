@@ -100,7 +100,7 @@ def prefetch(typing: Context, start: types.Type, stop: types.Type) -> Intrinsic:
 
 @intrinsic
 def from_half(typing: Context, bits: types.Type) -> Intrinsic:
-    """Numba has no float16 on a CPU."""
+    """The float32 for the bits of a float16, which Numba does not have on a CPU."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), F32)

@@ -34,7 +34,7 @@ def read_floats(address: int, kind: int, first: int, count: int) -> numpy.ndarra
 
 @numba.njit(cache=True)
 def write_floats(values: numpy.ndarray, address: int, kind: int, first: int) -> None:
-    """Rounded to the nearest, as torch does."""
+    """Write float32 values as numbers of `kind`, rounded to the nearest as torch does."""
     count = len(values)
     if kind == FLOAT32:
         wide = numba.carray(pointer(address + 4 * first), count, numpy.float32)
@@ -53,7 +53,7 @@ def write_floats(values: numpy.ndarray, address: int, kind: int, first: int) -> 
 
 @numba.njit(inline="always")
 def aligned_bytes(size: int) -> numpy.ndarray:
-    """They begin at a cache line, and are not cleared."""
+    """New memory that begins at a cache line, and is not cleared."""
     room = numpy.empty(size + 64, numpy.uint8)
     start = -address_of(room) % 64
     return room[start : start + size]
@@ -61,7 +61,7 @@ def aligned_bytes(size: int) -> numpy.ndarray:
 
 @numba.njit(inline="always")
 def address_of(array: numpy.ndarray) -> numpy.int64:
-    """Numba frees an array after its last use, so the caller must use it again after using its address."""
+    """An array's address. Numba frees an array after its last use, so use it again after using the address."""
     return numpy.int64(array.ctypes.data)
 
 
@@ -72,7 +72,7 @@ def floats_at(address: int, count: int) -> numpy.ndarray:
 
 @numba.njit(cache=True, fastmath={"contract"})
 def exponentials(values: numpy.ndarray) -> None:
-    """In place, to about six digits between e⁻⁸⁷ and e⁸⁷. The C library's would be called for one value at a time."""
+    """eˣ in place, to about six digits between e⁻⁸⁷ and e⁸⁷. The C library's takes one value at a time."""
     for index in range(len(values)):
         power = min(max(values[index], numpy.float32(-87)), numpy.float32(87))
         twos = numpy.rint(power * numpy.float32(1 / _LOG_OF_TWO))

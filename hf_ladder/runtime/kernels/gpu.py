@@ -10,12 +10,14 @@ from torch import Tensor
 
 from hf_ladder.family.quantized import width_of
 from hf_ladder.runtime.bitmask import padded, with_slack
+from hf_ladder.runtime.layout import Layout
 from hf_ladder.runtime.products import KernelProducts
 from hf_ladder.utils.bits import ones_before
 from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
+#: How much of a row's mask one thread takes. More needs fewer threads, but more registers in each.
 _RUN_BYTES = 4
 #: For each kind of matrix that the kernel has been compiled for, whether it gave torch's results.
 _verdicts: dict[tuple[object, ...], bool] = {}
@@ -44,7 +46,7 @@ class GpuProducts(KernelProducts):
 
     @property
     def uses_kernels(self) -> bool:
-        return not self.is_dense and self._is_trusted and all(_verdicts.values())
+        return super().uses_kernels and self._is_trusted and all(_verdicts.values())
 
     def multiply_directly(self, inputs: Tensor, outputs: Tensor, tokens: int, rows: range) -> None:
         # The kernel is compiled for aligned tensors, which a view need not be.
@@ -55,7 +57,7 @@ class GpuProducts(KernelProducts):
 
     @cached_property
     def tiling(self) -> Tiling:
-        """Tuned on an H100. More rows share the work on the inputs, but a small matrix needs many programs."""
+        """The quickest on an H100. More rows share the work on the inputs, but a small matrix needs many programs."""
         weights = self._height * self.columns
         runs = 2 ** math.ceil(math.log2(padded(self.columns) / (8 * _RUN_BYTES)))
         return Tiling(8 if weights > 1 << 25 else 4 if weights > 1 << 23 else 2, _RUN_BYTES, max(32, runs))
@@ -63,16 +65,16 @@ class GpuProducts(KernelProducts):
     @property
     def _height(self) -> int:
         """An expert's rows, or all of them if the layout does not tell the experts apart."""
-        return self.parts["row_scales"].shape[1] if "codes" in self.parts else len(self.parts["starts"]) - 1
+        return self.parts["row_scales"].shape[1] if self.layout.is_quantized else len(self.parts["starts"]) - 1
 
     @cached_property
     def arguments(self) -> dict[str, object]:
-        """Those of the kernel that describe the matrix, in its order."""
-        parts, is_quantized = self.parts, "codes" in self.parts
+        """The kernel's arguments that describe the matrix, in its order."""
+        parts, is_quantized = self.parts, self.layout.is_quantized
         has_exact = is_quantized and len(parts["exact_places"]) > 0
         return {
             "survivors": self.largest_part,
-            "starts": self._starts() if is_quantized and "mask" in parts else parts.get("starts"),
+            "starts": self._starts() if self.layout is Layout.MASKED_CODES else parts.get("starts"),
             **{name: parts.get(name) for name in ("mask", "outer", "mask_starts")},
             "levels": with_slack(parts["levels"]) if is_quantized else None,
             **{name: parts.get(name) for name in ("row_scales", "column_scales")},

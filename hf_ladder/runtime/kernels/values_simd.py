@@ -78,13 +78,14 @@ class _Expander(Emitter):
             return builder.shuffle_vector(moved, moved, ir.VectorType(I32, 8)(list(range(8))))
         return builder.bitcast(moved, vector)
 
-    def _pattern(self, bits: ir.Value, kind: ir.Type, width: int) -> ir.Value:
-        """Which element of the load goes to each place; -1 for none. A value is `width` elements."""
+    def _pattern(self, bits: ir.Value, kind: ir.Type, elements: int) -> ir.Value:
+        """Which element of the load goes to each place; -1 for none. A value has that many `elements`."""
 
         def patterns() -> list[list[int]]:
-            lanes = [lane_sources(choice, kind.count // width) for choice in range(1 << self.lanes)]
+            lanes = [lane_sources(choice, kind.count // elements) for choice in range(1 << self.lanes)]
             return [
-                [-1 if lane < 0 else lane * width + part for lane in each for part in range(width)] for each in lanes
+                [-1 if lane < 0 else lane * elements + part for lane in each for part in range(elements)]
+                for each in lanes
             ]
 
         return self.table_row(f"patterns.{self.size}", kind, patterns, bits)
