@@ -182,7 +182,7 @@ def load_models(
 ) -> tuple["PreTrainedModel", "PreTrainedModel | Literal[False]"]:
     """The model, and the dense model if there is one. `find_dense` looks for a family's own."""
     from hf_ladder.loading.checkpoints import load_model
-    from hf_ladder.loading.dense import load_dense_model
+    from hf_ladder.loading.dense import find_dense_model
 
     ranks, options = _ranks(args), load_options(args)
     if ranks.count > 1:
@@ -191,7 +191,7 @@ def load_models(
         options = dataclasses.replace(options, max_memory=_room_for_weights(args, estimate))
     model = load_model(name, options, rung)
     if args.dense_model:  # --revision is of the model itself
-        return model, load_dense_model(args.dense_model, model, dataclasses.replace(options, revision=None))
+        return model, find_dense_model(model, args.dense_model, dataclasses.replace(options, revision=None))
     return model, not args.no_dense and (find_dense(model, args.trust_remote_code) or False)
 
 

@@ -1,6 +1,5 @@
 """Finding the teacher, and borrowing it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -10,7 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 from hf_ladder.loading.checkpoints import LoadOptions
-from hf_ladder.loading.dense import load_dense_model
+from hf_ladder.loading.dense import find_dense_model
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.masking import Masker
 from hf_ladder.models.modes import borrowed, without_expert_copies, working_dtype
@@ -22,14 +21,11 @@ from hf_ladder.utils.hub_source import Name
 def find_teacher(
     given: PreTrainedModel | Name | None, student: PreTrainedModel, trust_remote_code: bool = False
 ) -> PreTrainedModel:
-    teacher: PreTrainedModel = given
-    if given is None or isinstance(given, str | os.PathLike):
-        options = LoadOptions("cpu", trust_remote_code=trust_remote_code)
-        try:
-            teacher = load_dense_model(given, student, options, may_be_pruned=True)
-        except LadderError as error:
-            advice = " Name the dense model with teacher= (--dense-model)." if given is None else ""
-            raise LadderError(f"{error}{advice}") from error
+    options = LoadOptions("cpu", trust_remote_code=trust_remote_code)
+    wanted, advice = True if given is None else given, "Name the dense model with teacher= (--dense-model)."
+    teacher: PreTrainedModel = find_dense_model(
+        student, wanted, options, advice=advice, required=True, may_be_pruned=True
+    )
     check_model(teacher)
     if teacher is student:
         raise LadderError("The teacher is the student itself: load the dense model a second time.")

@@ -1,44 +1,39 @@
 """The dense model that a family or a checkpoint is compared with."""
 
-import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_ladder.errors import LadderError
 from hf_ladder.loading.checkpoints import LoadOptions
-from hf_ladder.loading.dense import load_dense_model, loaded_again
+from hf_ladder.loading.dense import DenseModel, find_dense_model, loaded_again
 from hf_ladder.models.origin import is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import embedding_table, is_spread
 from hf_ladder.models.zeros import Zeros
 
-logger = logging.getLogger(__name__)
-
-
 #: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
 _LEAST_SIMILARITY = 0.9
 _VALUES_AT_ONCE = 1 << 22
-
-#: A model, its name, True to find the family's own, or False for none.
-DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
 
 
 @contextmanager
 def dense_counterpart(
     model: PreTrainedModel, given: DenseModel, trust_remote_code: bool
 ) -> Iterator[PreTrainedModel | None]:
-    """One that is loaded here takes the model's place on its device for a while, so that a GPU holds only one."""
-    if isinstance(given, PreTrainedModel):
-        _require_related(given, model)
-        yield given
+    """The dense model, if any. One that is loaded here takes the model's place on its GPU for a while."""
+    options = LoadOptions("cpu", trust_remote_code=trust_remote_code)
+    dense = find_dense_model(model, given, options, advice="It is left out; name it with dense_model= (--dense-model).")
+    if dense is not None and given is not True:
+        _require_related(dense, model)
+    if dense is None or dense is given:
+        yield dense
         return
-    dense = _load(model, given, LoadOptions("cpu", trust_remote_code=trust_remote_code))
-    if dense is None or is_spread(model) or model.device.type != "cuda":
+    if not hasattr(dense, "ladder") and (is_spread(model) or dense.dtype != model.dtype):
+        dense = loaded_again(dense, replace(options, device="auto" if is_spread(model) else "cpu", dtype=model.dtype))
+    if is_spread(model) or model.device.type != "cuda":
         yield dense
         return
     device = model.device
@@ -50,25 +45,8 @@ def dense_counterpart(
         model.to(device)
 
 
-def _load(model: PreTrainedModel, given: DenseModel, options: LoadOptions) -> PreTrainedModel | None:
-    if isinstance(given, str | os.PathLike):
-        dense = load_dense_model(given, model, options)
-        _require_related(dense, model)
-    elif given and hasattr(model, "ladder"):
-        try:
-            dense = load_dense_model(None, model, options)
-        except LadderError as error:
-            logger.warning("%s It is left out; name it with dense_model= (--dense-model).", error)
-            return None
-    else:
-        return None
-    if not hasattr(dense, "ladder") and (is_spread(model) or dense.dtype != model.dtype):
-        return loaded_again(dense, replace(options, device="auto" if is_spread(model) else "cpu", dtype=model.dtype))
-    return dense
-
-
 def _require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
-    """Any other model's scores would pass for those of the dense model."""
+    """Refuse a model that this one was not pruned from, since its scores would pass for the dense model's."""
     report = model.ladder.report if hasattr(model, "ladder") else None
     if report and was_pruned_from_dense(report) and not report["fine_tuned"]:
         is_related = is_dense_origin(dense, report, model)

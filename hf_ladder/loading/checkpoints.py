@@ -32,7 +32,7 @@ class LoadOptions:
 
 
 def load_config(name: Name, options: LoadOptions) -> PreTrainedConfig:
-    """Also refuses a model that cannot be pruned, before its weights are downloaded."""
+    """Read a model's config, and refuse one that cannot be pruned before its weights are downloaded."""
     Source(name, revision=options.revision).fetch(CONFIG_NAME)
     if is_family(name, options.revision):
         StoredFamily(name, revision=options.revision).fetch_metadata()

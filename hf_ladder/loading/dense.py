@@ -1,7 +1,10 @@
-"""Loading the dense model that goes with a pruned one: by its name, or by what its family records."""
+"""Finding the dense model that goes with a pruned one: by its name, or by what its family records."""
 
 import copy
+import logging
+import os
 from dataclasses import replace
+from typing import TypeAlias
 
 from transformers import PreTrainedModel
 
@@ -13,24 +16,45 @@ from hf_ladder.models.checkpoint_files import loaded_commit
 from hf_ladder.models.origin import is_origin, origin_names, was_pruned_from_dense
 from hf_ladder.utils.hub_source import Name
 
+logger = logging.getLogger(__name__)
 
-def load_dense_model(
-    name: Name | None, pruned: PreTrainedModel, options: LoadOptions, *, may_be_pruned: bool = False
-) -> PreTrainedModel:
-    """A checkpoint, or a family at its densest rung.
+#: A model, its name, True to find the family's own, or False for none.
+DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
 
-    With no `name`, it is the model that `pruned`'s family was made from, on the CPU and in its own dtype.
+
+def find_dense_model(
+    model: PreTrainedModel,
+    given: DenseModel,
+    options: LoadOptions,
+    *,
+    advice: str = "",
+    required: bool = False,
+    may_be_pruned: bool = False,
+) -> PreTrainedModel | None:
+    """The dense model that goes with `model`, or None if there is to be none.
+
+    A name is loaded as `options` say, and a family's at its largest rung. True looks for the model that `model`'s
+    family was made from, which comes on the CPU and in its own dtype.
 
     Args:
-        may_be_pruned: take that model even if another tool had pruned it already.
+        advice: what to tell the user if that one cannot be had: in a warning or, if it is `required`, in an error.
+        may_be_pruned: take that one even if another tool had pruned it already.
     """
-    if name is not None:
-        is_stored_family = is_family(name, options.revision)
-        rungs = StoredFamily(name, revision=options.revision).report["rungs"] if is_stored_family else []
-        return load_model(name, options, rungs[0]["rung"] if rungs else None)
-    if not (may_be_pruned or was_pruned_from_dense(pruned.ladder.report)):
-        raise LadderError("The family was made from a checkpoint that was pruned already, not a dense one.")
-    return _base_model(pruned, options.trust_remote_code)
+    if isinstance(given, str | os.PathLike):
+        return _load_by_name(given, options)
+    if given is not True:
+        return given or None
+    if not hasattr(model, "ladder"):
+        return None
+    try:
+        if not (may_be_pruned or was_pruned_from_dense(model.ladder.report)):
+            raise LadderError("The family was made from a checkpoint that was pruned already, not a dense one.")
+        return _base_model(model, options.trust_remote_code)
+    except LadderError as error:
+        if required:
+            raise LadderError(f"{error} {advice}") from error
+        logger.warning("%s %s", error, advice)
+        return None
 
 
 def loaded_again(dense: PreTrainedModel, options: LoadOptions) -> PreTrainedModel:
@@ -38,8 +62,13 @@ def loaded_again(dense: PreTrainedModel, options: LoadOptions) -> PreTrainedMode
     return load_model(dense.config.name_or_path, replace(options, revision=loaded_commit(dense)))
 
 
+def _load_by_name(name: Name, options: LoadOptions) -> PreTrainedModel:
+    rungs = StoredFamily(name, revision=options.revision).rungs if is_family(name, options.revision) else {}
+    return load_model(name, options, next(iter(rungs), None))
+
+
 def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedModel:
-    """A namesake with other weights will not do."""
+    """The model that a family was made from: its own rung 0, or a checkpoint with the recorded name and weights."""
     attachment = attached(pruned)
     report = attachment.current_report()
     origin = report["model"]["origin"]
@@ -53,7 +82,7 @@ def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedM
     problem = "is not here"
     for name in origin_names(pruned, origin):
         try:
-            dense = load_dense_model(name, pruned, options)
+            dense = _load_by_name(name, options)
         except (LadderError, OSError) as error:
             problem = f"does not load ({error})"
         else:

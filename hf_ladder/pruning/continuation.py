@@ -15,7 +15,7 @@ from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import Report, is_quantized
 from hf_ladder.family.report import restricted
 from hf_ladder.loading.checkpoints import LoadOptions
-from hf_ladder.loading.dense import load_dense_model, loaded_again
+from hf_ladder.loading.dense import find_dense_model, loaded_again
 from hf_ladder.models.origin import is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import head_device, is_spread
 from hf_ladder.models.targets import Target
@@ -118,14 +118,10 @@ def dense_model_to_go_on_with(model: PreTrainedModel, trust_remote_code: bool = 
     if not goes_on_with_dense_model(earlier.current_report(), model.ladder.sparsity) or earlier.changed_tensor():
         return None
     options = LoadOptions(trust_remote_code=trust_remote_code)
-    try:
-        dense = load_dense_model(None, model, options)
-    except LadderError as error:
-        logger.warning(
-            "%s The pruned model takes its place, so its damage is not won back. Name it with dense_model= "
-            "(--dense-model).",
-            error,
-        )
+    advice = (
+        "The pruned model takes its place, so its damage is not won back. Name it with dense_model= (--dense-model)."
+    )
+    if (dense := find_dense_model(model, True, options, advice=advice)) is None:
         return None
     if is_spread(model) and not hasattr(dense, "ladder"):
         # With a map of its own, it would fill the room that the model's map has left for the run.
