@@ -74,10 +74,10 @@ class RungEntry(TypedDict):
 
 
 class DataOrigin(TypedDict):
-    """Where rows came from. It holds no text and no local path."""
+    """Where sequences came from. It holds no text and no local path."""
 
     source: str
-    #: The paper's sampler of C4 says where each row lies.
+    #: The paper's sampler of C4 says where each sequence lies.
     dataset: NotRequired[str]
     file: NotRequired[str]
     documents: NotRequired[list[int]]
@@ -88,7 +88,7 @@ class DataEntry(DataOrigin):
     num_samples: int
     seq_len: int
     sha256: str
-    #: How many rows there are of each kind of text.
+    #: How many sequences there are of each kind of text.
     kinds: NotRequired[dict[str, int]]
 
 

@@ -25,7 +25,7 @@ _CONFIG_FILE = re.compile(r"((generation|processor|(video_)?preprocessor|audio_t
 
 
 def is_carried(name: str) -> bool:
-    """A list of what may be copied, since a local folder can hold anything private beside a checkpoint."""
+    """Whether a base's file is copied. Only known names are, since a local folder can hold anything private."""
     return any(pattern.fullmatch(name) for pattern in (_CONFIG_FILE, TOKENIZER_FILE, LICENCE_FILE))
 
 
@@ -42,7 +42,7 @@ def without_local_paths(settings: dict[str, object]) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Original:
-    """The two functions read, or download, only when a rung is saved or exported."""
+    """The base's files and spare tensors. They are read, or downloaded, only when a rung is saved or exported."""
 
     #: Of all the tensors in the base's files.
     tensor_names: tuple[str, ...]

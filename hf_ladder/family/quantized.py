@@ -55,7 +55,7 @@ class Quantized:
         return bool(self.levels[0] != 0 and not self.mask.all())
 
     def weights(self) -> Tensor:
-        """In float32."""
+        """The values that the codes stand for, in float32."""
         levels, weights = self.levels.float(), self.codes.new_empty(self.codes.shape, dtype=torch.float32)
         for piece, codes, mask in zip(pieces(weights), pieces(self.codes), pieces(self.mask), strict=True):
             torch.index_select(levels, 0, codes.flatten().int(), out=piece.view(-1))
@@ -66,8 +66,8 @@ class Quantized:
 
     def transposed(self) -> Self:
         experts, rows, columns = torch.unravel_index(self.exact_places.long(), self.codes.shape)
-        _, height, width = self.codes.shape
-        places, order = ((experts * width + columns) * height + rows).sort()
+        _, row_count, column_count = self.codes.shape
+        places, order = ((experts * column_count + columns) * row_count + rows).sort()
         return type(self)(
             mask=self.mask.mT.contiguous(),
             codes=self.codes.mT.contiguous(),
@@ -90,7 +90,7 @@ class Quantized:
 
     @classmethod
     def unpacked(cls, packed: PackedCodes, mask: Tensor) -> Self:
-        """On the device of `mask`, which may have any shape with the right number of places."""
+        """Unpack on the device of `mask`, which may have any shape with the right number of places."""
         device = mask.device
         mask = mask.reshape(*packed["row_scales"].shape, -1)
         codes = unpack_codes(packed["codes"].to(device), width_of(packed["levels"]), 0, count_nonzero(mask))
@@ -106,7 +106,7 @@ class Quantized:
 
 
 def width_of(levels: Tensor) -> int:
-    """In bits."""
+    """The bits of a code that picks among these levels."""
     return len(levels).bit_length() - 1
 
 

@@ -15,7 +15,7 @@ from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
 from hf_ladder.family.original import FOLDER, Original
 from hf_ladder.family.report import REPORT_FILE, read_report
 from hf_ladder.family.shards import StoredShards, open_family
-from hf_ladder.family.untrusted import check_settings
+from hf_ladder.family.verify import check_settings
 from hf_ladder.utils.atomic import files_set_aside
 from hf_ladder.utils.hub_source import Name, Source
 from hf_ladder.utils.tensor_store import Tensors

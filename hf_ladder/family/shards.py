@@ -24,6 +24,7 @@ from hf_ladder.utils.tensor_store import Tensors, as_tensors
 #: Gives the local path of a file of the family, downloading it if need be.
 Fetch = Callable[[str], Path]
 
+#: A file is held in memory while it is written. Smaller ones need less, but make more files to upload and open.
 SHARD_BYTES = 2 << 30
 
 
@@ -55,7 +56,7 @@ def shards(stem: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[s
 
 
 def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """Returns the files' names."""
+    """Write tensors to as many files as they need, and return the files' names."""
     return [_write(folder, name, shard) for name, shard in shards(stem, tensors)]
 
 
@@ -81,7 +82,7 @@ class ShardWriter:
 
 
 def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
-    """The tensors are mapped, not read: they cost no memory until used."""
+    """Map the tensors of some files, so that they cost no memory until used."""
     tensors: Tensors = {}
     for name in names:
         with _reading(name):
@@ -117,7 +118,7 @@ def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) 
 
 
 def _key(name: str, section: str) -> str:
-    """The parts of a tensor's codes lie side by side in the values files."""
+    """A section's key in its file. The parts of a tensor's codes lie side by side in the values files."""
     return name if section in ("positions", "values") else f"{name}.{section}"
 
 

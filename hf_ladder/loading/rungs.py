@@ -14,9 +14,9 @@ from hf_ladder.attachment import Attachment, attached
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import default_rung
 from hf_ladder.family.family import Family
-from hf_ladder.family.fitting import best_fit
 from hf_ladder.family.reader import StoredFamily
 from hf_ladder.family.verify import verify_shapes
+from hf_ladder.family.worth import best_fit
 from hf_ladder.ladder import Ladder
 from hf_ladder.loading.sparse import SparseAttachment, sparse_device
 from hf_ladder.models.tensor_names import NameMap, UnknownConversions

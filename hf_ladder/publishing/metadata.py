@@ -13,7 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_ladder.family.original import TOKENIZER_FILE, without_local_paths
-from hf_ladder.family.untrusted import check_settings
+from hf_ladder.family.verify import check_settings
 from hf_ladder.models.checkpoint_files import config_as_loaded
 from hf_ladder.utils.rounding import dtype_name
 
@@ -39,9 +39,9 @@ def write_anew(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
 def write_as_original(
     folder: Path, files: Mapping[str, bytes], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
 ) -> None:
-    """Saved anew, a config would be in this transformers' dialect, which older ones and other tools misread.
+    """Write the base's own files, patched wherever the model or the tokenizer differs from what they load as.
 
-    What the user has changed is found by comparing with what the original files give when they are loaded again.
+    Saved anew, a config would be in this transformers' dialect, which older ones and other tools misread.
     """
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -68,7 +68,7 @@ def _write_generation_config(settings: GenerationConfig, folder: Path) -> None:
 
 
 def _write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """A tokenizer remembers the truncation and padding of its last call, and would save them as its own."""
+    """Save a tokenizer without the truncation and padding of its last call, which it would keep as its own."""
     if hasattr(tokenizer, "backend_tokenizer"):
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.backend_tokenizer.no_truncation()
