@@ -33,7 +33,7 @@ class StoredFamily:
         self.source = Source(name, **options)
         path = self.source.require_inside(self.source.fetch(MANIFEST_FILE))
         self.folder, self.manifest = path.parent, Manifest.read(path)
-        self._set_aside = files_set_aside(self.folder, MANIFEST_FILE) if self.source.is_local else {}
+        self._set_aside = files_set_aside(self.folder) if self.source.is_local else {}
         self.report = read_report(self.fetch(REPORT_FILE))
         self.rungs = rungs_of(self.report)
         if list(self.rungs.values()) != [rung.sparsity for rung in self.manifest.rungs]:

@@ -16,15 +16,11 @@ logger = logging.getLogger(__name__)
 CARD = constants.REPOCARD_NAME
 #: Where the new card goes if the user's own has its place.
 BESIDE = "README.generated.md"
-#: Where a card goes that may have been edited, for all that can be told.
-BACKUP = "README.previous.md"
 #: How every card of ours begins, once its metadata is past.
 MARK = "<!-- Written by hf-ladder."
 _END = re.compile(r"<!-- The card ends here \((\w+)\)\. Notes below this line are kept\. -->\n?")
 _METADATA = re.compile(r"---\n(.*?\n)---\n", re.DOTALL)
 _OUR_KEYS = ("base_model", "library_name", "license", "license_name", "license_link", "pipeline_tag", "model-index")
-#: The mark of format 1's cards, which have no digest.
-_PLAIN_MARK = f"{MARK} Delete this line"
 
 
 def with_digest(text: str) -> str:
@@ -34,15 +30,12 @@ def with_digest(text: str) -> str:
 
 
 def place_card(new: str, existing: bytes | None) -> dict[str, bytes]:
-    """The files to write, by name."""
+    """The file to write, by its name: the card with the user's notes or, if theirs is edited, one beside it."""
     old = _decode(existing or b"")
     if not old.strip():
         return {CARD: new.encode()}
     if (notes := _notes(old)) is not None:
         return {CARD: (_with_metadata_of(new, old) + notes).encode("utf-8", "surrogateescape")}
-    if _PLAIN_MARK in old and existing is not None:
-        logger.warning("The earlier card, with any notes that you added to it, is now %s.", BACKUP)
-        return {CARD: new.encode(), BACKUP: existing}
     logger.warning(
         "%s has your own text, so it is kept, though it may be out of date. The new card is %s.", CARD, BESIDE
     )
@@ -51,7 +44,7 @@ def place_card(new: str, existing: bytes | None) -> dict[str, bytes]:
 
 def has_own_text(card: bytes) -> bool:
     notes = _notes(_decode(card))
-    return _PLAIN_MARK.encode() not in card if notes is None else bool(notes.strip())
+    return notes is None or bool(notes.strip())
 
 
 def _decode(card: bytes) -> str:
@@ -73,7 +66,7 @@ def _split(card: str) -> tuple[dict[str, Any], str]:
 
 
 def _with_metadata_of(new: str, old: str) -> str:
-    """The Hub's editor invites users to add a language or a tag."""
+    """The new card, with the keys and tags that the user added to the old one, as the Hub's editor invites."""
     (ours, text), theirs = _split(new), _split(old)[0]
     added = {key: value for key, value in theirs.items() if key not in (*_OUR_KEYS, "tags")}
     tags = [tag for tag in theirs.get("tags") or () if tag not in (*ours.get("tags", ()), "distillation")]

@@ -18,7 +18,7 @@ from hf_ladder.family.entries import Report
 from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
 from hf_ladder.models.origin import is_of_published_weights
 from hf_ladder.publishing.card import PLOT_FILES, Address
-from hf_ladder.publishing.card_file import BACKUP, BESIDE, CARD, place_card, with_digest
+from hf_ladder.publishing.card_file import BESIDE, CARD, place_card, with_digest
 from hf_ladder.publishing.export import export_rung, is_of_checkpoint
 from hf_ladder.publishing.save import write_family
 from hf_ladder.rung_names import RungName, is_size, matching_rungs, parse_rung
@@ -137,7 +137,7 @@ class Repo:
             head, files = self._look(branch)
             is_new = self._is_inherited(head, files)
             old = {name for name in files if is_new or is_of_checkpoint(name)}
-            if others := set(files) - old - {".gitattributes", CARD, BESIDE, BACKUP}:
+            if others := set(files) - old - {".gitattributes", CARD, BESIDE}:
                 logger.warning("%s on the branch %s is yours, and stays: it may be out of date.", min(others), branch)
             self._commit(folder, old - {".gitattributes"}, branch, head, message)
 

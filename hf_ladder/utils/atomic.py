@@ -72,7 +72,7 @@ def taking_turns(folder: Path, waits: bool = True) -> Iterator[None]:
 
 @contextmanager
 def write_errors(folder: Path) -> Iterator[None]:
-    """safetensors and tokenizers report a full disk with errors of their own, the latter with a bare Exception."""
+    """Raise an OSError for a full disk, which safetensors reports in its own way, and tokenizers as an Exception."""
     try:
         yield
     except Exception as error:
@@ -124,7 +124,7 @@ def discard(folder: Path) -> None:
 
 
 def _set_aside(path: Path, old: Path) -> None:
-    """A file is copied, so that readers never find it missing."""
+    """Keep an entry that is about to be replaced. A file is copied, so that readers never find it missing."""
     if path.is_dir():
         path.rename(old / path.name)
     elif path.exists():
@@ -167,21 +167,17 @@ def _roll_back(folder: Path, scratch: Path) -> None:
 
 
 def _recover(folder: Path) -> None:
-    """With the lock held, any staging folder is a dead writer's."""
+    """Undo the saves of killed writers. With the lock held, any staging folder is such a writer's."""
     for scratch in folder.glob(f"{_STAGING}*"):
-        # One with no plan that has set files aside is a format 1 writer's, and `files_set_aside` still reads those.
-        if (scratch / _PLAN_FILE).exists() or not any(scratch.glob("old/*")):
-            _roll_back(folder, scratch)
-            shutil.rmtree(scratch, ignore_errors=True)
+        _roll_back(folder, scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def files_set_aside(folder: Path, index: str) -> dict[str, Path]:
-    """The files that killed saves had replaced before their index. They belong with the index that is there."""
-    saved_at = (folder / index).stat().st_mtime_ns
-    unfinished = {path: path.stat().st_mtime_ns for path in folder.glob(f"{_STAGING}*/new/{index}")}
-    found: dict[str, Path] = {}
-    for path in sorted((path for path, time in unfinished.items() if time >= saved_at), key=unfinished.__getitem__):
-        for old in (path.parents[1] / "old").glob("*"):
-            if not (path.parent / old.name).exists():
-                found.setdefault(old.name, old)
-    return found
+def files_set_aside(folder: Path) -> dict[str, Path]:
+    """Where an unfinished save keeps the entries that it has replaced. They belong with the index that is there."""
+    return {
+        name: scratch / "old" / name
+        for scratch in folder.glob(f"{_STAGING}*")
+        for name in _unfinished_moves(scratch)
+        if (scratch / "old" / name).exists() and not (scratch / "new" / name).exists()
+    }

@@ -158,11 +158,12 @@ def test_notes_in_a_card_are_kept(saved_family):
     assert "text.txt &#91;" in (saved_family / "README.generated.md").read_text()
 
 
-def test_a_card_of_format_1_is_backed_up_since_an_edit_cannot_be_told(saved_family):
+def test_a_card_of_format_1_is_kept_since_an_edit_cannot_be_told(saved_family):
     old = "<!-- Written by hf-ladder. Delete this line to keep your own changes. -->\nMy notes."
     (saved_family / "README.md").write_text(old)
     assert run(f"{EVAL} text.txt") == 0
-    assert (saved_family / "README.previous.md").read_text() == old
+    assert (saved_family / "README.md").read_text() == old
+    assert "## Rungs" in (saved_family / "README.generated.md").read_text()
 
 
 def test_a_model_that_its_config_does_not_describe_does_not_replace_a_good_family(tmp_path):
