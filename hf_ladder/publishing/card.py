@@ -79,7 +79,6 @@ def write_card(
     draws = storage is not None and find_spec("matplotlib") is not None
     plots = write_plots({title: report}, folder / PLOT_FOLDER) if draws else []
     options = {"revision": address.revision, "trust_remote_code": True if model._auto_class else None}
-    runs = report["distillations"]
     card = ModelCard.from_template(
         data,
         template_path=str(_TEMPLATE),
@@ -100,14 +99,8 @@ def write_card(
         location=_literal(address.name),
         options="".join(f", {key}={_literal(value)}" for key, value in options.items() if value),
         plots={path.stem: f"{PLOT_FOLDER}/{path.name}" for path in plots},
-        rung_table=_markdown(tables.rungs(report, (storage and storage.needed_bytes) or None)),
-        loss_table=evaluation["losses"] and _markdown(tables.losses(evaluation["losses"])),
-        divergence_table=tables.compared(evaluation["losses"]) and _markdown(tables.divergences(evaluation["losses"])),
-        generation_table=evaluation["generations"] and _markdown(tables.generations(evaluation["generations"])),
-        task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
-        task_limits=sorted({row["limit"] for row in evaluation["tasks"] if row["limit"]}),
-        distillation_table=runs and not is_quantized(report) and _markdown(tables.distillation(runs[-1])),
-        speed_table=report["speed"] and storage and _markdown(tables.speed(report["speed"])),
+        tables=tables,
+        markdown=_markdown,
         text=_text,
         literal=_literal,
         method=method,

@@ -45,7 +45,7 @@ def check_export_folder(folder: Path, overwrite: bool) -> list[str]:
 
 
 def _is_foreign(name: str) -> bool:
-    """Weights that an export never writes, such as an adapter's."""
+    """Whether a file has weights that an export never writes, such as an adapter's."""
     return name.endswith(".safetensors") and not name.startswith("model")
 
 

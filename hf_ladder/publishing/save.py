@@ -66,7 +66,8 @@ def write_family(
 ) -> None:
     """Fill an empty folder, whose entries are then to go beside the user's `own_files` and `old_card`."""
     manifest = _write_contents(folder, ShardWriter(folder, subfolder), attachment, own_files)
-    _write_card(folder, folder, manifest, attachment.sized_report(), address, attachment, old_card)
+    report = attachment.sized_report()
+    write_card(folder, report, address, attachment, _storage(folder, manifest, report), old_card)
 
 
 def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Report], model: PreTrainedModel) -> None:
@@ -79,7 +80,7 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
         with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
             _write_json(staging / REPORT_FILE, report)
             address = Address(folder.absolute().name)
-            _write_card(staging, folder, manifest, report, address, attached(model), card_in(folder))
+            write_card(staging, report, address, attached(model), _storage(folder, manifest, report), card_in(folder))
 
 
 def _write_contents(folder: Path, write: ShardWriter, attachment: Attachment, own_files: set[str]) -> Manifest:
@@ -121,18 +122,9 @@ def _write_original(folder: Path, write: ShardWriter, original: Original | None,
     return OriginalFiles(names, tensors, list(original.tensor_names))
 
 
-def _write_card(
-    destination: Path,
-    folder: Path,
-    manifest: Manifest,
-    report: Report,
-    address: Address,
-    attachment: Attachment,
-    old_card: bytes | None,
-) -> None:
+def _storage(folder: Path, manifest: Manifest, report: Report) -> Storage:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
-    storage = Storage(manifest.shared_values, manifest.needed_bytes(sizes, rungs_of(report)))
-    write_card(destination, report, address, attachment, storage, old_card)
+    return Storage(manifest.shared_values, manifest.needed_bytes(sizes, rungs_of(report)))
 
 
 def _write_json(path: Path, content: object) -> None:
