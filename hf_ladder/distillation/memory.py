@@ -15,7 +15,7 @@ from hf_ladder.distillation.choices import chosen_rungs, trained_names, trains_s
 from hf_ladder.distillation.student import gradient_dtype, training_dtype
 from hf_ladder.distillation.teacher import teaching_dtypes
 from hf_ladder.distillation.training_rows import batch_size
-from hf_ladder.losses.cheap_heads import sampled_width
+from hf_ladder.losses.cheap_heads import sampled_vocabulary_size
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.losses.heads import logit_cap
 from hf_ladder.models.memory import (
@@ -125,7 +125,7 @@ class Footprint:
         """The most that any part of an update or a validation holds, beyond the `gradients`' bytes."""
         args, head, targets = self.args, self.students[0].get_output_embeddings().weight, self._targets
         weights = sum(target.size for target in targets)
-        width = sampled_width(head, weights) if args.may_sample_vocabulary else len(head)
+        width = sampled_vocabulary_size(head, weights) if args.may_sample_vocabulary else len(head)
         logits = logits_bytes(self._tokens, width, args.device, logit_cap(self.students[0]))
         # A head that is trained runs on all the tokens, and so has all their gradients too.
         logits += 8 * width * self._tokens * args.train_embeddings

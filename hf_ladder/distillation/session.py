@@ -157,7 +157,7 @@ class Session:
     @torch.no_grad()
     def use_cheap_heads(self, rows: Tensor) -> None:
         """For training passes only. `rows` are some training rows, which show the tokens that matter."""
-        if self._head is None or self._head.width < 2 * SAMPLED_VOCABULARY:
+        if self._head is None or self._head.vocabulary_size < 2 * SAMPLED_VOCABULARY:
             return
         rows = rows.to(self._args.device)
         batches = rows.split(self._args.per_device_eval_batch_size)

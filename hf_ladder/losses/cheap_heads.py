@@ -22,31 +22,32 @@ BFLOAT16_TOLERANCE = 2e-3
 _COSTLY_SHARE = 1 / 8
 #: Every token gets this share of the mean chance too, or a rare one would be weighted up too far when it is drawn.
 _CHANCE_FLOOR = 0.1
+#: A shortcut is tried on this many tokens. More would be surer to show a fault, but take longer.
 _TRIAL_TOKENS = 256
 
 
 def in_bfloat16(head: Head, hidden: Tensor) -> Head:
     """The head with bfloat16 products, for inputs like `hidden`. One that cannot take them is as it was."""
-    # A model may run in a 16-bit dtype already, and a teacher's head may be wider than its student's.
+    # A model may run in a 16-bit dtype already, and a teacher's hidden size may differ from its student's.
     if isinstance(head, LinearHead) and hidden.dtype == torch.float32 and head.weight.shape[1] == hidden.shape[-1]:
         return head.in_bfloat16(hidden.mean((0, 1)))
     return head
 
 
-def head_survives_bfloat16(predicted: Predictions, rows: Tensor) -> bool:
+def head_survives_bfloat16(predicted: Predictions, ids: Tensor) -> bool:
     hidden = predicted.hidden
     if hidden.dtype != torch.float32 or not has_fast_bfloat16(hidden.device):
         return False
-    # Such a head is least exact far from the usual input, so the row that strays furthest is tried too.
-    furthest = torch.stack([(row - hidden[0].mean(0)).square().mean() for row in hidden]).argmax()
-    batch = torch.cat([first_rows(rows), furthest[None].cpu()])
-    divergence = Objective(in_bfloat16(predicted.head, hidden), rows, predicted)
+    # Such a head is least exact far from the usual input, so the furthest sequence is tried too.
+    furthest = torch.stack([(each - hidden[0].mean(0)).square().mean() for each in hidden]).argmax()
+    batch = torch.cat([trial_sequences(ids), furthest[None].cpu()])
+    divergence = Objective(in_bfloat16(predicted.head, hidden), ids, predicted)
     return divergence.mean([(batch, hidden[batch])]) < BFLOAT16_TOLERANCE
 
 
-def first_rows(rows: Tensor) -> Tensor:
-    """The numbers of enough rows to try a shortcut on."""
-    return torch.arange(len(rows))[: max(1, _TRIAL_TOKENS // rows.shape[1])]
+def trial_sequences(ids: Tensor) -> Tensor:
+    """The numbers of enough sequences to try a shortcut on."""
+    return torch.arange(len(ids))[: max(1, _TRIAL_TOKENS // ids.shape[1])]
 
 
 def sample_size(head_weights: int, target_weights: int) -> int | None:
@@ -54,7 +55,7 @@ def sample_size(head_weights: int, target_weights: int) -> int | None:
     return SAMPLED_VOCABULARY if head_weights > _COSTLY_SHARE * target_weights else None
 
 
-def sampled_width(head: Tensor, target_weights: int) -> int:
+def sampled_vocabulary_size(head: Tensor, target_weights: int) -> int:
     """How many logits a position will have in a pass that may sample them."""
     size = sample_size(head.numel(), target_weights)
     return size if size and len(head) >= 2 * size else len(head)
@@ -97,23 +98,23 @@ class VocabularySampler:
         head, dense = cut(objective.head), objective.dense
         if dense is not None:
             dense = replace(dense, head=head if dense.head is objective.head else cut(dense.head))
-        return Objective(head, torch.searchsorted(tokens, objective.rows), dense)
+        return Objective(head, torch.searchsorted(tokens, objective.ids), dense)
 
     @cached_property
     def _chances(self) -> Tensor | None:
         objective = self._objective
         are_linear = isinstance(objective.head, LinearHead) and isinstance(self._dense.head, LinearHead)
-        if self._size is None or not are_linear or objective.head.width < 2 * self._size:
+        if self._size is None or not are_linear or objective.head.vocabulary_size < 2 * self._size:
             return None
         chances = _inclusion_chances(self._dense, self._size, self._ranks)
         if objective.dense is None:  # the log-loss needs every label
-            chances[objective.rows.unique()] = 1
+            chances[objective.ids.unique()] = 1
         return chances
 
 
 def _inclusion_chances(dense: Predictions, size: int, ranks: Ranks) -> Tensor:
     """Chances that add up to `size`, in proportion to the norm of each token's probabilities."""
-    squares = torch.zeros(dense.head.width, device=dense.hidden.device)
+    squares = torch.zeros(dense.head.vocabulary_size, device=dense.hidden.device)
     for chunk in chunks(Predictions(dense.head, ranks.share(predicting(dense.hidden)))):
         squares += chunk.probabilities.square_().sum(0)
     norms = ranks.sum(squares).sqrt()

@@ -30,7 +30,7 @@ class Predictions:
     hidden: Tensor
 
     def at(self, index: Tensor) -> "Predictions":
-        """Those of the numbered rows, or of the positions at which a mask is True."""
+        """The predictions for the numbered sequences, or for the positions at which a mask is True."""
         return Predictions(self.head, self.hidden[index])
 
 
@@ -84,22 +84,23 @@ class Chunk:
         return self.pull_back(gradient)
 
 
-def positions_at_once(width: int, device: torch.device) -> int:
-    return max(_FEWEST_POSITIONS, _LOGITS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"] // width)
+def positions_at_once(vocabulary_size: int, device: torch.device) -> int:
+    return max(_FEWEST_POSITIONS, _LOGITS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"] // vocabulary_size)
 
 
-def logits_bytes(positions: int, width: int, device: torch.device, cap: float | None = None) -> int:
-    """What a KL, or its gradient, holds at once for a head with this many outputs. Give a `cap` only for a gradient."""
-    return 4 * width * (_CHUNK_COPIES + _CAP_COPIES * bool(cap)) * min(positions, positions_at_once(width, device))
+def logits_bytes(positions: int, vocabulary_size: int, device: torch.device, cap: float | None = None) -> int:
+    """The bytes that a KL, or its gradient, holds at once. Give a `cap` only for a gradient."""
+    copies = _CHUNK_COPIES + _CAP_COPIES if cap else _CHUNK_COPIES
+    return 4 * vocabulary_size * copies * min(positions, positions_at_once(vocabulary_size, device))
 
 
 def chunks(
     predicted: Predictions, dense: Predictions | None = None, with_gradients: bool = False, temperature: float = 1.0
 ) -> Iterator[Chunk]:
-    """Go through all the positions, row after row. Gradients are with respect to the logits over the temperature."""
+    """Go through all the positions, sequence after sequence. Gradients are with respect to logits / temperature."""
     hidden = predicted.hidden.detach().flatten(0, -2)
     dense_hidden = hidden if dense is None else dense.hidden.flatten(0, -2)
-    step = positions_at_once(predicted.head.width, hidden.device)
+    step = positions_at_once(predicted.head.vocabulary_size, hidden.device)
 
     def heated(logits: Tensor) -> Tensor:
         return logits if temperature == 1 else logits / temperature

@@ -27,7 +27,7 @@ class LinearHead:
     offsets: Tensor | None = None
 
     @property
-    def width(self) -> int:
+    def vocabulary_size(self) -> int:
         return len(self.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class ModelHead:
     """Any other head, such as one whose logits the model scales afterwards."""
 
     model: PreTrainedModel
-    width: int
+    vocabulary_size: int
     #: To use in the place of whatever weight the model's head has by then.
     weight: Tensor | None = None
 
@@ -100,7 +100,7 @@ class ModelHead:
 class NoHead:
     """For outputs that are the logits already, as when the head is trained and so runs inside the model."""
 
-    width: int
+    vocabulary_size: int
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
@@ -131,7 +131,7 @@ def find_head(model: PreTrainedModel) -> Head:
 
 
 def pinned(head: Head) -> Head:
-    """One that stays as it is when the model's head is given another weight by `holding`."""
+    """A head that stays as it is when the model's head is given another weight by `holding`."""
     if isinstance(head, ModelHead):
         return replace(head, weight=head.model.get_output_embeddings().weight.data)
     return head

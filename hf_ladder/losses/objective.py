@@ -1,4 +1,4 @@
-"""The loss that pruning tries to keep low, on numbered calibration rows."""
+"""The loss that pruning tries to keep low, on numbered calibration sequences."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from hf_ladder.utils.seeds import draw
 
 
 class Gradients(NamedTuple):
-    """All are sums over the positions, since means could underflow. The gradients are at the head's input."""
+    """A loss, and gradients at the head's input. All are sums over the positions, since means could underflow."""
 
     value: Tensor
     gradient: Tensor
@@ -24,16 +24,16 @@ class Gradients(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """The mean KL from `dense` to the model or, with no `dense`, the model's mean log-loss on `rows`."""
+    """The mean KL from `dense` to the model or, with no `dense`, the model's mean log-loss on the sequences `ids`."""
 
     head: Head
-    rows: Tensor
-    #: The dense model's predictions on all the rows.
+    ids: Tensor
+    #: The dense model's predictions on all the sequences.
     dense: Predictions | None = None
 
     def mean(self, batches: Iterable[tuple[Tensor, Tensor]], ranks: Ranks = ALONE) -> float:
-        """The token-weighted mean over (row numbers, head input) pairs, those of all the `ranks`."""
-        total = torch.zeros((), dtype=torch.float64, device=self.rows.device)
+        """The token-weighted mean over (sequence numbers, head input) pairs, those of all the `ranks`."""
+        total = torch.zeros((), dtype=torch.float64, device=self.ids.device)
         count = 0
         for numbers, hidden in batches:
             for chunk, labels in self._chunks(numbers, hidden, with_gradients=False):
@@ -44,12 +44,12 @@ class Objective:
         return float(sums[0] / sums[1])
 
     def kl_gradient(self, numbers: Tensor, hidden: Tensor) -> Tensor:
-        """Of the KL's sum over the positions, at the head's input. This takes no logarithms, as the KL itself does."""
+        """The gradient of the summed KL at the head's input. Unlike the KL itself, it needs no logarithms."""
         pieces = [chunk.kl_gradient() for chunk, _ in self._chunks(numbers, hidden, with_gradients=True)]
-        return _as_rows(torch.cat(pieces), len(hidden))
+        return _by_sequence(torch.cat(pieces), len(hidden))
 
     def gradients(self, numbers: Tensor, hidden: Tensor, uniforms: Tensor, kl_cap: float) -> Gradients:
-        """`uniforms` draw a label at each position. Where its KL is over `kl_cap`, its gradient is scaled down."""
+        """The loss and its gradients. `uniforms` draw the labels. A position's gradient shrinks if KL > `kl_cap`."""
         total = torch.zeros((), dtype=torch.float64, device=hidden.device)
         gradient = torch.zeros_like(predicting(hidden.detach()))
         sampled = torch.zeros_like(gradient)
@@ -63,21 +63,21 @@ class Objective:
                 gradient[chunk.positions] = chunk.kl_gradient() / (kl[:, None] / kl_cap).clamp(min=1)
             drawn = draw(chunk.probabilities, uniforms.flatten()[chunk.positions].to(hidden.device))
             sampled[chunk.positions] = chunk.log_loss_gradient(drawn)
-        return Gradients(total, _as_rows(gradient, len(hidden)), _as_rows(sampled, len(hidden)))
+        return Gradients(total, _by_sequence(gradient, len(hidden)), _by_sequence(sampled, len(hidden)))
 
     def _chunks(self, numbers: Tensor, hidden: Tensor, with_gradients: bool) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk with its next tokens."""
-        labels = self.rows[numbers, 1:].flatten()
+        labels = self.ids[numbers, 1:].flatten()
         dense = None if self.dense is None else Predictions(self.dense.head, predicting(self.dense.hidden[numbers]))
         for chunk in chunks(Predictions(self.head, predicting(hidden.detach())), dense, with_gradients):
             yield chunk, labels[chunk.positions]
 
 
 def predicting(hidden: Tensor) -> Tensor:
-    """The positions that have a next token: all but the last of each row, one after another."""
+    """The positions that have a next token: all but the last of each sequence, one after another."""
     return hidden[:, :-1].flatten(0, 1)
 
 
-def _as_rows(gradient: Tensor, rows: int) -> Tensor:
-    """The reverse of `predicting`, with zeros at each row's last position."""
-    return torch.nn.functional.pad(gradient.view(rows, -1, gradient.shape[-1]), (0, 0, 0, 1))
+def _by_sequence(gradient: Tensor, sequences: int) -> Tensor:
+    """The reverse of `predicting`, with zeros at each sequence's last position."""
+    return torch.nn.functional.pad(gradient.view(sequences, -1, gradient.shape[-1]), (0, 0, 0, 1))

@@ -27,9 +27,9 @@ def counted_positions(is_prompt: Tensor) -> Tensor:
     return torch.nn.functional.pad(~is_prompt[:, 1:], (0, 1))
 
 
-def score_positions(predicted: Predictions, rows: Rows, dense: Predictions | None = None) -> Scores:
-    counted = counted_positions(rows.is_prompt)
-    labels = rows.ids.roll(-1, 1)[counted]
+def score_positions(predicted: Predictions, sequences: Rows, dense: Predictions | None = None) -> Scores:
+    counted = counted_positions(sequences.is_prompt)
+    labels = sequences.ids.roll(-1, 1)[counted]
     loss, kl, same = torch.zeros(3, len(labels), dtype=torch.float64, device=labels.device)
     for chunk in chunks(predicted.at(counted), None if dense is None else dense.at(counted)):
         loss[chunk.positions] = chunk.log_loss(labels[chunk.positions])
@@ -45,8 +45,8 @@ def label_log_probabilities(logits: Tensor | tuple[Tensor, ...], labels: Tensor)
     labels = labels.to(scores.device)
     has_label = labels != IGNORED
     result = torch.zeros(labels.shape, device=scores.device)
-    for row in range(len(labels)):
-        next_tokens = labels[row, 1:].clamp(min=0)
-        for chunk in chunks(Predictions(NoHead(scores.shape[-1]), scores[row, :-1])):
-            result[row, 1:][chunk.positions] = -chunk.log_loss(next_tokens[chunk.positions])
+    for number in range(len(labels)):
+        next_tokens = labels[number, 1:].clamp(min=0)
+        for chunk in chunks(Predictions(NoHead(scores.shape[-1]), scores[number, :-1])):
+            result[number, 1:][chunk.positions] = -chunk.log_loss(next_tokens[chunk.positions])
     return result.masked_fill_(~has_label, 0)

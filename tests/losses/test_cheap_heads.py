@@ -17,7 +17,7 @@ def test_a_sampled_vocabulary_estimates_the_whole_one(criterion, cap):
     batches = [(torch.arange(8), dense.hidden + 0.5 * torch.randn(8, 30, 8))]
     objective = Objective(head, rows, dense if criterion == "kl" else None)
     samples = [VocabularySampler(objective, dense, 600, seed=0).sample(key) for key in range(20)]
-    assert all(sample.head.width < 700 for sample in samples)
+    assert all(sample.head.vocabulary_size < 700 for sample in samples)
     assert sum(sample.mean(batches) for sample in samples) / 20 == pytest.approx(objective.mean(batches), rel=0.03)
 
 

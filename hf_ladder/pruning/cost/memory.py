@@ -7,7 +7,7 @@ import torch
 
 from hf_ladder.data.self_written.author import SCORED_AT_ONCE
 from hf_ladder.data.self_written.writer import CACHE_SHARE, rows_at_once
-from hf_ladder.losses.cheap_heads import sampled_width
+from hf_ladder.losses.cheap_heads import sampled_vocabulary_size
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.losses.heads import logit_cap
 from hf_ladder.models.memory import (
@@ -169,7 +169,7 @@ def _pass_bytes(run: Workload, targets: Sequence[Target]) -> int:
     settings, device, head = run.settings, targets[0].device, run.model.get_output_embeddings().weight
     value_bytes = working_dtype(targets[0].dtype, device).itemsize
     blocks = saved_bytes_by_block(run.model, targets, value_bytes, settings.seq_len, device)
-    sampled = sampled_width(head, sum(target.size for target in run.targets))
+    sampled = sampled_vocabulary_size(head, sum(target.size for target in run.targets))
     width = sampled if settings.allows_approximation else len(head)
     logits = logits_bytes(run.batch_tokens, width, device, logit_cap(run.model))
     goes_backward = settings.uses_fast_search or run.backend.needs_output_statistic

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from hf_ladder.losses.cheap_heads import BFLOAT16_TOLERANCE, first_rows, in_bfloat16
+from hf_ladder.losses.cheap_heads import BFLOAT16_TOLERANCE, in_bfloat16, trial_sequences
 from hf_ladder.losses.comparison import Predictions
 from hf_ladder.losses.heads import find_head, pinned
 from hf_ladder.losses.objective import Objective
@@ -38,7 +38,7 @@ def try_bfloat16(runner: Runner) -> Precision:
     if not has_fast_bfloat16(runner.rows.device):
         return Precision()
     everywhere, going_back = Precision(torch.bfloat16, torch.bfloat16), Precision(backward=torch.bfloat16)
-    batch = first_rows(runner.rows)
+    batch = trial_sequences(runner.rows)
     rows = runner.rows[batch]
     exact = Predictions(find_head(runner.model), runner.hidden(rows))
     if exact.hidden.dtype != torch.float32:
