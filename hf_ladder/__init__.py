@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hf_ladder.distillation.arguments import LadderDistillationArguments
     from hf_ladder.distillation.distiller import LadderDistiller
     from hf_ladder.evaluation.criteria import MetricCriterion, TaskCriterion
-    from hf_ladder.evaluation.quality import Evaluation, evaluate_ladder
+    from hf_ladder.evaluation.evaluator import Evaluation, evaluate_ladder
     from hf_ladder.evaluation.speed import bench_ladder
     from hf_ladder.finetuning import LadderCallback
     from hf_ladder.ladder import Ladder
@@ -46,7 +46,7 @@ __all__ = [
 
 # Imported on first use, so that `hf-ladder --help` does not wait for torch.
 _LAZY = {
-    "Evaluation": "evaluation.quality",
+    "Evaluation": "evaluation.evaluator",
     "Ladder": "ladder",
     "LadderCallback": "finetuning",
     "LadderDistillationArguments": "distillation.arguments",
@@ -57,7 +57,7 @@ _LAZY = {
     "apply_ladder": "pruning.pruner",
     "bench_ladder": "evaluation.speed",
     "estimate_pruning": "pruning.cost.estimate",
-    "evaluate_ladder": "evaluation.quality",
+    "evaluate_ladder": "evaluation.evaluator",
     "label_log_probabilities": "losses.scores",
     "load_ladder": "loading.rungs",
     "quantize_ladder": "pruning.pruner",

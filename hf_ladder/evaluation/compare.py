@@ -1,7 +1,6 @@
 """The zeros of checkpoints from any tool, and whether they nest."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypedDict
 
@@ -18,20 +17,6 @@ from hf_ladder.utils.sizes import show_bytes
 from hf_ladder.utils.tensor_store import Tensors
 
 
-@dataclass(frozen=True)
-class Zeros:
-    label: str
-    #: For each target, packed: where it keeps a weight.
-    kept: Tensors
-    target_weights: int
-    parameters: int
-    bytes: int
-
-    @property
-    def masked(self) -> int:
-        return self.target_weights - sum(map(count_bits, self.kept.values()))
-
-
 class ComparisonRow(TypedDict):
     checkpoint: str
     masked: int
@@ -43,23 +28,15 @@ class ComparisonRow(TypedDict):
 
 def compare(names: Sequence[str], options: LoadOptions) -> list[ComparisonRow]:
     """A row for each checkpoint or rung, densest first. A violation is a weight that the row before has pruned."""
-    found = sorted((zeros for name in names for zeros in _read(name, options)), key=lambda zeros: zeros.masked)
-    violations: list[int | None] = [None]
-    for denser, sparser in pairwise(found):
-        if {name: bits.shape for name, bits in denser.kept.items()} != {n: b.shape for n, b in sparser.kept.items()}:
-            raise LadderError(f"{denser.label} and {sparser.label} do not have the same matrices to compare.")
-        violations.append(sum(count_bits(bits & ~denser.kept[name]) for name, bits in sparser.kept.items()))
-    return [
-        {
-            "checkpoint": zeros.label,
-            "masked": zeros.masked,
-            "target_sparsity": zeros.masked / zeros.target_weights,
-            "model_sparsity": zeros.masked / zeros.parameters,
-            "bytes": zeros.bytes,
-            "nesting_violations": count,
-        }
-        for zeros, count in zip(found, violations, strict=True)
-    ]
+    found = sorted((each for name in names for each in _read(name, options)), key=lambda each: each[0]["masked"])
+    for (denser, kept_before), (sparser, kept) in pairwise(found):
+        if {name: bits.shape for name, bits in kept.items()} != {
+            name: bits.shape for name, bits in kept_before.items()
+        }:
+            labels = f"{denser['checkpoint']} and {sparser['checkpoint']}"
+            raise LadderError(f"{labels} do not have the same matrices to compare.")
+        sparser["nesting_violations"] = sum(count_bits(bits & ~kept_before[name]) for name, bits in kept.items())
+    return [row for row, _ in found]
 
 
 def comparison_table(rows: Sequence[ComparisonRow]) -> str:
@@ -73,20 +50,32 @@ def comparison_table(rows: Sequence[ComparisonRow]) -> str:
     return align(table) + "\nA violation is a weight that a row keeps and the row above has pruned."
 
 
-def _read(name: str, options: LoadOptions) -> Iterator[Zeros]:
+def _read(name: str, options: LoadOptions) -> Iterator[tuple[ComparisonRow, Tensors]]:
+    """The row of a checkpoint, or of each rung of a family, with its targets' packed masks."""
     if is_family(name, options.revision):
         stored = StoredFamily(name, revision=options.revision)
         family, model = stored.family(), stored.report["model"]
         needed = stored.manifest.needed_bytes(stored.file_sizes(), stored.rungs)
+        counts = model["target_weights"], model["parameters"]
         for rung in family.rungs:
             kept = {target: pack(family.mask(rung, target)) for target in family.shapes}
-            yield Zeros(
-                f"{name} at {show_rung(rung)}", kept, model["target_weights"], model["parameters"], needed[rung]
-            )
+            yield _row(f"{name} at {show_rung(rung)}", kept, *counts, needed[rung]), kept
         return
     plain = load_model(name, options)
     targets = find_targets(plain)
     with torch.no_grad():
         kept = {target.name: pack(target.parameter != 0) for target in targets}
     weights = sum(parameter.nbytes for parameter in plain.parameters())
-    yield Zeros(name, kept, sum(target.size for target in targets), plain.num_parameters(), weights)
+    yield _row(name, kept, sum(target.size for target in targets), plain.num_parameters(), weights), kept
+
+
+def _row(label: str, kept: Tensors, target_weights: int, parameters: int, size: int) -> ComparisonRow:
+    masked = target_weights - sum(map(count_bits, kept.values()))
+    return {
+        "checkpoint": label,
+        "masked": masked,
+        "target_sparsity": masked / target_weights,
+        "model_sparsity": masked / parameters,
+        "bytes": size,
+        "nesting_violations": None,
+    }

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class MetricCriterion:
-    """An `evaluate` metric on rows of token ids. `key` picks one of its results.
+    """An `evaluate` metric on sequences of token ids, which are the `rows`. `key` picks one of its results.
 
     hf_ladder's own metric gets the labels' log-probabilities. Any other gets each position's likeliest token as
     `predictions`, and the true next token as `references`.
@@ -25,7 +25,7 @@ class MetricCriterion:
 
     def __init__(self, metric: "Metric", rows: Tensor, key: str, *, greater_is_better: bool, **options: object) -> None:
         self._metric = metric
-        self._rows = as_id_table(rows)
+        self._sequences = as_id_table(rows)
         self._key = key
         self._options = options
         self.greater_is_better = greater_is_better
@@ -34,14 +34,14 @@ class MetricCriterion:
     @torch.no_grad()
     def __call__(self, model: PreTrainedModel) -> float:
         predictions, references = [], []
-        for row in self._rows.to(model.device).split(1):
-            logits = model(input_ids=row, use_cache=False)[0]
+        for ids in self._sequences.to(model.device).split(1):
+            logits = model(input_ids=ids, use_cache=False)[0]
             if self._metric.name == "next_token_loss":
-                predictions += label_log_probabilities(logits, row).tolist()
-                references += row.tolist()
+                predictions += label_log_probabilities(logits, ids).tolist()
+                references += ids.tolist()
             else:
                 predictions += logits[0, :-1].argmax(-1).tolist()
-                references += row[0, 1:].tolist()
+                references += ids[0, 1:].tolist()
         results = self._metric.compute(predictions=predictions, references=references, **self._options)
         if self._key not in results:
             raise LadderError(f"The metric {self._metric.name} gives {list(results)}, and no {self._key!r}.")

@@ -1,10 +1,12 @@
-"""One evaluation: what it is to score, and the scores as they come in."""
+"""`evaluate_ladder`: every rung, and the dense model, on corpora and tasks."""
 
 import copy
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -12,11 +14,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_ladder.attachment import attached
 from hf_ladder.config import ReadAs, field_parts
 from hf_ladder.data.given import check_vocabulary
+from hf_ladder.data.names import DataSource
 from hf_ladder.data.self_written.writer import CannotWrite
 from hf_ladder.display.tables import rung_name
+from hf_ladder.display.terminal import evaluation_tables
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import PAPER_WINDOW, Corpus, Cutting
-from hf_ladder.evaluation.dense import DenseModel, dense_counterpart, measured_sparsity
+from hf_ladder.evaluation.dense import dense_counterpart, measured_sparsity
 from hf_ladder.evaluation.generation import generation_scores
 from hf_ladder.evaluation.scoring import (
     DensePredictions,
@@ -28,60 +32,131 @@ from hf_ladder.evaluation.scoring import (
 )
 from hf_ladder.evaluation.sources import paper_corpora, read_corpora
 from hf_ladder.evaluation.tasks import Folder, Tasks
-from hf_ladder.family.entries import DENSE_ROW, EvaluationEntry, LossRow, Report, ScoreRow
+from hf_ladder.family.entries import DENSE_ROW, EvaluationEntry, GenerationRow, LossRow, Report, ScoreRow, TaskRow
 from hf_ladder.family.report import no_evaluation, with_evaluation, with_held_out_kl
 from hf_ladder.family.worth import is_from_dense
+from hf_ladder.loading.checkpoints import LoadOptions, load_model
+from hf_ladder.loading.dense import DenseModel
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.models.architecture import context_length
-from hf_ladder.rung_names import RungName, find_rungs
+from hf_ladder.models.checks import check_model
+from hf_ladder.models.tokenizers import tokenizer_of
+from hf_ladder.rung_names import RungName, either, find_rungs
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """The arguments of `evaluate_ladder`, which describes them."""
+@dataclass(frozen=True)
+class Evaluation:
+    """One row for each rung and corpus, and for each rung, task and metric. The dense model's `rung` is None."""
 
-    data: object
-    tasks: Sequence[str]
-    generate: bool
-    rungs: Sequence[RungName] | None
-    seq_len: int | None
-    max_windows: int | None
-    paper_windows: bool
-    text_column: str | None
-    read_as: ReadAs
-    limit: float | None
-    include_path: Folder
-    task_data: Folder
-    batch_size: int | None
+    losses: list[LossRow] = field(default_factory=list)
+    tasks: list[TaskRow] = field(default_factory=list)
+    generations: list[GenerationRow] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        for name, least in (("seq_len", 2), ("max_windows", 1), ("batch_size", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise LadderError(f"{name} must be at least {least}, got {value}.")
+    def to_dict(self) -> dict[str, list[dict[str, Any]]]:
+        """The rows by their kind, with `generations` only if there are any."""
+        return {kind: rows for kind, rows in asdict(self).items() if rows or kind != "generations"}
+
+    def __str__(self) -> str:
+        return evaluation_tables(EvaluationEntry(losses=self.losses, tasks=self.tasks, generations=self.generations))
+
+
+def evaluate_ladder(
+    model: PreTrainedModel | str | os.PathLike[str],
+    data: DataSource | None = None,
+    *,
+    tasks: str | Sequence[str] = (),
+    generate: bool = False,
+    rungs: Sequence[RungName] | None = None,
+    sparsities: Sequence[RungName] | None = None,
+    dense_model: DenseModel = True,
+    seq_len: int | None = None,
+    max_windows: int | None = None,
+    paper_windows: bool = False,
+    text_column: str | None = None,
+    read_as: ReadAs = None,
+    limit: float | None = None,
+    include_path: Folder = None,
+    task_data: Folder = None,
+    batch_size: int | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    trust_remote_code: bool = False,
+) -> Evaluation:
+    """Score a family or a plain checkpoint. A family's report gains the results, so its next card shows them.
+
+    Args:
+        data: a source as for calibration, a list of files and names, or `{name: source}`. With no `tasks`
+            either, the paper's "wikitext2", "ptb" and "c4".
+        tasks: lm-eval's task names or YAML files, or "paper" for the paper's seven.
+        generate: also have each rung go on from prompts in `data`, and count the answers that end and that loop.
+        rungs: those to score; by default, all. `sparsities` means the same.
+        dense_model: the model that was pruned, to compare with. True finds the family's, if it can be had.
+        seq_len: tokens in a window: 2,048, or the model's context if that is shorter.
+        paper_windows: give only the first window the tokenizer's start token, as the paper does.
+        read_as: what some fields of the records are, such as `{"reply": "answer", "notes": "ignore"}`.
+        task_data: a folder with a JSON Lines file for each of the paper's tasks, to use in place of the Hub.
+    """
+    if isinstance(model, str | os.PathLike):
+        model = load_model(model, LoadOptions(trust_remote_code=trust_remote_code))
+    check_model(model)
+    tokenizer = tokenizer_of(model, trust_remote_code) if tokenizer is None else tokenizer
+    cutting = cutting_for(model, tokenizer, seq_len, max_windows, text_column, read_as, paper_windows)
+    loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit, include_path, task_data) if tasks else None
+    evaluator = Evaluator(model, either(rungs, sparsities), data, cutting, loaded, generate, batch_size)
+    results = evaluator.run(dense_model, trust_remote_code)
+    if hasattr(model, "ladder"):
+        attached(model).record(evaluator.added_to(model.ladder.report))
+    return results
+
+
+def cutting_for(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    seq_len: int | None,
+    max_windows: int | None,
+    text_column: str | None,
+    read_as: ReadAs,
+    paper_windows: bool,
+) -> Cutting:
+    """How test data is to be cut for a model, from those arguments of `evaluate_ladder`."""
+    _require_at_least(2, seq_len, "seq_len")
+    _require_at_least(1, max_windows, "max_windows")
+    length = seq_len or min(PAPER_WINDOW, context_length(model.config) or PAPER_WINDOW)
+    return Cutting(tokenizer, length, max_windows, text_column, field_parts(read_as), paper_windows)
 
 
 class Evaluator:
-    """Making one reads and checks all the data and tasks, so that a mistake shows before any model runs."""
+    """One evaluation. Making it reads and checks all the data, so that a mistake shows before any model runs."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, request: Request) -> None:
-        self._model = model
-        self._tokenizer = tokenizer
-        self._request = request
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        rungs: Sequence[RungName] | None,
+        data: object,
+        cutting: Cutting,
+        tasks: Tasks | None,
+        generate: bool,
+        batch_size: int | None,
+    ) -> None:
+        _require_at_least(1, batch_size, "batch_size")
+        self._model, self._tokenizer = model, cutting.tokenizer
+        self._tasks, self._generates, self._batch_size = tasks, generate, batch_size
         #: Empty for a plain checkpoint.
         self.rungs: list[RungName] = []
         if hasattr(model, "ladder"):
             attached(model).require_unchanged()
-            self.rungs = find_rungs(request.rungs, attached(model).family.rungs)
-        elif request.rungs is not None:
+            self.rungs = find_rungs(rungs, attached(model).family.rungs)
+        elif rungs is not None:
             raise LadderError("The model is not a family, so it has no rungs to choose from.")
-        if request.generate and tokenizer is None:
+        if generate and self._tokenizer is None:
             raise LadderError("generate needs a tokenizer, and this model has none: pass tokenizer=.")
-        self.corpora = self._read_corpora()
-        self._tasks = None
-        if request.tasks:
-            self._tasks = Tasks(request.tasks, request.limit, request.include_path, request.task_data)
+        if data is not None:
+            self.corpora = read_corpora(data, cutting)
+        else:
+            self.corpora = paper_corpora(cutting) if generate or not tasks else []
+        for corpus in self.corpora:
+            _check_corpus(corpus, model, generate)
         self._scored = [corpus for corpus in self.corpora if len(corpus.rows)]
         self._results = no_evaluation()
         self._dense: DensePredictions | None = None
@@ -89,7 +164,8 @@ class Evaluator:
         #: The held-out KL of the rungs that had none.
         self._worth: dict[RungName, dict[str, float]] = {}
 
-    def run(self, dense_model: DenseModel, trust_remote_code: bool) -> EvaluationEntry:
+    def run(self, dense_model: DenseModel, trust_remote_code: bool) -> Evaluation:
+        """Score the dense model, if there is one, and then each rung."""
         model = self._model
         with dense_counterpart(model, dense_model, trust_remote_code) as dense:
             if dense is not None:
@@ -98,16 +174,15 @@ class Evaluator:
         if not self.rungs:
             sparsity = measured_sparsity(model)
             self._score(ScoreRow(rung=sparsity, sparsity=sparsity) if sparsity else DENSE_ROW)
-            return self._results
+            return Evaluation(**self._results)
         with model.ladder.visiting(self.rungs[0]):
             for rung in self.rungs:
-                if rung != model.ladder.rung:
-                    model.ladder.select(rung)
+                model.ladder.select(rung)
                 self._score(ScoreRow(rung=rung, sparsity=model.ladder.sparsity))
-        return self._results
+        return Evaluation(**self._results)
 
     def added_to(self, report: Report) -> Report:
-        """A report names no folder, and holds none of the user's text."""
+        """The report with these results, without any folder's name or any of the user's text."""
         results = copy.deepcopy(self._results)
         public_names = {corpus.name: corpus.public_name for corpus in self.corpora}
         for row in (*results["losses"], *results["generations"]):
@@ -116,25 +191,10 @@ class Evaluator:
             del generation["samples"]
         return with_held_out_kl(with_evaluation(report, results), self._worth, "dense")
 
-    def _read_corpora(self) -> list[Corpus]:
-        request, context = self._request, context_length(self._model.config)
-        length = request.seq_len or min(PAPER_WINDOW, context or PAPER_WINDOW)
-        fields = request.text_column, field_parts(request.read_as)
-        cutting = Cutting(self._tokenizer, length, request.max_windows, *fields, request.paper_windows)
-        if request.data is not None:
-            corpora = read_corpora(request.data, cutting)
-        elif request.generate or not request.tasks:
-            corpora = paper_corpora(cutting)
-        else:
-            corpora = []
-        for corpus in corpora:
-            _check_corpus(corpus, self._model, request.generate)
-        return corpora
-
     def _score_dense(self, dense: PreTrainedModel) -> None:
-        """Keep its predictions, to compare the model with."""
+        """Score the dense model, and keep its predictions to compare the rungs with."""
         hidden: dict[str, list[Tensor]] = {corpus.name: [] for corpus in self._scored}
-        batch_size = self._request.batch_size
+        batch_size = self._batch_size
         with scoring_mode(dense):
             rows = [corpus_scores(dense, DENSE_ROW, each, batch_size, keep=hidden[each.name]) for each in self._scored]
             self._dense = DensePredictions(dense_head(dense, self._model), hidden)
@@ -145,14 +205,14 @@ class Evaluator:
                     self._worth = {rung: {} for rung in unscored}
 
     def _rungs_without_worth(self) -> list[RungName]:
-        """Those with no held-out KL from the dense model: older ones, and those that were fine-tuned."""
+        """The rungs with no held-out KL from the dense model: older ones, and those that were fine-tuned."""
         entries = self._model.ladder.report["rungs"] if self.rungs else []
         known = [entry["rung"] for entry in entries if entry.get("held_out_kl") and is_from_dense(entry)]
         return [rung for rung in self.rungs if rung not in known]
 
     def _score(self, scored: ScoreRow) -> None:
         logger.info("Scoring %s.", rung_name(scored))
-        model, batch_size = self._model, self._request.batch_size
+        model, batch_size = self._model, self._batch_size
         with scoring_mode(model):
             if self._held_out and self._dense and scored["rung"] in self._worth:
                 self._worth[scored["rung"]] = held_out_divergences(model, self._held_out, self._dense)
@@ -160,14 +220,19 @@ class Evaluator:
             self._add(model, scored, losses)
 
     def _add(self, model: PreTrainedModel, scored: ScoreRow, losses: list[LossRow]) -> None:
-        """The `losses`, and what else was asked for."""
-        tokenizer, batch_size = self._tokenizer, self._request.batch_size
-        corpora = self.corpora if self._request.generate else []
+        """Add the `losses` to the results, and run the generations and tasks that were asked for."""
+        tokenizer, batch_size = self._tokenizer, self._batch_size
+        corpora = self.corpora if self._generates else []
         generations = [generation_scores(model, scored, tokenizer, corpus, batch_size) for corpus in corpora]
         tasks = self._tasks.run(model, scored, tokenizer, batch_size) if self._tasks else []
         self._results["losses"] += losses
         self._results["generations"] += generations
         self._results["tasks"] += tasks
+
+
+def _require_at_least(least: int, value: int | None, name: str) -> None:
+    if value is not None and value < least:
+        raise LadderError(f"{name} must be at least {least}, got {value}.")
 
 
 def _check_corpus(corpus: Corpus, model: PreTrainedModel, generates: bool) -> None:

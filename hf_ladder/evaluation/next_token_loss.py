@@ -8,10 +8,10 @@ import evaluate
 _IGNORED = -100
 _INPUTS = """
 Args:
-    predictions: for each row, the log-probability of the label at each position, as
+    predictions: for each sequence, the log-probability of the label at each position, as
         `hf_ladder.label_log_probabilities` gives it.
     references: the labels, not shifted, with -100 where there is none.
-    dense_loss: optional; the dense model's loss on the same rows.
+    dense_loss: optional; the dense model's loss on the same sequences.
 Returns:
     loss, perplexity, tokens and, given dense_loss, gap_to_dense.
 """

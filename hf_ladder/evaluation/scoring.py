@@ -23,12 +23,13 @@ from hf_ladder.models.placement import head_device, input_device, real_tensors
 from hf_ladder.utils.distributed import ALONE
 from hf_ladder.utils.linalg import fast_matmuls
 
+#: Tokens in a batch by default. More keep a GPU busier, but take more memory.
 _BATCH_TOKENS = 2048
 
 
 @contextmanager
 def scoring_mode(model: PreTrainedModel) -> Iterator[None]:
-    """In the model's own dtype, but for float16 on a CPU, which is emulated and far too slow."""
+    """Have a model ready to score: in its own dtype, but for float16 on a CPU, which is emulated and far too slow."""
 
     def convert(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.is_cpu and tensor.dtype == torch.float16 else tensor
@@ -39,7 +40,7 @@ def scoring_mode(model: PreTrainedModel) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class DensePredictions:
-    """The dense model's, as the inputs of its head: for each corpus by name, those of each batch, on the CPU."""
+    """The dense model's predictions, as its head's inputs on the CPU: for each corpus by name, those of each batch."""
 
     #: None if the model to be scored has the same head, which spares a GPU from holding two.
     head: Head | None
@@ -58,10 +59,10 @@ def corpus_scores(
     length, device, head = corpus.rows.ids.shape[1], head_device(model), find_head(model)
     default = 1 if device.type == "cpu" else max(1, _BATCH_TOKENS // length)
     parts = []
-    for index, rows in enumerate(corpus.batches(batch_size or default)):
-        hidden = _head_inputs(model, rows.ids)
+    for index, batch in enumerate(corpus.batches(batch_size or default)):
+        hidden = _head_inputs(model, batch.ids)
         wanted = Predictions(dense.head or head, dense.hidden[corpus.name][index].to(device)) if dense else None
-        parts.append(score_positions(Predictions(head, hidden), rows.to(device), wanted))
+        parts.append(score_positions(Predictions(head, hidden), batch.to(device), wanted))
         if keep is not None:
             keep.append(hidden.cpu())
     losses = torch.cat([part.loss for part in parts])
@@ -101,7 +102,7 @@ def _head_inputs(model: PreTrainedModel, ids: Tensor) -> Tensor:
 
 
 def dense_head(dense: PreTrainedModel, model: PreTrainedModel) -> Head | None:
-    """Call this while `dense` is in its `scoring_mode`."""
+    """The dense model's head, or None if `model` has the same. Call this while `dense` is in its `scoring_mode`."""
     theirs, ours = (real_tensors(each.get_output_embeddings()) for each in (dense, model))
     is_same = theirs.keys() == ours.keys() and all(
         torch.equal(tensor.cpu(), ours[name].to("cpu", tensor.dtype)) for name, tensor in theirs.items()

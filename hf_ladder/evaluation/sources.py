@@ -21,7 +21,7 @@ _LONGEST_NAME = 255
 
 
 def paper_corpora(cutting: Cutting) -> list[Corpus]:
-    """Those that can be had. Nobody asked for them by name, so one that is missing must not cost the others."""
+    """The paper's corpora that can be had. Nobody named them, so one that is missing must not cost the others."""
     corpora, errors = [], []
     for name in NAMED_CORPORA:
         try:
@@ -36,7 +36,7 @@ def paper_corpora(cutting: Cutting) -> list[Corpus]:
 
 
 def read_corpora(data: object, cutting: Cutting) -> list[Corpus]:
-    """`data` is one source, a list of files and names, or `{name: source}`."""
+    """Read `data`, which is one source, a list of files and names, or `{name: source}`."""
     if type(data) is dict and "input_ids" not in data:
         return [
             replace(read_corpus(source, cutting), name=str(name), public_name=str(name))
@@ -59,7 +59,7 @@ def read_corpora(data: object, cutting: Cutting) -> list[Corpus]:
 
 
 def _is_name(item: object) -> bool:
-    """A list of strings is a list of documents, unless each could only be a file or a data set's name."""
+    """Whether an item of a list could only be a file or a data set's name, and not a document."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if not 0 < len(item) <= _LONGEST_NAME or not item.isprintable():

@@ -85,7 +85,7 @@ def token_times(model: PreTrainedModel, prompt: Tensor, count: int) -> list[floa
 
 
 class _Clock(BaseStreamer):
-    """`generate` hands it each token on the CPU, so a GPU has been waited for. A logits processor would cost more."""
+    """Notes the time of each token. `generate` hands those over on the CPU, so a GPU has been waited for."""
 
     def __init__(self) -> None:
         self.times: list[float] = []

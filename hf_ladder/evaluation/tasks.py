@@ -37,7 +37,7 @@ Folder = str | os.PathLike[str] | None
 
 
 class Tasks:
-    """Making this loads the tasks and their data, so that a mistake shows before any model runs."""
+    """Some of lm-eval's tasks. Making this loads them and their data, so that a mistake shows before any model runs."""
 
     def __init__(self, names: Sequence[str], limit: float | None, include_path: Folder, data: Folder) -> None:
         require_extra("lm_eval")
@@ -79,7 +79,7 @@ class Tasks:
         return [*rows, self._mean(scored, rows)] if self._is_paper_set else rows
 
     def only_task(self) -> tuple[str, dict[str, bool]]:
-        """Its name and, for each of its metrics, whether higher is better."""
+        """The only task's name and, for each of its metrics, whether higher is better."""
         if len(self._tasks["tasks"]) != 1:
             raise LadderError(f"A criterion needs one task, and this names {len(self._tasks['tasks'])}.")
         ((name, task),) = self._tasks["tasks"].items()
@@ -103,7 +103,7 @@ class Tasks:
             }
 
     def _mean(self, scored: ScoreRow, rows: list[TaskRow]) -> TaskRow:
-        """Unweighted, with the tasks' errors taken as independent."""
+        """The unweighted mean of the paper's tasks, with their errors taken as independent."""
         rows = [row for row in rows if row["task"] in PAPER_TASKS]
         errors = [row["stderr"] for row in rows if row["stderr"] is not None]
         return TaskRow(
@@ -146,7 +146,7 @@ def _load(names: list[str], include_path: Folder, data: Folder) -> Any:
 
 @contextmanager
 def _stock_seeds() -> Iterator[None]:
-    """The seeds of the lm_eval command, with the caller's random state put back afterwards."""
+    """Use the seeds of the lm_eval command, and put the caller's random state back afterwards."""
     states = random.getstate(), numpy.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
