@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
@@ -77,13 +78,9 @@ class LadderCallback(TrainerCallback):
         self._is_training: Callable[[], bool] = lambda: False
 
     def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        model = kwargs["model"]
         check_strategy(AcceleratorState())
         require_dense_runtime(model)
         require_unquantized(model, "fine-tuned")
@@ -100,44 +97,27 @@ class LadderCallback(TrainerCallback):
             self._stand_on(model, passed[-1] if passed else model.ladder.sparsity, state.global_step)
 
     def on_optimizer_step(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         # Masking the gradients is not enough: momentum outlives a climb, and some optimisers mix weights.
-        self._zero_masked(model)
+        self._zero_masked(kwargs["model"])
 
-    def on_step_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if (sparsity := self._schedule.get(state.global_step)) is not None:
             if self._config is None:
-                self._climb(model, sparsity)
+                self._climb(kwargs["model"], sparsity)
             else:
-                self._prune(model, sparsity, kwargs.get("processing_class"))
-        self.on_epoch_end(args, state, control, model)
+                self._prune(kwargs["model"], sparsity, kwargs.get("processing_class"))
+        self.on_epoch_end(args, state, control, **kwargs)
 
     def on_epoch_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if control.should_save and self._config is not None:
-            self._lift_survivors(model)
+            self._lift_survivors(kwargs["model"])
 
     def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._hooks.close()
 
@@ -174,7 +154,7 @@ class LadderCallback(TrainerCallback):
         return schedule
 
     def _climb(self, model: PreTrainedModel, sparsity: float) -> None:
-        """The new rung's values, plus what training has changed so far."""
+        """Give the model a rung's values, plus what training has changed so far."""
         family, current, rung = attached(model).family, model.ladder.rung, attached(model).find(sparsity)
         if rung != current:
             parameters = parameters_at_rest(model)
@@ -240,7 +220,7 @@ class LadderCallback(TrainerCallback):
                 weight.masked_fill_(~unpack(bits, weight.shape), 0)
 
     def _lift_survivors(self, model: PreTrainedModel) -> None:
-        """The zeros are all that a checkpoint tells of the mask, so no survivor may happen to be zero."""
+        """Make any survivor that is zero a tiny number, since a checkpoint tells its mask only by its zeros."""
         parameters = parameters_at_rest(model)
         for name, bits in self._masks.items():
             weight = local(parameters[name])

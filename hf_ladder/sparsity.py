@@ -58,7 +58,7 @@ def parse_sparsity(value: object) -> float:
 
 
 def listed(given: object) -> list[object]:
-    """One value, or any collection of them."""
+    """One value, or any collection of them, as a list."""
     # NumPy prints a float32 0.7 as 0.7, where Python's float would give 0.699999988.
     given = given.numpy() if hasattr(given, "numpy") else given
     if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
@@ -67,7 +67,7 @@ def listed(given: object) -> list[object]:
 
 
 def parse_sparsities(given: object) -> list[float]:
-    """In rising order."""
+    """Read one sparsity or several, and return each once, in rising order."""
     return sorted({parse_sparsity(value) for value in listed(given)})
 
 

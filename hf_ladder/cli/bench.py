@@ -2,17 +2,7 @@
 
 import argparse
 
-from hf_ladder.cli.flags import (
-    FAMILY_HELP,
-    add_device_flag,
-    add_dry_run_flag,
-    add_dtype_flag,
-    add_rungs_flag,
-    add_source_flags,
-    path,
-    require_one_process,
-    source_options,
-)
+from hf_ladder.cli import flags
 from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
 from hf_ladder.rung_names import find_rungs, show_rungs
 
@@ -20,20 +10,20 @@ HELP = "time each rung's sparse runtime beside the dense model's, on this machin
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("family", metavar="FAMILY", help=FAMILY_HELP)
-    add_rungs_flag(parser, "time")
+    parser.add_argument("family", metavar="FAMILY", help=flags.FAMILY_HELP)
+    flags.add_rungs_flag(parser, "time")
     parser.add_argument("--new-tokens", type=int, default=32, metavar="N", help="tokens to generate (default: 32)")
     parser.add_argument("--prompt-tokens", type=int, metavar="N", help="the long prompt (default: 512, or the context)")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="the median is reported (default: 3)")
-    add_device_flag(parser, "cpu, cuda or cuda:N")
-    add_dtype_flag(parser)
+    flags.add_device_flag(parser, "cpu, cuda or cuda:N")
+    flags.add_dtype_flag(parser)
     add_result_flags(parser)
-    add_dry_run_flag(parser)
-    add_source_flags(parser)
+    flags.add_dry_run_flag(parser)
+    flags.add_source_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    require_one_process("bench")
+    flags.require_one_process("bench")
     measured = check_result_flags(args)
 
     from hf_ladder.display.terminal import speed_table
@@ -55,11 +45,11 @@ def run(args: argparse.Namespace) -> None:
         repeats=args.repeats,
         device=args.device,
         dtype=args.dtype,
-        **source_options(args),
+        **flags.source_options(args),
     )
     print(speed_table(rows))
     if args.output:
         write_json(args.output, {"speed": rows})
     if measured:
-        model = load_ladder(args.family, **source_options(args))
-        add_to_family(path(args.family), measured, lambda report: with_speed(report, rows), model)
+        model = load_ladder(args.family, **flags.source_options(args))
+        add_to_family(flags.path(args.family), measured, lambda report: with_speed(report, rows), model)

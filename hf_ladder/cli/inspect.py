@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    """Only this loads models, and importing their code takes seconds."""
+    """Compare the zeros of checkpoints. Only this imports the code of models, which takes seconds."""
     from hf_ladder.evaluation.compare import compare, comparison_table
 
     if args.matrices:

@@ -28,7 +28,7 @@ def add_result_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check_result_flags(args: argparse.Namespace, data: Sequence[str] = ()) -> "Manifest | None":
-    """With --save, returns the manifest of the family that is about to be measured."""
+    """Check --output and --save. With --save, return the manifest of the family that is about to be measured."""
     from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
     from hf_ladder.utils.atomic import check_writable
 

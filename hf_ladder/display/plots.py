@@ -60,7 +60,7 @@ def write_plots(reports: Reports, folder: Path) -> list[Path]:
 
 
 def loss_plot(reports: Reports) -> "Figure | None":
-    """Measured corpora if there are any, and else the loss that pruning or distillation recorded."""
+    """Loss against sparsity: on measured corpora if there are any, and else the loss that a run recorded."""
     series: Series = defaultdict(lambda: defaultdict(list))
     for label, report in reports.items():
         if rows := report["evaluation"]["losses"]:
@@ -82,7 +82,7 @@ def loss_plot(reports: Reports) -> "Figure | None":
 
 
 def size_plot(reports: Reports) -> "Figure | None":
-    """For quantized families, whose sizes do not follow from their sparsities. With no corpus, the held-out KL."""
+    """Loss against size, for quantized families only. With no corpus, the held-out KL stands in for the loss."""
     if not any(map(is_quantized, reports.values())):
         return None
     are_scored = all(any(not is_dense(row) for row in each["evaluation"]["losses"]) for each in reports.values())
@@ -153,7 +153,7 @@ def distillation_plot(reports: Reports) -> "Figure | None":
     sparsities = {rung["rung"]: rung["sparsity"] for run in runs.values() for rung in run["rungs"]}
     names = sorted(sparsities, key=sparsities.__getitem__)
     for number, (label, run) in enumerate(runs.items()):
-        colour, rungs, width = f"C{list(reports).index(label)}", run["rungs"], 0.8 / len(runs)
+        colour, rungs, bar = f"C{list(reports).index(label)}", run["rungs"], 0.8 / len(runs)
         prefix = f"{printable(label)}, " if len(runs) > 1 else ""
         percents = [100 * rung["sparsity"] for rung in rungs]
         before, after = [rung["before"] for rung in rungs], [rung["after"] for rung in rungs]
@@ -161,8 +161,8 @@ def distillation_plot(reports: Reports) -> "Figure | None":
         losses.plot(percents, after, "o-", color=colour, label=f"{prefix}after")
         losses.axhline(run["teacher_loss"], color="grey", linestyle=":", label=None if number else teacher_name(run))
         found = {rung["rung"]: share for rung in rungs if (share := recovered_share(run, rung)) is not None}
-        places = [names.index(name) + (number + 0.5) * width - 0.4 for name in found]
-        shares.bar_label(shares.bar(places, [100 * s for s in found.values()], width, color=colour), fmt="%.0f")
+        places = [names.index(name) + (number + 0.5) * bar - 0.4 for name in found]
+        shares.bar_label(shares.bar(places, [100 * s for s in found.values()], bar, color=colour), fmt="%.0f")
     losses.set(xlabel="sparsity (%)", ylabel="loss in nats (lower is better)", title="Before and after distillation")
     losses.legend(frameon=False)
     shares.set_xticks(range(len(names)), map(show_rung, names))
@@ -209,10 +209,10 @@ def _lines(series: Series, quantity: str, labels: list[str]) -> "Figure | None":
     return figure
 
 
-def _figure(width: float, height: float) -> "Figure":
+def _figure(across: float, down: float) -> "Figure":
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), layout="constrained")
+    return Figure(figsize=(across, down), layout="constrained")
 
 
 def _place(name: str) -> tuple[int, str]:

@@ -36,7 +36,7 @@ def teacher_name(run: DistillationEntry) -> str:
 
 
 def rungs(report: Report, needed_bytes: dict[RungName, int] | None = None) -> Table:
-    """A column that no rung has a figure for is left out."""
+    """The table of what each rung is worth. A column that no rung has a figure for is left out."""
     model, start = report["model"], report["runs"][0]["start"]
     is_dense = start["masked"] < model["target_weights"] / 1000
     first = RungEntry(
@@ -78,7 +78,7 @@ def matrices(report: Report) -> Table:
 
 
 def recovered_share(run: DistillationEntry, rung: DistilledRung) -> float | None:
-    """Of the gap to the teacher. None where there is hardly a gap."""
+    """The share of its gap to the teacher that a rung recovered. None where there is hardly a gap."""
     gap = rung["before"] - run["teacher_loss"]
     return (rung["before"] - rung["after"]) / gap if gap > 0.01 else None
 
@@ -127,7 +127,7 @@ def corpus_name(row: LossRow, rows: Sequence[LossRow]) -> str:
 
 
 def _distinct_name(row: TextRow, rows: Sequence[TextRow]) -> str:
-    """Files of one name from different folders are told apart by their tokens' digest."""
+    """The name of a row's data, with its tokens' digest if files from different folders have that name."""
     digests = {other.get("sha256") for other in rows if other["data"] == row["data"]}
     return f"{row['data']} [{row['sha256'][:6]}]" if len(digests) > 1 and "sha256" in row else row["data"]
 
@@ -166,8 +166,8 @@ def speed(rows: Sequence[SpeedRow]) -> Table:
 def align(table: Table) -> str:
     # A downloaded report must not send control codes to the terminal.
     table = [[printable(cell) for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)
+    lengths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join([row[0].ljust(lengths[0]), *map(str.rjust, row[1:], lengths[1:])]) for row in table)
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -176,7 +176,7 @@ def printable(text: str) -> str:
 
 
 def _by_rung(cells: Sequence[tuple[ScoreRow, str, str]]) -> Table:
-    """Each cell comes with the row that it shows, and with its column."""
+    """A table with a line for each rung. Each cell comes with the result that it shows, and with its column."""
     columns = list(dict.fromkeys(column for _, column, _ in cells))
     lines: dict[str, dict[str, str]] = {}
     for row, column, cell in sorted(cells, key=lambda each: (each[0]["sparsity"], not is_dense(each[0]))):

@@ -23,7 +23,7 @@ _SHOWN_CHARACTERS = 160
 def rung_table(report: Report, needed_bytes: dict[RungName, int] | None = None) -> str:
     lines = [align(tables.rungs(report, needed_bytes)), "", *verdict_sentences(report)]
     if len({run["calibration"]["sha256"] for run in report["runs"]}) > 1:
-        lines.append("Rungs from different runs were calibrated on different rows.")
+        lines.append("Rungs from different runs were calibrated on different sequences.")
     # A distillation's losses are of the rungs before they were quantized.
     distillations = [] if "quantization" in report else report["distillations"][-1:]
     return "\n\n".join(["\n".join(lines), *map(distillation_table, distillations)])
@@ -52,8 +52,8 @@ def verdict_sentences(report: Report) -> list[str]:
 
 
 def distillation_table(run: DistillationEntry) -> str:
-    rows = "held-out rows" if run["held_out"] else "rows that it trained on"
-    return f"Distilled for {run['updates']} updates. On {rows}:\n{align(tables.distillation(run))}"
+    data = "held-out sequences" if run["held_out"] else "sequences that it trained on"
+    return f"Distilled for {run['updates']} updates. On {data}:\n{align(tables.distillation(run))}"
 
 
 def evaluation_tables(evaluation: EvaluationEntry) -> str:

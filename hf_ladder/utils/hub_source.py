@@ -63,7 +63,7 @@ class Source:
         return path
 
     def require_inside(self, path: Path) -> Path:
-        """A link may lead only to the blobs of the Hub cache that the folder is a snapshot in."""
+        """Refuse a link that leads out of the folder, unless to the blobs of a Hub cache that it is a snapshot in."""
         if self.is_local:
             root = self._folder.resolve()
             caches = [folder.parent for folder in root.parents if folder.name == "snapshots"]
@@ -73,7 +73,7 @@ class Source:
         return path
 
     def sizes(self, files: list[str]) -> dict[str, int]:
-        """In bytes. Nothing is downloaded, and all are 0 if the Hub cannot be reached."""
+        """Each file's bytes. Nothing is downloaded, and all are 0 if the Hub cannot be reached."""
         if self.is_local:
             return {file: self.fetch(file).stat().st_size for file in files}
         try:

@@ -38,7 +38,7 @@ def parse_size(value: object) -> Size:
 
 
 def show_bytes(count: int) -> str:
-    """Rounded up, so that a rung fits in the size that is shown for it."""
+    """A count of bytes as text, rounded up so that a rung fits in the size that is shown for it."""
     if count >= 1e9:
         return f"{math.ceil(count / 10**7) / 100:,.2f} GB"
     if count >= 1e5:
@@ -47,7 +47,7 @@ def show_bytes(count: int) -> str:
 
 
 def size_that_holds(count: int) -> str:
-    """As a user could write it, rounded up to three digits."""
+    """A count of bytes as a size that a user could ask for, rounded up to three digits."""
     step = 10 ** max(0, len(str(count)) - 3)
     count = math.ceil(count / step) * step
     unit, factor = next(pair for pair in {"GB": 1e9, "MB": 1e6, "KB": 1e3, "B": 1}.items() if count >= pair[1])
