@@ -18,6 +18,11 @@ def quantize_last(verb: str) -> LadderError:
     )
 
 
+def require_at_least(least: int, value: int | None, name: str) -> None:
+    if value is not None and value < least:
+        raise LadderError(f"{name} must be at least {least}, got {value}.")
+
+
 def require_extra(module: str) -> None:
     """Refuse to go on without an optional dependency."""
     if find_spec(module) is None:

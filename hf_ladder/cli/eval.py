@@ -39,20 +39,21 @@ def run(args: argparse.Namespace) -> None:
     flags.require_one_process("eval")
     measured = check_result_flags(args, args.data or ())
 
-    from hf_ladder.evaluation.evaluator import Evaluator, cutting_for
+    from hf_ladder.evaluation.corpora import Cutting
+    from hf_ladder.evaluation.evaluator import Evaluator
     from hf_ladder.evaluation.tasks import Tasks
     from hf_ladder.loading.checkpoints import load_model
     from hf_ladder.models.tokenizers import tokenizer_of
 
     names = [task for group in args.tasks for task in group.split(",")]
-    model = load_model(args.family, flags.load_options(args))
-    reading = args.seq_len, args.max_windows, args.text_column, args.read_as, args.paper_windows
-    cutting = cutting_for(model, tokenizer_of(model, args.trust_remote_code), *reading)
+    cutting = Cutting(args.seq_len, args.max_windows, args.text_column, args.read_as, args.paper_windows)
     tasks = Tasks(names, args.limit, args.include_path, args.task_data) if names else None
-    evaluator = Evaluator(model, args.rungs, args.data, cutting, tasks, args.generate, args.batch_size)
+    model = load_model(args.family, flags.load_options(args))
+    tokenizer = tokenizer_of(model, args.trust_remote_code)
+    evaluator = Evaluator(model, tokenizer, args.rungs, args.data, cutting, tasks, args.generate, args.batch_size)
     if args.dry_run:
         rungs = f"the rungs {show_rungs(evaluator.rungs)}" if evaluator.rungs else args.family
-        corpora = [f"{len(corpus.rows)} sequences of {corpus.name}" for corpus in evaluator.corpora]
+        corpora = [f"{len(corpus.sequences)} sequences of {corpus.name}" for corpus in evaluator.corpora]
         print(f"Would score {rungs} on {', '.join([*corpora, *names])}.")
         return
 

@@ -30,9 +30,7 @@ def compare(names: Sequence[str], options: LoadOptions) -> list[ComparisonRow]:
     """A row for each checkpoint or rung, densest first. A violation is a weight that the row before has pruned."""
     found = sorted((each for name in names for each in _read(name, options)), key=lambda each: each[0]["masked"])
     for (denser, kept_before), (sparser, kept) in pairwise(found):
-        if {name: bits.shape for name, bits in kept.items()} != {
-            name: bits.shape for name, bits in kept_before.items()
-        }:
+        if kept.keys() != kept_before.keys() or any(kept[name].shape != kept_before[name].shape for name in kept):
             labels = f"{denser['checkpoint']} and {sparser['checkpoint']}"
             raise LadderError(f"{labels} do not have the same matrices to compare.")
         sparser["nesting_violations"] = sum(count_bits(bits & ~kept_before[name]) for name, bits in kept.items())

@@ -5,22 +5,21 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.attachment import attached
-from hf_ladder.config import ReadAs, field_parts
+from hf_ladder.config import ReadAs
 from hf_ladder.data.given import check_vocabulary
 from hf_ladder.data.names import DataSource
 from hf_ladder.data.self_written.writer import CannotWrite
 from hf_ladder.display.tables import rung_name
 from hf_ladder.display.terminal import evaluation_tables
-from hf_ladder.errors import LadderError
-from hf_ladder.evaluation.corpora import PAPER_WINDOW, Corpus, Cutting
-from hf_ladder.evaluation.dense import dense_counterpart, measured_sparsity
+from hf_ladder.errors import LadderError, require_at_least
+from hf_ladder.evaluation.corpora import Corpus, Cutting, paper_corpora, read_corpora
 from hf_ladder.evaluation.generation import generation_scores
 from hf_ladder.evaluation.scoring import (
     DensePredictions,
@@ -30,17 +29,17 @@ from hf_ladder.evaluation.scoring import (
     held_out_predictions,
     scoring_mode,
 )
-from hf_ladder.evaluation.sources import paper_corpora, read_corpora
 from hf_ladder.evaluation.tasks import Folder, Tasks
 from hf_ladder.family.entries import DENSE_ROW, EvaluationEntry, GenerationRow, LossRow, Report, ScoreRow, TaskRow
 from hf_ladder.family.report import no_evaluation, with_evaluation, with_held_out_kl
 from hf_ladder.family.worth import is_from_dense
 from hf_ladder.loading.checkpoints import LoadOptions, load_model
-from hf_ladder.loading.dense import DenseModel
+from hf_ladder.loading.dense import DenseModel, dense_counterpart
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.tokenizers import tokenizer_of
+from hf_ladder.models.zeros import Zeros
 from hf_ladder.rung_names import RungName, either, find_rungs
 
 logger = logging.getLogger(__name__)
@@ -97,33 +96,18 @@ def evaluate_ladder(
         read_as: what some fields of the records are, such as `{"reply": "answer", "notes": "ignore"}`.
         task_data: a folder with a JSON Lines file for each of the paper's tasks, to use in place of the Hub.
     """
+    cutting = Cutting(seq_len, max_windows, text_column, read_as, paper_windows)
+    names = [tasks] if isinstance(tasks, str) else list(tasks)
+    loaded = Tasks(names, limit, include_path, task_data) if names else None
     if isinstance(model, str | os.PathLike):
         model = load_model(model, LoadOptions(trust_remote_code=trust_remote_code))
     check_model(model)
     tokenizer = tokenizer_of(model, trust_remote_code) if tokenizer is None else tokenizer
-    cutting = cutting_for(model, tokenizer, seq_len, max_windows, text_column, read_as, paper_windows)
-    loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit, include_path, task_data) if tasks else None
-    evaluator = Evaluator(model, either(rungs, sparsities), data, cutting, loaded, generate, batch_size)
+    evaluator = Evaluator(model, tokenizer, either(rungs, sparsities), data, cutting, loaded, generate, batch_size)
     results = evaluator.run(dense_model, trust_remote_code)
     if hasattr(model, "ladder"):
         attached(model).record(evaluator.added_to(model.ladder.report))
     return results
-
-
-def cutting_for(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase | None,
-    seq_len: int | None,
-    max_windows: int | None,
-    text_column: str | None,
-    read_as: ReadAs,
-    paper_windows: bool,
-) -> Cutting:
-    """How test data is to be cut for a model, from those arguments of `evaluate_ladder`."""
-    _require_at_least(2, seq_len, "seq_len")
-    _require_at_least(1, max_windows, "max_windows")
-    length = seq_len or min(PAPER_WINDOW, context_length(model.config) or PAPER_WINDOW)
-    return Cutting(tokenizer, length, max_windows, text_column, field_parts(read_as), paper_windows)
 
 
 class Evaluator:
@@ -132,6 +116,7 @@ class Evaluator:
     def __init__(
         self,
         model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None,
         rungs: Sequence[RungName] | None,
         data: object,
         cutting: Cutting,
@@ -139,8 +124,8 @@ class Evaluator:
         generate: bool,
         batch_size: int | None,
     ) -> None:
-        _require_at_least(1, batch_size, "batch_size")
-        self._model, self._tokenizer = model, cutting.tokenizer
+        require_at_least(1, batch_size, "batch_size")
+        self._model, self._tokenizer = model, tokenizer
         self._tasks, self._generates, self._batch_size = tasks, generate, batch_size
         #: Empty for a plain checkpoint.
         self.rungs: list[RungName] = []
@@ -149,15 +134,16 @@ class Evaluator:
             self.rungs = find_rungs(rungs, attached(model).family.rungs)
         elif rungs is not None:
             raise LadderError("The model is not a family, so it has no rungs to choose from.")
-        if generate and self._tokenizer is None:
+        if generate and tokenizer is None:
             raise LadderError("generate needs a tokenizer, and this model has none: pass tokenizer=.")
+        cutting = replace(cutting, tokenizer=tokenizer, context=context_length(model.config))
         if data is not None:
             self.corpora = read_corpora(data, cutting)
         else:
             self.corpora = paper_corpora(cutting) if generate or not tasks else []
         for corpus in self.corpora:
             _check_corpus(corpus, model, generate)
-        self._scored = [corpus for corpus in self.corpora if len(corpus.rows)]
+        self._scored = [corpus for corpus in self.corpora if len(corpus.sequences)]
         self._results = no_evaluation()
         self._dense: DensePredictions | None = None
         self._held_out: HeldOut | None = None
@@ -172,7 +158,8 @@ class Evaluator:
                 self._score_dense(dense)
         del dense  # its memory is needed no longer
         if not self.rungs:
-            sparsity = measured_sparsity(model)
+            zeros = Zeros.in_model(model)
+            sparsity = 0.0 if zeros.is_dense else round(zeros.share, 3)
             self._score(ScoreRow(rung=sparsity, sparsity=sparsity) if sparsity else DENSE_ROW)
             return Evaluation(**self._results)
         with model.ladder.visiting(self.rungs[0]):
@@ -184,7 +171,7 @@ class Evaluator:
     def added_to(self, report: Report) -> Report:
         """The report with these results, without any folder's name or any of the user's text."""
         results = copy.deepcopy(self._results)
-        public_names = {corpus.name: corpus.public_name for corpus in self.corpora}
+        public_names = {corpus.name: corpus.public_name or corpus.name for corpus in self.corpora}
         for row in (*results["losses"], *results["generations"]):
             row["data"] = public_names[row["data"]]
         for generation in results["generations"]:
@@ -230,17 +217,12 @@ class Evaluator:
         self._results["tasks"] += tasks
 
 
-def _require_at_least(least: int, value: int | None, name: str) -> None:
-    if value is not None and value < least:
-        raise LadderError(f"{name} must be at least {least}, got {value}.")
-
-
 def _check_corpus(corpus: Corpus, model: PreTrainedModel, generates: bool) -> None:
-    check_vocabulary(model, corpus.rows.ids)
-    context, length = context_length(model.config), corpus.rows.ids.shape[1]
+    check_vocabulary(model, corpus.sequences.ids)
+    context, length = context_length(model.config), corpus.sequences.ids.shape[1]
     if context and max([length, *(len(prompt) + 1 for prompt in corpus.prompts)]) > context:
         raise LadderError(f"Windows of {length} tokens exceed the model's context of {context}.")
-    if not len(corpus.rows) and not generates:
+    if not len(corpus.sequences) and not generates:
         raise LadderError(f"{corpus.name} has prompts but no answers to score. To have them answered, use --generate.")
     if generates and not corpus.prompts:
         raise LadderError(f"{corpus.name} has no prompt that is shorter than seq_len.")

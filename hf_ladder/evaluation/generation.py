@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from itertools import batched
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -19,21 +20,20 @@ NEW_TOKENS = 256
 #: An answer loops if some run of this many tokens is in it this many times.
 _LOOP_TOKENS, _LOOP_REPEATS = 10, 3
 _SAMPLES = 3
+#: More are quicker, but each has a cache of keys and values.
 _PROMPTS_AT_ONCE = 25
 
 
 def generation_scores(
     model: PreTrainedModel, scored: ScoreRow, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, batch_size: int | None
 ) -> GenerationRow:
-    """Greedy answers, with none of the checkpoint's penalties, which would hide the loops."""
+    """Count the greedy answers that end and that loop. The checkpoint's penalties would hide loops, so none is used."""
     stops = set(end_tokens(model, tokenizer))
     if corpus.is_chat and (form := find_chat_format(model, tokenizer)):
         stops |= set(form.closing[:1]) & special_tokens(tokenizer)
     order = sorted(range(len(corpus.prompts)), key=lambda number: len(corpus.prompts[number]))
-    size = batch_size or _PROMPTS_AT_ONCE
     answers: dict[int, list[int]] = {}
-    for start in range(0, len(order), size):
-        numbers = order[start : start + size]
+    for numbers in batched(order, batch_size or _PROMPTS_AT_ONCE):
         answers |= dict(zip(numbers, _answer(model, [corpus.prompts[n] for n in numbers], stops), strict=True))
     samples = [
         ShownAnswer(prompt=tokenizer.decode(corpus.prompts[number]), answer=tokenizer.decode(answers[number]))
@@ -69,7 +69,7 @@ def _answer(model: PreTrainedModel, prompts: list[list[int]], stops: set[int]) -
     )
     with swapped_generation_config(model, settings):
         written = model.generate(ids, attention_mask=is_real)[:, longest:].tolist()
-    return [_up_to_first_stop(row, stops) for row in written]
+    return [_up_to_first_stop(tokens, stops) for tokens in written]
 
 
 def _up_to_first_stop(tokens: list[int], stops: set[int]) -> list[int]:

@@ -56,7 +56,7 @@ def corpus_scores(
     keep: list[Tensor] | None = None,
 ) -> LossRow:
     """The loss and, beside the `dense` model, the KL from it. The head's inputs are appended to `keep`."""
-    length, device, head = corpus.rows.ids.shape[1], head_device(model), find_head(model)
+    length, device, head = corpus.sequences.ids.shape[1], head_device(model), find_head(model)
     default = 1 if device.type == "cpu" else max(1, _BATCH_TOKENS // length)
     parts = []
     for index, batch in enumerate(corpus.batches(batch_size or default)):
@@ -77,7 +77,7 @@ def corpus_scores(
         tokens=len(losses),
         seq_len=length,
         chat=corpus.is_chat,
-        sha256=corpus.rows.digest,
+        sha256=corpus.sequences.digest,
     )
     if dense is not None:
         divergences = torch.cat([part.kl for part in parts]).clamp_(min=0)  # rounding can give a little less

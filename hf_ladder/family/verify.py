@@ -19,6 +19,17 @@ from hf_ladder.utils.bits import count_bits, packed_bytes
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+_MAX_BYTES = 16 << 20
+#: Given the name of a repo, these have transformers fetch a kernel from it.
+_KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
+#: These would bring in a quantizer, or other files in place of those that were checked.
+_FORBIDDEN = ("quantization_config", "configuration_files", "fast_tokenizer_files")
+#: Where a tokenizer reads its vocabulary. Old checkpoints have stale paths under other keys, which are never read.
+_VOCABULARY_FILES = ("vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "spm_file", "gguf_file")
+_MAX_LABELS = 100_000
+_MAX_REPEATS = 4096
+_MAX_SIZE = 1 << 31
+
 
 class VerifiedSections:
     """Before a rung's section is first read, checks that its sizes agree and give its sparsity, allocating nothing."""
@@ -114,18 +125,6 @@ def _count_bits(bitmap: Tensor, length: int, what: str) -> int:
     if length % 8 and int(bitmap[-1]) >> length % 8:
         raise LadderError(f"The family is damaged: {what} goes on past its end.")
     return count_bits(bitmap)
-
-
-_MAX_BYTES = 16 << 20
-#: Given the name of a repo, these have transformers fetch a kernel from it.
-_KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
-#: These would bring in a quantizer, or other files in place of those that were checked.
-_FORBIDDEN = ("quantization_config", "configuration_files", "fast_tokenizer_files")
-#: Where a tokenizer reads its vocabulary. Old checkpoints have stale paths under other keys, which are never read.
-_VOCABULARY_FILES = ("vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "spm_file", "gguf_file")
-_MAX_LABELS = 100_000
-_MAX_REPEATS = 4096
-_MAX_SIZE = 1 << 31
 
 
 def check_settings(path: Path, allowed: Collection[str] = ()) -> None:

@@ -21,6 +21,8 @@ MEANINGS = {
     RUINED: "mostly loops or writes nonsense, and is not fit for use as it is",
 }
 
+_ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
 
 def mean_kl(rung: RungEntry) -> float | None:
     kinds = rung.get("held_out_kl")
@@ -52,9 +54,6 @@ def recommended(report: Report) -> RungEntry | None:
     if close := [rung for rung in pruned if verdict(rung) == CLOSE]:
         return min(reversed(close), key=lambda rung: rung.get("bytes", 0))  # a mask can outweigh what its zeros save
     return min((rung for rung in pruned if verdict(rung) == DAMAGED), key=lambda rung: mean_kl(rung) or 0, default=None)
-
-
-_ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 def best_fit(report: Report, size: Size, dtype: torch.dtype | None) -> RungName:

@@ -1,11 +1,14 @@
-"""Finding the dense model that goes with a pruned one: by its name, or by what its family records."""
+"""Finding and checking the dense model that goes with a pruned one: by its name, or by what its family records."""
 
 import copy
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeAlias
 
+import torch
 from transformers import PreTrainedModel
 
 from hf_ladder.attachment import attached
@@ -13,13 +16,19 @@ from hf_ladder.errors import LadderError
 from hf_ladder.family.reader import StoredFamily, is_family
 from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.models.checkpoint_files import loaded_commit
-from hf_ladder.models.origin import is_origin, origin_names, was_pruned_from_dense
+from hf_ladder.models.origin import is_dense_origin, is_origin, origin_names, was_pruned_from_dense
+from hf_ladder.models.placement import embedding_table, is_spread
+from hf_ladder.models.zeros import Zeros
 from hf_ladder.utils.hub_source import Name
 
 logger = logging.getLogger(__name__)
 
 #: A model, its name, True to find the family's own, or False for none.
 DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
+
+#: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
+_LEAST_SIMILARITY = 0.9
+_VALUES_AT_ONCE = 1 << 22
 
 
 def find_dense_model(
@@ -58,7 +67,7 @@ def find_dense_model(
 
 
 def loaded_again(dense: PreTrainedModel, options: LoadOptions) -> PreTrainedModel:
-    """The same checkpoint with a device map or in another dtype, which only loading gets right."""
+    """Load the same checkpoint with a device map or in another dtype, which only loading gets right."""
     return load_model(dense.config.name_or_path, replace(options, revision=loaded_commit(dense)))
 
 
@@ -90,3 +99,58 @@ def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedM
                 return dense
             problem = "has other weights than the family was pruned from"
     raise LadderError(f"The family's base model, {origin['name'] or 'which has no name'}, {problem}.")
+
+
+@contextmanager
+def dense_counterpart(
+    model: PreTrainedModel, given: DenseModel, trust_remote_code: bool
+) -> Iterator[PreTrainedModel | None]:
+    """Yield the dense model to compare with, if any. One that is loaded here takes the model's place on its GPU for a while."""
+    options = LoadOptions("cpu", trust_remote_code=trust_remote_code)
+    dense = find_dense_model(model, given, options, advice="It is left out; name it with dense_model= (--dense-model).")
+    if dense is not None and given is not True:
+        _require_related(dense, model)
+    if dense is None or dense is given:
+        yield dense
+        return
+    if not hasattr(dense, "ladder") and (is_spread(model) or dense.dtype != model.dtype):
+        dense = loaded_again(dense, replace(options, device="auto" if is_spread(model) else "cpu", dtype=model.dtype))
+    if is_spread(model) or model.device.type != "cuda":
+        yield dense
+        return
+    device = model.device
+    try:
+        model.cpu()
+        yield dense.to(device)
+    finally:
+        dense.cpu()
+        model.to(device)
+
+
+def _require_related(dense: PreTrainedModel, model: PreTrainedModel) -> None:
+    """Refuse a model that this one was not pruned from, since its scores would pass for the dense model's."""
+    report = model.ladder.report if hasattr(model, "ladder") else None
+    if report and was_pruned_from_dense(report) and not report["fine_tuned"]:
+        is_related = is_dense_origin(dense, report, model)
+    else:
+        is_related = _have_similar_embeddings(dense, model)
+    name = dense.name_or_path or "The dense model given"
+    if not is_related:
+        raise LadderError(
+            f"{name} is not the model that this one was pruned from: it has other weights. To compare with it all the "
+            "same, score it by itself."
+        )
+    if not (zeros := Zeros.in_model(dense)).is_dense:
+        raise LadderError(f"{name} is not dense: {zeros.share:.1%} of it is zeros.")
+
+
+def _have_similar_embeddings(first: PreTrainedModel, second: PreTrainedModel) -> bool:
+    ours, theirs = embedding_table(first), embedding_table(second)
+    if ours.shape != theirs.shape:
+        return False
+    # The inner products of the two tables with themselves and with each other.
+    products = torch.zeros(2, 2)
+    for pair in zip(*(table.flatten().split(_VALUES_AT_ONCE) for table in (ours, theirs)), strict=True):
+        both = torch.stack([values.to("cpu", torch.float32) for values in pair])
+        products += both @ both.T
+    return bool(products[0, 1] > _LEAST_SIMILARITY * products.diagonal().prod().sqrt())

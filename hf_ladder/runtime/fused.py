@@ -21,11 +21,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ladder.runtime.compressed import Compressed
 
-logger = logging.getLogger(__name__)
-
 if TYPE_CHECKING:
     from hf_ladder.runtime.step import Step
 
+logger = logging.getLogger(__name__)
 
 _BLOCKS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
@@ -37,6 +36,9 @@ _KNOWN_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "us
 #: How far the kernels may be from the block's own code, as a share of what the block adds to its input. They round
 #: their inputs to 16 bits, which the first covers. The block rounds after each step, so it gets some of its dtype's ε.
 _TOLERANCE, _EPSILONS = 0.005, 4
+
+#: The functions of the block's source file that the kernels do the work of.
+_FUNCTIONS = ("apply_rotary_pos_emb", "eager_attention_forward")
 
 
 def fuse_blocks(model: PreTrainedModel) -> None:
@@ -140,10 +142,6 @@ def _is_a_step(hidden: Tensor, options: dict[str, Any]) -> bool:
         return False
     # `generate` also passes options such as output_attentions=False.
     return all(options[name] is None or options[name] is False for name in options.keys() - _KNOWN_ARGUMENTS)
-
-
-#: The functions of the block's source file that the kernels do the work of.
-_FUNCTIONS = ("apply_rotary_pos_emb", "eager_attention_forward")
 
 
 class Watch:
