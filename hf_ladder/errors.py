@@ -1,6 +1,7 @@
 """The error that hf_ladder raises, and the refusals that several features share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 INFERENCE_ONLY = 'A model with runtime="sparse" is for inference. Load it with runtime="dense" for this.'
@@ -9,6 +10,17 @@ _EXTRAS = {"lm_eval": "eval", "evaluate": "eval", "matplotlib": "plots", "numba"
 
 class LadderError(ValueError):
     """A setting, model, data set or folder cannot be used. The message names the cause."""
+
+
+@contextmanager
+def explained(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds into a `LadderError` that begins with `problem`. One of ours passes, unless listed."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, LadderError) and LadderError not in kinds:
+            raise
+        raise LadderError(f"{problem}: {type(error).__name__}: {error}") from error
 
 
 def quantize_last(verb: str) -> LadderError:

@@ -3,8 +3,9 @@
 import argparse
 
 from hf_ladder.cli import flags
-from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
+from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags
 from hf_ladder.rung_names import find_rungs, show_rungs
+from hf_ladder.utils.typed_json import write_json
 
 HELP = "time each rung's sparse runtime beside the dense model's, on this machine"
 

@@ -3,9 +3,10 @@
 import argparse
 
 from hf_ladder.cli import flags
-from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags, write_json
+from hf_ladder.cli.results import add_result_flags, add_to_family, check_result_flags
 from hf_ladder.config import READ_AS_HELP
 from hf_ladder.rung_names import show_rungs
+from hf_ladder.utils.typed_json import write_json
 
 HELP = "score every rung, and the dense model, on corpora and tasks"
 

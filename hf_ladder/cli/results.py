@@ -1,7 +1,6 @@
 """Where the commands put what they have made: a JSON file, a family's report, or a folder."""
 
 import argparse
-import json
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -55,11 +54,6 @@ def _check_output(file: Path, overwrite: bool, inputs: Sequence[str]) -> None:
         raise LadderError(f"{file} is a part of what is to be measured: choose another name.")
     if not overwrite:
         raise LadderError(f"{file} exists, and does not hold earlier results: choose another name, or use --overwrite.")
-
-
-def write_json(file: Path, content: object) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def add_to_family(

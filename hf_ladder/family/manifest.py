@@ -1,20 +1,17 @@
 """`ladder.json`: what a saved family holds, and in which files."""
 
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Any, Self, get_type_hints
 
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.original import FOLDER, is_carried
 from hf_ladder.rung_names import RungName
-from hf_ladder.utils.typed_json import check_json
+from hf_ladder.utils.typed_json import MALFORMED, check_json, read_json, write_json
 
 MANIFEST_FILE = "ladder.json"
 FORMAT_VERSION = 3
-
-_MAX_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,7 @@ class Manifest:
         ]
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
 
     def needed_bytes(self, sizes: Mapping[str, int], names: Iterable[RungName]) -> dict[RungName, int]:
         """How much loading each rung reads, given the size of each file."""
@@ -78,26 +74,14 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            if path.stat().st_size > _MAX_BYTES:
-                raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
-            content = json.loads(path.read_bytes())
-            content = _in_current_format(content)
+        with explained(f"{path} is damaged", *MALFORMED):
+            content = _in_current_format(read_json(path))
             check_json(content, cls, MANIFEST_FILE)
-            _require_known(content, cls)
-            for rung in content["rungs"]:
-                _require_known(rung, RungFiles)
-
-            _require_known(content["original"], OriginalFiles)
             content["shapes"] = {name: tuple(shape) for name, shape in content["shapes"].items()}
-            content["rungs"] = [RungFiles(**rung | {"sparsity": float(rung["sparsity"])}) for rung in content["rungs"]]
-            content["original"] = OriginalFiles(**content["original"])
-            manifest = cls(**content)
+            content["rungs"] = [_build(RungFiles, rung) for rung in content["rungs"]]
+            content["original"] = _build(OriginalFiles, content["original"])
+            manifest = _build(cls, content)
             manifest._check()
-        except LadderError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise LadderError(f"{path} is damaged: {error!r}") from None
         return manifest
 
     def _check(self) -> None:
@@ -130,9 +114,11 @@ def _in_current_format(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _require_known(content: dict[str, object], kind: type) -> None:
-    if unknown := content.keys() - {each.name for each in fields(kind)}:
+def _build[Entry](kind: type[Entry], content: dict[str, Any]) -> Entry:
+    """Make a dataclass of a JSON object, which may have no key that this version does not know."""
+    if unknown := content.keys() - get_type_hints(kind).keys():
         raise _from_a_newer_version(f"has the key {min(unknown)!r} in {MANIFEST_FILE}")
+    return kind(**content)
 
 
 def _from_a_newer_version(sign: str) -> LadderError:

@@ -1,7 +1,9 @@
 """What a family keeps of its base checkpoint, so that an export is that checkpoint with other values."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
@@ -29,15 +31,19 @@ def is_carried(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_CONFIG_FILE, TOKENIZER_FILE, LICENCE_FILE))
 
 
-def without_local_paths(settings: dict[str, object]) -> dict[str, object]:
-    """An `object_hook` for the JSON of a config, into which transformers and trainers write where they loaded from."""
+def without_local_paths(config: bytes) -> bytes:
+    """A config's JSON without the paths that transformers and trainers write there. One with none stays as it is."""
 
     def is_path(key: str, value: object) -> bool:
         if not (key.endswith(("_path", "_file", "_dir")) and isinstance(value, str)):
             return False
         return value.startswith(("/", "~", ".")) or PureWindowsPath(value).is_absolute() or value.count("/") > 1
 
-    return {key: value for key, value in settings.items() if not is_path(key, value)}
+    with suppress(ValueError):  # it is no JSON
+        cleaned = json.loads(config, object_pairs_hook=lambda pairs: dict(pair for pair in pairs if not is_path(*pair)))
+        if cleaned != json.loads(config):
+            return (json.dumps(cleaned, indent=2, ensure_ascii=False) + "\n").encode()
+    return config
 
 
 @dataclass(frozen=True)

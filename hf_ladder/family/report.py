@@ -1,16 +1,13 @@
 """`ladder_report.json`: reading it, and one function for each way in which it changes. Each returns a new report."""
 
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.entries import (
     DistillationEntry,
     EvaluationEntry,
-    GenerationRow,
-    LossRow,
     ModelEntry,
     Origin,
     QuantizationEntry,
@@ -19,7 +16,6 @@ from hf_ladder.family.entries import (
     RungEntry,
     ScoreRow,
     SpeedRow,
-    TaskRow,
     default_rung,
     is_dense,
     rungs_of,
@@ -27,12 +23,9 @@ from hf_ladder.family.entries import (
 from hf_ladder.rung_names import RungName, is_same_name, is_size
 from hf_ladder.sparsity import parse_pattern, parse_sparsity
 from hf_ladder.utils.sizes import parse_size
-from hf_ladder.utils.typed_json import check_json
+from hf_ladder.utils.typed_json import MALFORMED, check_json, read_json
 
 REPORT_FILE = "ladder_report.json"
-_MAX_BYTES = 256 << 20
-
-_Row = TypeVar("_Row", LossRow, TaskRow, GenerationRow)
 
 
 def new_report(model: ModelEntry) -> Report:
@@ -47,10 +40,8 @@ def no_evaluation() -> EvaluationEntry:
 
 def read_report(path: Path) -> Report:
     """Read and check a report of any format, and bring it to the current one."""
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
-        stored = json.loads(path.read_bytes())
+    with explained(f"{path} is damaged", LadderError, *MALFORMED):
+        stored = read_json(path, most_mib=256)  # it lists every step of the search
         model = stored["model"]
         report = new_report(model) | stored
         report["evaluation"] = no_evaluation() | report["evaluation"]
@@ -62,8 +53,6 @@ def read_report(path: Path) -> Report:
         _check_names(report)
         if not report["runs"] or not 0 < model["target_weights"] <= model["parameters"]:
             raise ValueError("it describes no run")
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise LadderError(f"{path} is damaged: {error!r}") from None
     return report
 
 
@@ -145,7 +134,7 @@ def with_sizes(report: Report, dense_bytes: int, by_rung: Mapping[RungName, int]
 
 
 def with_default(report: Report, rung: RungName | None) -> Report:
-    """With None, the maker has chosen no default rung."""
+    """Set the default rung or, with None, leave it unchosen."""
     report = report.copy()
     report.pop("default", None)
     return report if rung is None else {**report, "default": rung}
@@ -198,7 +187,7 @@ def _rows_of(evaluation: EvaluationEntry, is_kept: Callable[[ScoreRow], bool]) -
     )
 
 
-def _latest(rows: list[_Row], order: list[RungName | None], *keys: str) -> list[_Row]:
+def _latest[Row: ScoreRow](rows: list[Row], order: list[RungName | None], *keys: str) -> list[Row]:
     """Of the rows of one rung that agree in `keys`, the last. They come in the `order` of their rungs."""
     by_measurement = {tuple(map(row.get, ("rung", *keys))): row for row in rows}
     return [row for rung in order for row in by_measurement.values() if row["rung"] == rung]

@@ -4,7 +4,6 @@ import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import Manifest, RungFiles
 from hf_ladder.family.verify import VerifiedSections
@@ -85,17 +84,9 @@ def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
     """Map the tensors of some files, so that they cost no memory until used."""
     tensors: Tensors = {}
     for name in names:
-        with _reading(name):
+        with explained(f"The family's file {name} is damaged", SafetensorError, RuntimeError, KeyError):
             tensors |= load_file(fetch(name))
     return tensors
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (SafetensorError, RuntimeError, KeyError) as error:
-        raise LadderError(f"The family's file {name} is damaged: {error}") from None
 
 
 def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) -> list[RungFiles]:
@@ -131,7 +122,7 @@ class _OpenFile:
     def __init__(self, name: str, path: Path, expected: str | None) -> None:
         """`expected` is None in a family that has no checksums."""
         self._name, self._expected = name, expected
-        with _reading(name):
+        with explained(f"The family's file {name} is damaged", SafetensorError, RuntimeError, KeyError):
             self._tensors = safe_open(path, framework="pt", backend="pread")
         self.names = frozenset(self._tensors.keys())
         # The path may come to name another file, while this one stays open.

@@ -1,6 +1,5 @@
 """Checking a saved family's tensors and settings before they are used. A downloaded one may hold anything."""
 
-import json
 import math
 from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
@@ -10,16 +9,16 @@ import torch
 from torch import Tensor
 
 from hf_ladder.config import NARROWEST, WIDEST
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.family import Family
 from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
 from hf_ladder.rung_names import RungName
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.bits import count_bits, packed_bytes
+from hf_ladder.utils.typed_json import MALFORMED, read_json
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-_MAX_BYTES = 16 << 20
 #: Given the name of a repo, these have transformers fetch a kernel from it.
 _KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
 #: These would bring in a quantizer, or other files in place of those that were checked.
@@ -129,12 +128,8 @@ def _count_bits(bitmap: Tensor, length: int, what: str) -> int:
 
 def check_settings(path: Path, allowed: Collection[str] = ()) -> None:
     """Refuse a model's, generation's or tokenizer's config that would have transformers run code or build too much."""
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
-        entries = list(_entries(dict(json.loads(path.read_bytes()))))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise LadderError(f"The family's {path.name} is damaged: {error}") from None
+    with explained(f"The family's {path.name} is damaged", *MALFORMED):
+        entries = list(_entries(dict(read_json(path))))
     for key, value in entries:
         names_kernel = any(word in key for word in _KERNEL_SETTINGS) and "/" in str(value)
         if names_kernel or (value and key in _FORBIDDEN and key not in allowed):

@@ -105,7 +105,7 @@ def _base_model(pruned: PreTrainedModel, trust_remote_code: bool) -> PreTrainedM
 def dense_counterpart(
     model: PreTrainedModel, given: DenseModel, trust_remote_code: bool
 ) -> Iterator[PreTrainedModel | None]:
-    """Yield the dense model to compare with, if any. One that is loaded here takes the model's place on its GPU for a while."""
+    """Yield the dense model to compare with, if any. One that is loaded here takes the model's place on its GPU."""
     options = LoadOptions("cpu", trust_remote_code=trust_remote_code)
     dense = find_dense_model(model, given, options, advice="It is left out; name it with dense_model= (--dense-model).")
     if dense is not None and given is not True:

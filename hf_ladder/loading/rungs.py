@@ -3,15 +3,14 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from hf_ladder.attachment import Attachment, attached
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.entries import default_rung
 from hf_ladder.family.family import Family
 from hf_ladder.family.reader import StoredFamily
@@ -73,13 +72,14 @@ def load_ladder(
     stored.fetch_metadata()
     trust = {"trust_remote_code": bool(kwargs.pop("trust_remote_code", False))}
 
-    with _reading("config"):
+    # Each config and tokenizer class fails in its own way.
+    with explained("The family's config cannot be loaded", Exception):
         if (config := kwargs.pop("config", None)) is None:
             config, kwargs = AutoConfig.from_pretrained(stored.folder, return_unused_kwargs=True, **trust, **kwargs)
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
         kwargs.setdefault("generation_config", GenerationConfig.from_pretrained(stored.folder))
-    with _reading("tokenizer"):
+    with explained("The family's tokenizer cannot be loaded", Exception):
         tokenizer = AutoTokenizer.from_pretrained(stored.folder, **trust) if stored.manifest.has_tokenizer else None
     kwargs.setdefault("use_kernels", USE_KERNELS)
     tensors = stored.base_tensors()
@@ -148,13 +148,3 @@ def _verify(skeleton: PreTrainedModel, rungs: Family, rung: RungName, base: Tens
             raise LadderError(f"The family is damaged: it lacks {name}.")
     if extra := [name for name in base.keys() - expected.keys() if name.endswith(".weight")]:
         raise LadderError(f"The family's {min(extra)} does not fit the model in its config.json.")
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except LadderError:
-        raise
-    except Exception as error:  # each config and tokenizer class fails in its own way
-        raise LadderError(f"The family's {what} cannot be loaded: {type(error).__name__}: {error}") from error

@@ -170,13 +170,5 @@ def _read_files(folder: Path, is_local: bool) -> dict[str, bytes]:
         except LadderError:
             logger.warning("%s is a link to a file outside its folder, so the family does not carry it.", path)
             continue
-        files[name] = _without_paths(content) if is_local and name.endswith("config.json") else content
+        files[name] = without_local_paths(content) if is_local and name.endswith("config.json") else content
     return files
-
-
-def _without_paths(content: bytes) -> bytes:
-    try:
-        cleaned = json.loads(content, object_hook=without_local_paths)
-    except ValueError:
-        return content
-    return content if cleaned == json.loads(content) else (json.dumps(cleaned, indent=2) + "\n").encode()

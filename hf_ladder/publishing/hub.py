@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
@@ -90,10 +90,11 @@ class Repo:
                     f"{self.name} holds a plain checkpoint ({plain[0]}), which from_pretrained would give in place of "
                     "a rung. Push the family to another repo."
                 )
-            self._old_files = set(files) & {*self._family_files(files), *PLOT_FILES}
+            old = self._download(MANIFEST_FILE, self._head, Manifest.read).files if MANIFEST_FILE in files else []
+            self._old_files = set(files) & {*old, *PLOT_FILES}
             #: What the repo holds that is not a family's.
             self.own_files = {name.partition("/")[0] for name in set(files) - self._old_files}
-            self.card = self._download(CARD, self._head) if CARD in files else None
+            self.card = self._download(CARD, self._head, Path.read_bytes) if CARD in files else None
 
     def plain_branches(self) -> set[str]:
         """The branches on which earlier pushes put this revision's rungs as plain checkpoints."""
@@ -113,7 +114,7 @@ class Repo:
         with self._reporting():
             head, files = self._look(branch)
             has_own_card = CARD in files and not self._is_inherited(head, files)
-            return self._download(CARD, head) if has_own_card else None
+            return self._download(CARD, head, Path.read_bytes) if has_own_card else None
 
     def withdraw(self, branch: str) -> None:
         """Take the weights off the branch of a rung that is gone. Its history keeps them."""
@@ -155,9 +156,9 @@ class Repo:
             return None
         return not (info.private or info.gated)
 
-    def _download(self, name: str, commit: str | None) -> bytes:
+    def _download[Content](self, name: str, commit: str | None, read: Callable[[Path], Content]) -> Content:
         with tempfile.TemporaryDirectory() as cache:
-            return Path(self._api.hf_hub_download(self.name, name, revision=commit, cache_dir=cache)).read_bytes()
+            return read(Path(self._api.hf_hub_download(self.name, name, revision=commit, cache_dir=cache)))
 
     def _look(self, branch: str | None) -> tuple[str | None, list[str]]:
         """A branch's commit and files. A new one will start from main's."""
@@ -166,13 +167,6 @@ class Repo:
         except RevisionNotFoundError:
             info = self._api.model_info(self.name)
         return info.sha, [sibling.rfilename for sibling in info.siblings or ()]
-
-    def _family_files(self, files: list[str]) -> list[str]:
-        if MANIFEST_FILE not in files:
-            return []
-        with tempfile.TemporaryDirectory() as cache:
-            path = self._api.hf_hub_download(self.name, MANIFEST_FILE, revision=self._head, cache_dir=cache)
-            return Manifest.read(Path(path)).files
 
     def _commit(self, folder: Path, old: set[str], branch: str | None, head: str | None, message: str) -> CommitInfo:
         new = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}

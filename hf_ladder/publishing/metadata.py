@@ -59,7 +59,7 @@ def write_as_original(
 
 def _remove_local_paths(folder: Path) -> None:
     for path in folder.glob("*config.json"):
-        _write_if_changed(path, json.loads(path.read_bytes(), object_hook=without_local_paths))
+        path.write_bytes(without_local_paths(path.read_bytes()))
 
 
 def _write_generation_config(settings: GenerationConfig, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """Writing a family's folder."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -23,6 +22,7 @@ from hf_ladder.publishing.card import PLOT_FOLDER, Address, Storage, write_card
 from hf_ladder.publishing.card_file import card_in
 from hf_ladder.publishing.metadata import write_anew
 from hf_ladder.utils.atomic import check_writable, is_vacant, staged, taking_turns
+from hf_ladder.utils.typed_json import write_json
 
 #: A family may be saved beside what a Trainer leaves in its output folder.
 _TRAINER_ENTRIES = ("checkpoint-[0-9]*", "runs", "trainer_state.json", "*_results.json")
@@ -78,7 +78,7 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
             raise LadderError(f"The family in {folder} was replaced meanwhile, so these results were not added to it.")
         report = change(read_report(folder / REPORT_FILE))
         with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
-            _write_json(staging / REPORT_FILE, report)
+            write_json(staging / REPORT_FILE, report)
             address = Address(folder.absolute().name)
             write_card(staging, report, address, attached(model), _storage(folder, manifest, report), card_in(folder))
 
@@ -86,8 +86,8 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
 def _write_contents(folder: Path, write: ShardWriter, attachment: Attachment, own_files: set[str]) -> Manifest:
     family, report, tensors = attachment.family, attachment.sized_report(), real_tensors(attachment.model)
     write_anew(folder, attachment.model, attachment.tokenizer)
-    _write_json(folder / REPORT_FILE, report)
-    _write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
+    write_json(folder / REPORT_FILE, report)
+    write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
     metadata = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     manifest = Manifest(
         shapes=dict(family.shapes),
@@ -125,10 +125,6 @@ def _write_original(folder: Path, write: ShardWriter, original: Original | None,
 def _storage(folder: Path, manifest: Manifest, report: Report) -> Storage:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
     return Storage(manifest.shared_values, manifest.needed_bytes(sizes, rungs_of(report)))
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def _holds(folder: Path, attachment: Attachment) -> bool:

@@ -1,12 +1,29 @@
-"""Checking parsed JSON against the type that the code declares for it."""
+"""Reading and writing JSON files, and checking their content against the type that the code declares for it."""
 
+import json
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache
+from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
+#: What reading and checking JSON of the wrong form can raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
 _fields_of = cache(get_type_hints)
+
+
+def read_json(path: Path, most_mib: int = 16) -> Any:
+    """Parse a file, unless it is too large. A stranger's could otherwise use up the memory."""
+    if path.stat().st_size > most_mib << 20:
+        raise ValueError(f"it is over {most_mib} MiB")
+    return json.loads(path.read_bytes())
+
+
+def write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def check_json(value: Any, expected: Any, name: str) -> None:
