@@ -7,8 +7,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import torch
-import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -20,26 +18,22 @@ from hf_ladder.family.report import after_fine_tuning, restricted, with_sizes
 from hf_ladder.family.verify import verify_shapes
 from hf_ladder.models.base_checkpoint import recover_original
 from hf_ladder.models.checks import require_described_by_config
-from hf_ladder.models.identity import Imprint
+from hf_ladder.models.identity import Identity, Imprint, digests
 from hf_ladder.models.placement import real_tensors, with_offloaded_weights
 from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.rung_names import RungName, find_rung
 from hf_ladder.runtime.size import held_bytes, pruned_bytes, quantized_bytes, rung_bytes
-from hf_ladder.utils.bits import picked, raw_bytes
+from hf_ladder.utils.bits import picked
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
 #: Two threads that each selected a rung would leave some matrices of each.
 _selecting = threading.RLock()
 
-_Digest = tuple[torch.dtype, bytes]
 
-
-def _digest(tensor: Tensor) -> _Digest | None:
+def _digest(tensor: Tensor) -> Identity | None:
     """A hash of a tensor, far quicker than decoding a rung's values to compare. None on a GPU, where it is not."""
-    if not tensor.is_cpu:
-        return None
-    return tensor.dtype, xxhash.xxh3_128_digest(raw_bytes(tensor))
+    return digests({"": tensor}, [tensor.dtype]) if tensor.is_cpu else None
 
 
 def attached(model: PreTrainedModel) -> "Attachment":
@@ -49,11 +43,6 @@ def attached(model: PreTrainedModel) -> "Attachment":
 def require_dense_runtime(model: PreTrainedModel) -> None:
     if hasattr(model, "ladder"):
         attached(model).require_dense()
-
-
-def require_unquantized(model: PreTrainedModel, verb: str) -> None:
-    if hasattr(model, "ladder"):
-        attached(model).require_unquantized(verb)
 
 
 class Attachment:
@@ -82,20 +71,17 @@ class Attachment:
         self.source_repo = source_repo
         self.record(report)
         #: By rung and name, the digest of a tensor that was known to hold that rung's values.
-        self._digests: dict[tuple[RungName, str], _Digest | None] = {}
+        self._digests: dict[tuple[RungName, str], Identity | None] = {}
 
     def record(self, report: Report) -> None:
         """Take `report` as the description of the model as it is now."""
         self.recorded_report = report
         self._shared = Imprint(self._shared_tensors())
 
-    def has_changed_shared_weights(self) -> bool:
-        """Whether the tensors that all the rungs share, such as the embeddings, were changed after `record`."""
-        return self._shared.differs_from(self._shared_tensors())
-
     def current_report(self) -> Report:
-        """Check the shared weights, and return the recorded report: without its scores, if those have changed."""
-        return after_fine_tuning(self.recorded_report) if self.has_changed_shared_weights() else self.recorded_report
+        """Check the weights that all rungs share, and return the report: without its scores, if those have changed."""
+        is_changed = self._shared.differs_from(self._shared_tensors())
+        return after_fine_tuning(self.recorded_report) if is_changed else self.recorded_report
 
     def find(self, wanted: object) -> RungName:
         """The name of the rung that a user means. None is the current one."""

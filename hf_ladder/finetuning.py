@@ -22,7 +22,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from hf_ladder.attachment import attached, require_dense_runtime, require_unquantized
+from hf_ladder.attachment import attached
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
@@ -66,10 +66,8 @@ class LadderCallback(TrainerCallback):
         if any(earlier >= later for earlier, later in pairwise(self._given.values())):
             raise LadderError(f"A schedule can only climb to higher sparsities, but this one is {self._given}.")
         if config is not None and config.group:
-            for sparsity in self._given.values():
-                find_rung(
-                    sparsity, {each: each for each in config.rungs}
-                )  # any other is not the sparsity of one of its patterns
+            for sparsity in self._given.values():  # each must be that of one of its patterns
+                find_rung(sparsity, {each: each for each in config.rungs})
         self._config, self._calibration_data = config, calibration_data
         self._schedule: dict[int, float] = {}
         #: Packed, and only this process's part of a sharded parameter.
@@ -82,8 +80,9 @@ class LadderCallback(TrainerCallback):
     ) -> None:
         model = kwargs["model"]
         check_strategy(AcceleratorState())
-        require_dense_runtime(model)
-        require_unquantized(model, "fine-tuned")
+        if hasattr(model, "ladder"):
+            attached(model).require_dense()
+            attached(model).require_unquantized("fine-tuned")
         self._schedule = self._checked_schedule(args, state, model)
         self._masks = {}
         self._is_training = partial(_is_inside_train, threading.get_ident(), state)
@@ -130,11 +129,8 @@ class LadderCallback(TrainerCallback):
                 raise LadderError("The model has no family: use apply_ladder or load_ladder, or give a config=.")
             family = attached(model).family
             schedule = {step: family.rungs[find_rung(wanted, family.rungs)] for step, wanted in schedule.items()}
-            if (
-                state.global_step == 0
-                and 0 not in schedule
-                and min(schedule.values(), default=1) < model.ladder.sparsity
-            ):
+            is_below = min(schedule.values(), default=1) < model.ladder.sparsity
+            if is_below and state.global_step == 0 and 0 not in schedule:
                 raise LadderError(
                     f"The model stands on rung {model.ladder.rung}, above the schedule's first. Say where to "
                     "start with an entry for step 0."

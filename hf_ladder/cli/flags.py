@@ -17,12 +17,6 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def add_output_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_mutually_exclusive_group()
-    group.add_argument("--quiet", action="store_true", help="show no progress bars")
-    group.add_argument("--verbose", action="store_true", help="show other libraries' messages too")
-
-
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the Hub repo's branch, tag or commit")
     add_trust_flag(parser)

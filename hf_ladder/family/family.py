@@ -40,11 +40,6 @@ class Family:
         """Every tensor that depends on the rung."""
         return (*self.shapes, *self.overrides)
 
-    def rungs_from(self, rung: RungName) -> list[RungName]:
-        """A rung, and after it those that are nested in it."""
-        order = list(self.rungs)
-        return order[order.index(rung) :]
-
     def mask(self, rung: RungName, name: str, device: torch.device = _CPU) -> Tensor:
         """True where the rung keeps a weight."""
         return unpack(self.packed_mask(rung, name, device), self.shape(rung, name))
@@ -86,8 +81,8 @@ class Family:
 
     def _additions(self, rung: RungName, name: str, device: torch.device) -> Iterator[tuple[RungName, Tensor]]:
         """The places that each rung adds, packed, from the last rung up to `rung`."""
-        kept = None
-        for adding in reversed(self.rungs_from(rung)):
+        kept, order = None, list(self.rungs)
+        for adding in reversed(order[order.index(rung) :]):
             bitmap = self.section(adding, name, "positions").to(device)
             added = bitmap if kept is None else deposit(bitmap, ~kept)
             yield adding, added

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_ladder.utils.bits import count_nonzero, pack_codes, picked, pieces, spread, unpack_codes
+from hf_ladder.utils.tensor_store import as_tensors
 
 #: A level times two such scales is exact in float32, so a rung has the same values on every device.
 SCALE_DTYPE = torch.bfloat16
@@ -91,18 +92,10 @@ class Quantized:
     @classmethod
     def unpacked(cls, packed: PackedCodes, mask: Tensor) -> Self:
         """Unpack on the device of `mask`, which may have any shape with the right number of places."""
-        device = mask.device
-        mask = mask.reshape(*packed["row_scales"].shape, -1)
-        codes = unpack_codes(packed["codes"].to(device), width_of(packed["levels"]), 0, count_nonzero(mask))
-        return cls(
-            mask=mask,
-            codes=spread(codes, mask),
-            levels=packed["levels"].to(device),
-            row_scales=packed["row_scales"].to(device),
-            column_scales=packed["column_scales"].to(device),
-            exact_places=packed["exact_places"].to(device),
-            exact_values=packed["exact_values"].to(device),
-        )
+        parts = {name: as_tensors(packed)[name].to(mask.device) for name in PARTS}
+        mask = mask.reshape(*parts["row_scales"].shape, -1)
+        codes = unpack_codes(parts.pop("codes"), width_of(parts["levels"]), 0, count_nonzero(mask))
+        return cls(mask, spread(codes, mask), **parts)
 
 
 def width_of(levels: Tensor) -> int:

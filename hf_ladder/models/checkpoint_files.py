@@ -66,13 +66,6 @@ def loaded_commit(model: PreTrainedModel) -> str | None:
     return None
 
 
-def loaded_folder(model: PreTrainedModel) -> Path | None:
-    """The local folder, or the one in the Hub's cache, that the model was loaded from."""
-    if not (name := model.config.name_or_path):
-        return None
-    return Path(name) if is_local_path(name) else cached_folder(name, loaded_commit(model))
-
-
 def equals_checkpoint(model: PreTrainedModel, folder: Path | None) -> bool:
     """Whether every weight of the model is the checkpoint's, but for its dtype. False too if that cannot be told."""
     with suppress(*UNREADABLE):
@@ -84,7 +77,9 @@ def equals_checkpoint(model: PreTrainedModel, folder: Path | None) -> bool:
 
 def before_rounding(model: PreTrainedModel) -> PreTrainedModel | None:
     """The model's checkpoint in its own dtype, if loading it in another has rounded it and nothing else has changed."""
-    if model.dtype == torch.float32 or (folder := loaded_folder(model)) is None:
+    if model.dtype == torch.float32 or not (name := model.config.name_or_path):
+        return None
+    if (folder := Path(name) if is_local_path(name) else cached_folder(name, loaded_commit(model))) is None:
         return None
     with suppress(*UNREADABLE):
         dtype = max(map_tensors(folder).values(), key=torch.Tensor.numel).dtype

@@ -13,6 +13,7 @@ from hf_ladder.family.entries import is_quantized
 from hf_ladder.models.architecture import find_blocks
 from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Target, find_targets
+from hf_ladder.utils.linalg import is_finite
 
 _NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
 _DEQUANTIZERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
@@ -20,22 +21,18 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def check_checkpoint(config: PreTrainedConfig) -> None:
-    """What can be told before any weights are loaded."""
-    _check_settings(config)
-    if type(config).__module__.startswith("transformers.") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LadderError(
-            f"To AutoModelForCausalLM, the type {config.model_type!r} is not a causal language model, so a family of "
-            "it could not be loaded."
-        )
-
-
-def _check_settings(config: PreTrainedConfig) -> None:
+    """Refuse a model for what its config shows, which can be done before any weights are loaded."""
     if quantization := getattr(config, "quantization_config", None):
         raise LadderError(f"The model is quantized. {_how_to_dequantize(quantization)}")
     if getattr(config, "rescale_every", 0):
         raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
     if config.is_encoder_decoder:
         raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
+    if type(config).__module__.startswith("transformers.") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LadderError(
+            f"To AutoModelForCausalLM, the type {config.model_type!r} is not a causal language model, so a family of "
+            "it could not be loaded."
+        )
 
 
 def _how_to_dequantize(settings: dict[str, object] | QuantizationConfigMixin) -> str:
@@ -71,7 +68,7 @@ def require_described_by_config(model: PreTrainedModel) -> None:
 
 
 def check_weights(model: PreTrainedModel) -> None:
-
+    """Refuse weights that cannot be changed in place, or that are not finite floats."""
     for name, parameter in model.named_parameters():
         if parameter.device.type not in ("cpu", "cuda"):
             raise LadderError(f"Weights must be on CPU or CUDA devices, but {name} is on {parameter.device}.")
@@ -84,7 +81,7 @@ def check_weights(model: PreTrainedModel) -> None:
             )
         if parameter.is_inference():
             raise LadderError(f"{name} was made in inference mode, so it cannot be changed: load the model outside it.")
-        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+        if parameter.numel() and not is_finite(parameter.detach()):
             raise LadderError(f"{name} holds NaN or infinite values.")
 
 
