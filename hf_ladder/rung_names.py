@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TypeVar
 
 from hf_ladder.errors import LadderError
 from hf_ladder.sparsity import listed, parse_pattern, parse_sparsity, percent
@@ -13,8 +12,6 @@ from hf_ladder.utils.sizes import parse_size
 RungName = float | str
 #: Each rung's sparsity by its name, largest rung first. Sparsities never fall along it, but they may repeat.
 Rungs = Mapping[RungName, float]
-
-_Given = TypeVar("_Given")
 
 
 def parse_rung(value: object) -> RungName:
@@ -65,7 +62,7 @@ def find_rungs(wanted: object, rungs: Rungs) -> list[RungName]:
     return [rung for rung in rungs if rung in found or not found]
 
 
-def either(by_name: _Given, by_sparsity: _Given) -> _Given:
+def either[Given](by_name: Given, by_sparsity: Given) -> Given:
     """Whichever of the keywords `rung` and `sparsity`, or of their plurals, was given."""
     if by_name is not None and by_sparsity is not None:
         raise LadderError("rung= and sparsity= mean the same, and so do their plurals: give only one.")

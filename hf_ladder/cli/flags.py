@@ -57,7 +57,7 @@ def add_dry_run_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def load_options(args: argparse.Namespace) -> "LoadOptions":
-    """A command with no --device does no arithmetic, and stays on the CPU."""
+    """How to load the command's model. One with no --device does no arithmetic, and stays on the CPU."""
     from hf_ladder.loading.checkpoints import LoadOptions
 
     device, dtype = getattr(args, "device", "cpu"), getattr(args, "dtype", "auto")
@@ -65,7 +65,7 @@ def load_options(args: argparse.Namespace) -> "LoadOptions":
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
-    """For `load_ladder`."""
+    """The keywords that `add_source_flags` gives `load_ladder`."""
     return {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
 
 

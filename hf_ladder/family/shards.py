@@ -42,7 +42,7 @@ def _checksum(names: Iterable[str], read: Callable[[str], Tensor]) -> str:
 
 
 def shards(stem: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensors]]:
-    """Each file's name and tensors, one at a time, so that no more than that is held."""
+    """Group tensors into files, and yield each one's name and tensors, so that no more than that is held."""
     shard: Tensors = {}
     size, number = 0, 1
     for name, tensor in tensors:

@@ -31,7 +31,7 @@ _MAX_SIZE = 1 << 31
 
 
 class VerifiedSections:
-    """Before a rung's section is first read, checks that its sizes agree and give its sparsity, allocating nothing."""
+    """Reads a family's sections, after checking once that a rung's sizes agree and give its sparsity."""
 
     def __init__(self, family: Family) -> None:
         self._family = family

@@ -77,7 +77,7 @@ def best_fit(report: Report, size: Size, dtype: torch.dtype | None) -> RungName:
 
 
 def _bytes_in(rung: RungEntry, model: ModelEntry, targets_only: bool, dtype: torch.dtype | None) -> int:
-    """A rung's size in `dtype`. In a wider one than its own this errs on the high side, except for codes."""
+    """A rung's size in `dtype`. In a larger one than its own this errs on the high side, except for codes."""
     item_size = _ITEM_SIZES.get(model["dtype"], 4)
     growth = max(1.0, dtype.itemsize / item_size) if dtype else 1.0
     if "codes" in rung:

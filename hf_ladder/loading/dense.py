@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
 
 import torch
 from transformers import PreTrainedModel
@@ -24,7 +23,7 @@ from hf_ladder.utils.hub_source import Name
 logger = logging.getLogger(__name__)
 
 #: A model, its name, True to find the family's own, or False for none.
-DenseModel: TypeAlias = PreTrainedModel | str | os.PathLike[str] | bool
+type DenseModel = PreTrainedModel | str | os.PathLike[str] | bool
 
 #: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
 _LEAST_SIMILARITY = 0.9

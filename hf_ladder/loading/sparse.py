@@ -33,7 +33,7 @@ def _stay_tied(*args: object, **kwargs: object) -> None:
 
 
 class SparseAttachment(Attachment):
-    """Making one puts compressed matrices in the place of the model's targets. `select` fills them anew."""
+    """An attachment that puts compressed matrices in the place of the model's targets. `select` fills them anew."""
 
     is_compressed = True
 

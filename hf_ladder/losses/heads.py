@@ -62,7 +62,7 @@ class LinearHead:
         return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre, self.cap)
 
     def sampled(self, tokens: Tensor, chances: Tensor) -> "LinearHead":
-        """Only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
+        """A head of only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
         bias = None if self.bias is None else self.bias[tokens]
         return replace(self, weight=self.weight.index_select(0, tokens), bias=bias, offsets=-chances.log())
 
@@ -98,7 +98,7 @@ class ModelHead:
 
 @dataclass(frozen=True)
 class NoHead:
-    """For outputs that are the logits already, as when the head is trained and so runs inside the model."""
+    """Stands in for a head where the outputs are logits already, as when the head is trained inside the model."""
 
     vocabulary_size: int
 

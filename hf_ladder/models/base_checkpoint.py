@@ -69,7 +69,7 @@ def read_original(model: PreTrainedModel) -> Original | None:
 
 
 def recover_original(model: PreTrainedModel, origin: Origin) -> Original | None:
-    """For a family that does not carry it, from a base that is on this machine. A namesake will not do."""
+    """Read the base's files from this machine, for a family that does not carry them. A namesake will not do."""
     for name in origin_names(model, origin):
         with suppress(*UNREADABLE):
             folder, tensors = _on_this_machine(name, origin.get("revision"))
@@ -105,7 +105,7 @@ def _from_the_hub(model: PreTrainedModel, repo: str, revision: str | None) -> tu
 
 
 def _has_the_models_embeddings(model: PreTrainedModel, tensors: Tensors) -> bool:
-    """Pruning leaves the embeddings as they were, so they show which checkpoint a rung is of."""
+    """Whether a checkpoint has the model's embeddings. Pruning leaves those alone, so they show a rung's base."""
     table, own = embedding_table(model), real_tensors(model)
     renamed = NameMap(model, list(tensors)).renamed
     stored = [tensors[name] for name, target in renamed.items() if own[target].data_ptr() == table.data_ptr()]
@@ -125,7 +125,7 @@ def _read(model: PreTrainedModel, name: str, folder: Path, tensors: Tensors) -> 
 
 
 def _without_scales(model: PreTrainedModel, tensors: Tensors, settings: dict[str, Any]) -> Tensors:
-    """A dequantised model has no use for a quantised checkpoint's scales. What it did not load is widened here."""
+    """Drop a quantized checkpoint's scales, and dequantize the tensors that the model did not load."""
     unloaded = NameMap(model, list(tensors)).unloaded
     kept = {name: tensor for name, tensor in tensors.items() if not _QUANTISATION_TENSOR.search(name)}
     for name in (name for name in unloaded if f"{name}_scale_inv" in tensors):
@@ -134,7 +134,7 @@ def _without_scales(model: PreTrainedModel, tensors: Tensors, settings: dict[str
 
 
 def _from_fp8(codes: Tensor, scales: Tensor, settings: dict[str, Any], dtype: torch.dtype) -> Tensor:
-    """Each block of the matrix has one scale."""
+    """Dequantize an FP8 matrix, each block of which has one scale."""
     scales = torch.atleast_2d(scales.float())
     for axis, size in zip((-2, -1), settings.get("weight_block_size") or codes.shape[-2:], strict=True):
         scales = scales.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
@@ -142,13 +142,13 @@ def _from_fp8(codes: Tensor, scales: Tensor, settings: dict[str, Any], dtype: to
 
 
 def _is_same_architecture(config: PreTrainedConfig, model: PreTrainedModel) -> bool:
-    """A model may have been loaded from a subfolder, or with fewer layers than the checkpoint has."""
+    """Whether a config is the model's own, which may have been loaded from a subfolder, or with fewer layers."""
     theirs, ours = (getattr(each.get_text_config(), "num_hidden_layers", None) for each in (config, model.config))
     return type(config) is type(model.config) and theirs == ours
 
 
 def _download_small_files(repo: str, commit: str) -> None:
-    """Loading a model fetches neither its licence nor its processor."""
+    """Download a repo's licence and processor files, which loading a model does not fetch."""
     try:
         for name in filter(is_carried, HfApi().list_repo_files(repo, revision=commit)):
             hf_hub_download(repo, name, revision=commit, cache_dir=cache_of(repo))

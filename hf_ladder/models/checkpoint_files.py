@@ -50,7 +50,7 @@ def cached_folder(repo: str, revision: str | None) -> Path | None:
 
 
 def loaded_commit(model: PreTrainedModel) -> str | None:
-    """transformers does not record it, so it is the one in the cache that has the model's weights, or else main's."""
+    """The Hub commit that a model came from: the cached one with its weights, or else main's. It is not recorded."""
     repo = model.config.name_or_path
     if known := getattr(model, "base_commit", None):
         return known

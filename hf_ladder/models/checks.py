@@ -36,7 +36,7 @@ def check_checkpoint(config: PreTrainedConfig) -> None:
 
 
 def _how_to_dequantize(settings: dict[str, object] | QuantizationConfigMixin) -> str:
-    """Many models are published only as FP8 or MXFP4."""
+    """Advice for a quantized checkpoint, since many models are published only as FP8 or MXFP4."""
     method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
     if (name := _DEQUANTIZERS.get(str(getattr(method, "value", method)))) is None:
         return "Prune the unquantized checkpoint, then quantize a rung."
@@ -56,7 +56,7 @@ def check_model(model: object) -> None:
 
 
 def require_described_by_config(model: PreTrainedModel) -> None:
-    """A saved model is built from its config, so it would not load again with other tensors than that gives."""
+    """Refuse a model with other tensors than its config gives, since it is built from that when it loads again."""
     with torch.device("meta"), torch.random.fork_rng([]):
         expected = type(model)(copy.deepcopy(model.config)).state_dict()
     for name, tensor in model.state_dict().items():

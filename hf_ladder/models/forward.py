@@ -23,10 +23,12 @@ class HeadPass(NamedTuple):
 def run_to_head(
     model: PreTrainedModel, ids: Tensor, *, wrapped: nn.Module | None = None, stop_there: bool = False
 ) -> HeadPass:
-    """By default the head runs on one token, since DDP, FSDP and offloading hooks need the pass to end.
+    """Run a model on `ids`, and return its head's input.
 
     Args:
         wrapped: what to call in the place of `model`, such as its DDP wrapper.
+        stop_there: end the pass at the head. By default that runs on one token, since DDP, FSDP and offloading
+            hooks need the pass to finish.
     """
     captured, logits = [], None
 

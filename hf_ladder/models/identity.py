@@ -22,7 +22,7 @@ _SAMPLED_VALUES, _SAMPLED_PER_ROW = 1021, 4
 
 
 def identity_of(model: PreTrainedModel) -> Identity:
-    """It has a float32 digest only if the model's values need that precision."""
+    """Digest all of a model's weights in each 16-bit dtype and, if its values need that precision, in float32."""
     weights = {name: tensor for name, tensor in real_tensors(model).items() if tensor.is_floating_point()}
     return digests(weights, (*_NARROW_DTYPES, torch.float32) if _needs_float32(model) else _NARROW_DTYPES)
 
@@ -49,7 +49,7 @@ def digests(tensors: Mapping[str, Tensor], dtypes: Iterable[torch.dtype]) -> Ide
 
 
 def _needs_float32(model: PreTrainedModel) -> bool:
-    """Goes by the embeddings, since a model that is loaded in 16 bits may keep its norms or routers in 32."""
+    """Whether the embeddings need over 16 bits. Norms and routers may be kept in 32 even in a 16-bit model."""
     values = embedding_table(model).flatten()[:_VALUES_AT_ONCE].float()
     return not any(torch.equal(values.to(dtype).float(), values) for dtype in _NARROW_DTYPES)
 
@@ -76,7 +76,7 @@ class Imprint:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Every row is sampled, since training may change the embeddings of only a few tokens."""
+    """A few values from every row, since training may change the embeddings of only a few tokens."""
     rows = torch.atleast_2d(tensor).flatten(1)
     per_row = max(_SAMPLED_PER_ROW, _SAMPLED_VALUES // max(1, len(rows)))
     return rows[:, :: 1 + rows.shape[1] // per_row].to("cpu", copy=True)

@@ -55,7 +55,7 @@ class Masker:
 
     @contextmanager
     def masking(self, bits: Mapping[str, Tensor]) -> Iterator[None]:
-        """The backward pass belongs inside too: under checkpointing it runs the blocks again."""
+        """Apply packed masks meanwhile. The backward pass belongs inside too, since it may run the blocks again."""
         with ExitStack() as hooks:
             for module in self._places:
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._cover, bits.get)))
@@ -91,7 +91,7 @@ def _unpack(packed: Tensor | _Recipe) -> Tensor:
 
 
 class _Masked(torch.autograd.Function):
-    """Keeps a bit for each weight until the backward pass, not a byte."""
+    """Weight × mask. It keeps a bit for each weight until the backward pass, where autograd would keep a byte."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bits: Tensor | None) -> Tensor:

@@ -32,7 +32,7 @@ _gpu_limit: ContextVar[int | None] = ContextVar("gpu_limit", default=None)
 
 @contextmanager
 def gpu_limit(most_bytes: int | None) -> Iterator[None]:
-    """Meanwhile, every plan and check takes each GPU to have no more than this."""
+    """Have every plan and check take each GPU to have no more than `most_bytes`, for a while."""
     earlier = _gpu_limit.set(most_bytes)
     try:
         yield
@@ -41,7 +41,7 @@ def gpu_limit(most_bytes: int | None) -> Iterator[None]:
 
 
 def capacity(device: torch.device) -> int | None:
-    """What this process holds, and what else it could get. None for a GPU that is not here."""
+    """The bytes that this process holds, plus what else it could get. None for a GPU that is not here."""
     if device.type != "cpu":
         if not torch.cuda.is_available():
             return None
@@ -93,8 +93,8 @@ def channels_by_block(model: PreTrainedModel, targets: Sequence[Target], inputs:
     )
     channels: Counter[int] = Counter()
     for target in targets:
-        experts, height, width = target.stack_shape
-        channels[target.block] += min(experts, experts_per_token or experts) * (height + width * inputs)
+        experts, rows, columns = target.stack_shape
+        channels[target.block] += min(experts, experts_per_token or experts) * (rows + columns if inputs else rows)
     return list(channels.values())
 
 
@@ -125,16 +125,16 @@ def gigabytes(size: int) -> str:
 def saved_bytes_by_block(
     model: PreTrainedModel, targets: Sequence[Target], value_bytes: int, length: int, device: torch.device
 ) -> list[int]:
-    """What each block keeps for a backward pass, for each token of rows with this length."""
-    config, width = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
+    """The bytes that each block keeps for a backward pass, for each token of sequences with this length."""
+    config, hidden_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
     is_unfused = device.type == "cuda" and torch.cuda.is_available() and not is_flash_attention_available()
     attention = 0
     if is_unfused or config._attn_implementation == "eager":  # its weights, queries, keys and values, in float32
-        attention = 4 * ((largest_setting(config, "num_attention_heads") or 0) * length + 3 * width)
-    norms = sum(_is_norm(module, width) for module in find_blocks(model)[targets[-1].block].modules())
-    beside_targets = attention + max(0, norms - _USUAL_NORMS) * _NORM_BYTES * width
+        attention = 4 * ((largest_setting(config, "num_attention_heads") or 0) * length + 3 * hidden_size)
+    norms = sum(_is_norm(module, hidden_size) for module in find_blocks(model)[targets[-1].block].modules())
+    beside_targets = attention + max(0, norms - _USUAL_NORMS) * _NORM_BYTES * hidden_size
     return [int(_SAVED_PER_CHANNEL * value_bytes * each) + beside_targets for each in channels_by_block(model, targets)]
 
 
-def _is_norm(module: nn.Module, width: int) -> bool:
-    return getattr(getattr(module, "weight", None), "shape", None) == (width,)
+def _is_norm(module: nn.Module, hidden_size: int) -> bool:
+    return getattr(getattr(module, "weight", None), "shape", None) == (hidden_size,)

@@ -73,7 +73,7 @@ def _restore_flag(tensor: Tensor, requires_grad: bool) -> None:
 
 @contextmanager
 def without_side_effects(model: nn.Module) -> Iterator[None]:
-    """No gradients, and the caller's random state is put back afterwards."""
+    """Turn gradients off, and put the caller's random state back afterwards."""
     gpus = {device for device in execution_devices(model).values() if device.type == "cuda"}
     with torch.random.fork_rng(gpus, device_type="cuda"), torch.no_grad():
         yield
@@ -81,7 +81,7 @@ def without_side_effects(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _without_hub_kernels(model: PreTrainedModel) -> Iterator[None]:
-    """transformers puts kernels from the Hub into a model. One may lack a backward pass, or run on one device only."""
+    """Take the Hub's kernels out of a model for a while. One may lack a backward pass, or run on one device only."""
     with ExitStack() as undo:
         if getattr(model, "use_kernels", False):
             undo.callback(model.set_use_kernels, True, getattr(model, "kernel_config", None), model.kernels_mode)
@@ -98,7 +98,7 @@ def running_experts(model: PreTrainedModel, implementation: str) -> Iterator[Non
 
 
 def without_expert_copies(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """On a GPU, transformers' "auto" may copy an expert for each token, which takes gigabytes that no estimate has."""
+    """Run experts by grouped products. On a GPU, "auto" may copy an expert for each token, which takes gigabytes."""
     is_auto = "auto" in model.get_experts_implementation().values()
     return running_experts(model, "grouped_mm") if is_auto else nullcontext()
 
@@ -114,6 +114,6 @@ def without_autocast(model: nn.Module) -> Iterator[None]:
 
 
 def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Most CPUs emulate 16-bit products, up to hundreds of times slower. On any device, float16 can overflow."""
+    """The dtype to multiply in. Most CPUs emulate 16-bit products, far more slowly, and float16 can overflow."""
     needs_float32 = dtype == torch.float16 or (dtype == torch.bfloat16 and device.type == "cpu")
     return torch.float32 if needs_float32 else dtype

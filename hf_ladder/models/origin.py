@@ -79,7 +79,7 @@ def is_origin(model: PreTrainedModel, report: Report, pruned: PreTrainedModel) -
 
 
 def was_pruned_from_dense(report: Report) -> bool:
-    """False if the family's origin is itself a checkpoint that another tool had pruned."""
+    """Whether a family's origin is dense, and not a checkpoint that another tool had pruned."""
     first = report["runs"][0]
     has_few_zeros = first["start"]["masked"] <= CHANCE_ZEROS * report["model"]["target_weights"]
     return first["start"].get("is_dense", has_few_zeros) or first.get("reference") == "dense_model"
@@ -91,7 +91,7 @@ def is_dense_origin(model: PreTrainedModel, report: Report, pruned: PreTrainedMo
 
 
 def _fits_an_older_family(model: PreTrainedModel, report: Report, pruned: PreTrainedModel) -> bool:
-    """With no identity, go by each matrix's first values, and by the tensors that the family has left alone."""
+    """`is_origin` with no identity: by each matrix's first values, and the tensors that the family has left alone."""
     origin = report["model"]["origin"]
     if origin["digest"] is not None and origin["digest"] != _first_values_digest(model, origin["dtype"]):
         return False
@@ -120,7 +120,7 @@ def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def read_licence(name: str, on_hub: bool, revision: str | None = None) -> dict[str, object]:
-    """What the model's own card says, or nothing if that cannot be read."""
+    """The licence that the model's own card states, or nothing if that cannot be read."""
     if not name:
         return {}
     try:

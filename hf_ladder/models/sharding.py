@@ -16,7 +16,7 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|(_orig_mod|_checkpoint_wrapped_mod
 
 
 def check_strategy(accelerator_state: AcceleratorState) -> None:
-    """DDP and FSDP2 leave each parameter a tensor of its own shape. The others do not."""
+    """Refuse any strategy but DDP and FSDP2, since only those leave each parameter a tensor of its own shape."""
     fsdp = getattr(accelerator_state, "fsdp_plugin", None)
     if accelerator_state.distributed_type == "DEEPSPEED" or (fsdp is not None and fsdp.fsdp_version != 2):
         raise LadderError("Masks cannot be kept under DeepSpeed or FSDP1: use DDP or FSDP2.")
@@ -38,7 +38,7 @@ def parameters_at_rest(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All the processes must ask together."""
+    """Gather a tensor that may be sharded. All the processes must ask together."""
     return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 

@@ -53,12 +53,12 @@ class Target:
         return (...,) if self.experts is None else range(self.experts)
 
     def orient(self, tensor: Tensor) -> Tensor:
-        """From the parameter's layout to the algorithms'."""
+        """View a tensor that is shaped like the parameter as the algorithms see it."""
         tensor = tensor if self.experts is None else tensor.view(self.experts, -1, tensor.shape[-1])
         return tensor.mT if self.transposed else tensor
 
     def stored(self, tensor: Tensor) -> Tensor:
-        """From the algorithms' layout to the parameter's."""
+        """Give a tensor the parameter's shape again: the reverse of `orient`."""
         return (tensor.mT if self.transposed else tensor).reshape(self.parameter.shape)
 
     def read(self) -> Tensor:
@@ -117,7 +117,7 @@ def find_ends(model: PreTrainedModel) -> list[Target]:
 
 
 def _matching(patterns: str | Sequence[str], names: list[str], option: str) -> set[str]:
-    """As in PEFT: a string is a regular expression for the whole name, a list holds name endings."""
+    """The names that match, as in PEFT: a string is a regular expression for a whole name, a list holds endings."""
     if isinstance(patterns, str):
         expressions = {patterns: ".*" if patterns == "all-linear" else patterns}
     else:

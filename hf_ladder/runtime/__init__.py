@@ -1,1 +1,1 @@
-"""Holding a rung in a model, as ordinary matrices or compressed."""
+"""The sparse runtime: holding a rung's matrices compressed, and multiplying by them."""

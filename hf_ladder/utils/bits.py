@@ -10,7 +10,7 @@ from torch import Tensor
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: Selecting, counting and running sums take this many elements at a time. They make a hidden int64 for each element,
 #: or one for each of its axes, and on CUDA a running sum over 2³⁰ elements reads past its end.
-_ELEMENTS_AT_ONCE = 1 << 25
+ELEMENTS_AT_ONCE = 1 << 25
 
 
 def pack(mask: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def _unpacked_bytes(device: torch.device) -> Tensor:
 
 
 def pack_codes(codes: Tensor, width: int) -> Tensor:
-    """`width` bits for each of some bytes, with no gaps. Every eight of them fill `width` bytes."""
+    """Pack codes at `width` bits each, with no gaps. Every eight of them fill `width` bytes."""
     groups = torch.nn.functional.pad(codes.flatten(), (0, -codes.numel() % 8)).view(-1, 8)
     packed = groups.new_zeros(len(groups), width)
     for place in range(8):
@@ -46,7 +46,7 @@ def pack_codes(codes: Tensor, width: int) -> Tensor:
 
 
 def unpack_codes(packed: Tensor, width: int, start: int, count: int) -> Tensor:
-    """`count` codes, from the one numbered `start` on."""
+    """Unpack `count` codes, from the one numbered `start` on."""
     groups = packed[start // 8 * width : packed_bytes(start + count, width)].view(-1, width)
     codes = groups.new_empty(len(groups), 8)
     for place in range(8):
@@ -90,7 +90,7 @@ def ones_before(packed: Tensor, places: Tensor) -> Tensor:
 
 
 def deposit(bits: Tensor, places: Tensor) -> Tensor:
-    """`spread` for packed bits and packed places. It takes a byte at a time, so it is several times as quick."""
+    """Put `bits` at the set `places` in order, as PDEP does. Both stay packed, so it is quicker than `spread`."""
     counts = _ones_in(places).to(_count_dtype(8 * len(places)))
     first = _joined([sums for _, sums in _running_sums(counts, counts.dtype)]).sub_(counts)
     wide = torch.cat([bits, bits.new_zeros(2)]).int()
@@ -101,7 +101,7 @@ def deposit(bits: Tensor, places: Tensor) -> Tensor:
 
 @cache
 def _deposits() -> Tensor:
-    """For each byte of places, and each byte of bits."""
+    """The table of `deposit`'s result for each byte of places and each byte of bits."""
     byte = torch.arange(256, device="cpu")
     places = byte[:, None] >> torch.arange(8, device="cpu") & 1
     taken = byte[:, None] >> (places.cumsum(1) - places)[:, None] & 1
@@ -109,7 +109,7 @@ def _deposits() -> Tensor:
 
 
 def _ones_in(packed: Tensor) -> Tensor:
-    """In each byte: summed in pairs, then in fours, then whole."""
+    """Count each byte's set bits: in pairs, then in fours, then whole."""
     pairs = packed - (packed >> 1).bitwise_and_(0x55)
     fours = (pairs >> 2).bitwise_and_(0x33).add_(pairs.bitwise_and_(0x33))
     return (fours >> 4).add_(fours).bitwise_and_(15)
@@ -121,9 +121,9 @@ def _count_dtype(most: int) -> torch.dtype:
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Views of a bounded size that cover a tensor in order. Tensors of one shape are cut alike."""
-    if tensor.numel() <= _ELEMENTS_AT_ONCE:
+    if tensor.numel() <= ELEMENTS_AT_ONCE:
         yield tensor
-    elif rows := _ELEMENTS_AT_ONCE // tensor[0].numel():
+    elif rows := ELEMENTS_AT_ONCE // tensor[0].numel():
         yield from tensor.split(rows)
     else:
         for row in tensor:
@@ -180,5 +180,5 @@ def _picked(tensor: Tensor, places: Tensor) -> Tensor:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """For a checksum or a file. A contiguous tensor on the CPU is not copied."""
+    """A tensor's bytes, for a checksum or a file. A contiguous tensor on the CPU is not copied."""
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data

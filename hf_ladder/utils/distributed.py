@@ -29,7 +29,10 @@ def launched_count() -> int:
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every method but `share`, `equal_share` and `deal` must be called by all the processes, in the same order."""
+    """This process's place among those that share a run.
+
+    Every method but `share`, `equal_share` and `deal` must be called by all the processes, in the same order.
+    """
 
     index: int = 0
     count: int = 1
@@ -68,7 +71,7 @@ class Ranks:
         return owners
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over the processes, in place."""
         if self.count > 1:
             total = tensor.to(self.device).contiguous()
             distributed.all_reduce(total)

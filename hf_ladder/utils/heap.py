@@ -5,6 +5,6 @@ import platform
 
 
 def release_freed_memory() -> None:
-    """glibc keeps the gaps that temporaries leave between lasting tensors. They can come to half as much again."""
+    """Have glibc give back the gaps that temporaries leave between lasting tensors, which can add half again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -44,13 +44,13 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """The same float32 arithmetic, but torch's default BLAS leaves half of an AMD core idle."""
+    """A float32 product by oneDNN, since torch's default BLAS leaves half of an AMD core idle."""
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 @cache
 def _onednn_works() -> bool:
-    """The operator is private to torch, so any release may drop it or change what it does."""
+    """Whether oneDNN's product is there and right. It is private to torch, so any release may drop or change it."""
     if not torch.backends.mkldnn.is_available():
         return False
     left = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
@@ -65,7 +65,7 @@ def _onednn_works() -> bool:
 
 
 def block_width(size: int, widest: int | None) -> int:
-    """Of the fewest diagonal blocks that are no wider than `widest`. The last may be a little narrower."""
+    """The columns of each of the fewest diagonal blocks that have at most `widest`. The last may have fewer."""
     return math.ceil(size / math.ceil(size / (widest or size)))
 
 
@@ -95,7 +95,7 @@ class Gram:
             upper[strip, start:] += matmul(columns[strip], columns[start:].T)
 
     def total(self) -> Tensor:
-        """The sum is used up."""
+        """Mirror the upper triangle and return the sum. Nothing can be added afterwards."""
         for upper in square_blocks(self._upper):
             upper.triu_().add_(upper.triu(1).mT)
         return self._upper
@@ -127,7 +127,7 @@ def fast_matmuls(device: torch.device, in_bfloat16: bool = False) -> AbstractCon
 
 
 def nonzero_quantile(values: Tensor, share: float) -> Tensor:
-    """Zeros are left out: some models run every expert on every token, and most of those then have no gradient."""
+    """A quantile of what is not zero. Some models run every expert on every token, mostly with no gradient."""
     # Among a few values, a point between two would be drawn far up by an outlier.
     return values.masked_fill(values == 0, torch.nan).nanquantile(share, interpolation="lower").nan_to_num()
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+#: Each row reads the draws this much further on than the last. More makes rows less alike, but needs more draws.
 _ROW_SHIFT = 16
 
 
@@ -29,7 +30,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Right on average, where rounding to the nearest would drop every small change. Zeros stay zero.
+    """Round stochastically, since rounding to the nearest would drop every small change. Zeros stay zero.
 
     Random bits are added to those of the float32 `weight` that `dtype` lacks, and carry over with the right chance.
     """

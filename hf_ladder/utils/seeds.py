@@ -1,6 +1,6 @@
 """Random numbers keyed by what they are for, not by how many were drawn before.
 
-A run therefore draws the same numbers however its rows are batched or shared out, can be taken up at any
+A run therefore draws the same numbers however its sequences are batched or shared out, can be taken up at any
 sweep, and never touches the caller's generators.
 """
 
@@ -20,8 +20,8 @@ def keyed_random(*key: int | str) -> random.Random:
 
 
 def keyed_uniforms(*key: int | str, rows: torch.Tensor, length: int) -> torch.Tensor:
-    """`length` numbers in [0, 1) for each of the numbered rows."""
-    return torch.stack([torch.rand(length, generator=keyed_generator(*key, row)) for row in rows.tolist()])
+    """`length` numbers in [0, 1) for each sequence whose number is in `rows`."""
+    return torch.stack([torch.rand(length, generator=keyed_generator(*key, each)) for each in rows.tolist()])
 
 
 def _seed_of(key: tuple[int | str, ...]) -> int:

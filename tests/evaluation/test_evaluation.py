@@ -197,16 +197,17 @@ def test_mistakes(family, flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_an_endless_source_is_cut_or_refused(tokenizer, monkeypatch):
-    monkeypatch.setattr("hf_ladder.evaluation.corpora._MAX_DOCUMENTS", 500)
-    assert (
-        evaluate_ladder(make_model(), iter(lambda: "w5 w6", None), max_windows=2, tokenizer=tokenizer).losses[0][
-            "tokens"
-        ]
-        == 62
-    )
+@pytest.mark.parametrize("document", ["", "w5 " * 100_000], ids=["empty documents", "long documents"])
+def test_an_endless_source_is_cut_or_refused(document, tokenizer):
+    cut = evaluate_ladder(make_model(), iter(lambda: "w5 w6", None), max_windows=2, tokenizer=tokenizer)
+    assert cut.losses[0]["tokens"] == 62
     with pytest.raises(LadderError, match="too large to score whole"):
-        evaluate_ladder(make_model(), iter(lambda: "", None), tokenizer=tokenizer)
+        evaluate_ladder(make_model(), iter(lambda: document, None), tokenizer=tokenizer)
+
+
+def test_a_wrong_setting_is_named_before_the_model_loads(tmp_path):
+    with pytest.raises(LadderError, match="seq_len must be at least 2"):
+        evaluate_ladder(tmp_path / "no such model", seq_len=1)
 
 
 def test_a_folder_does_not_change_what_a_corpus_name_means(tokenizer, tmp_path, monkeypatch, caplog):

@@ -11,7 +11,7 @@ class LargestOperands(TorchDispatchMode):
 
     def __init__(self, monkeypatch, at_once):
         super().__init__()
-        monkeypatch.setattr(bits, "_ELEMENTS_AT_ONCE", at_once)
+        monkeypatch.setattr(bits, "ELEMENTS_AT_ONCE", at_once)
         self.indices = {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -13,7 +13,7 @@ from tests.support.tiny import prune, rung_snapshots, same_bits
 @pytest.mark.parametrize("share", [0, 0.5, 1])
 @pytest.mark.parametrize("at_once", [3, 16, 40, 70])
 def test_pieces_of_any_size_give_what_torch_does_in_any_layout(dtype, share, at_once, monkeypatch):
-    monkeypatch.setattr(bits, "_ELEMENTS_AT_ONCE", at_once)
+    monkeypatch.setattr(bits, "ELEMENTS_AT_ONCE", at_once)
     torch.manual_seed(0)
     tensor, places = torch.randint(3, (2, 7, 5)).to(dtype).mT, torch.rand(2, 5, 7) < share
     values = tensor.masked_select(places)

@@ -26,7 +26,7 @@ from hf_ladder.runtime.kernels.emitter import BFLOAT16, KINDS, pointer, prefetch
 from hf_ladder.runtime.kernels.floats import address_of, aligned_bytes, floats_at, read_floats, write_floats
 from hf_ladder.utils.tensor_store import Tensors
 
-#: In an input's largest value, which must fit however it is rounded.
+#: The steps of the rounding in an input's largest value, which must fit however it is rounded.
 _MOST_STEPS = MOST_INPUT - 1
 #: The sum of an input's rounded sizes. With more, a row's product could overflow int32.
 _MOST_TOTAL = 1.6e7

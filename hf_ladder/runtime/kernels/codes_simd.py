@@ -46,7 +46,7 @@ class _Bytes(Emitter):
             self.byte_product = "llvm.aarch64.neon.sdot.v4i32.v16i8"
 
     def shuffle(self, table: ir.Value, indices: ir.Value) -> ir.Value:
-        """Within each segment."""
+        """Pick bytes of `table` by their indices, within each segment."""
         if self._shuffle:
             return self.call(self._shuffle, self.bytes, table, indices)
         builder, result = self.builder, self.bytes(None)
@@ -85,7 +85,7 @@ class _Bytes(Emitter):
             return lambda packed: self.call(cut, self.bytes, shifts, self.shuffle(packed, groups))
 
         def placer(parity: int) -> Callable[[ir.Value], ir.Value]:
-            """It gives each even or odd code a pair of bytes, and multiplies to move the code to the higher one."""
+            """A function that moves each even or odd code to the higher byte of a pair, by multiplying."""
 
             def bit(pair: int, width: int) -> int:
                 return (2 * pair + parity) % self.segment * width
@@ -122,7 +122,7 @@ class _Bytes(Emitter):
             start = whole
 
     def _expand(self, address: ir.Value, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """With the address after the levels that it took."""
+        """Spread the next levels under a mask, and return them with the address after them."""
         builder, addresses, bits = self.builder, [address], []
         for segment in range(self.segments):
             bits.append(self.load(builder.add(mask, I64(segment * self.segment // 8)), ir.IntType(self.segment)))
@@ -157,7 +157,7 @@ class _Bytes(Emitter):
         return builder.ashr(builder.shl(both, eight), eight), builder.ashr(both, eight)
 
     def add_products(self, sums: ir.Value, inputs: ir.Value, factors: ir.Value) -> ir.Value:
-        """With the products of neighbours added in one int32."""
+        """Add the products of `inputs` and `factors` to `sums`, those of neighbours in one int32."""
         builder = self.builder
         if self.byte_product:
             kind = self.sums if self.input_offset else self.bytes

@@ -21,7 +21,7 @@ Arguments = Sequence[ir.Value]
 
 
 class Emitter:
-    """Memory is given by its address, as a 64-bit integer."""
+    """Writes LLVM code for this processor. Memory is given by its address, as a 64-bit integer."""
 
     def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         triple, _, features = context.codegen().magic_tuple()
@@ -63,14 +63,14 @@ class Emitter:
 
     def expand_load(self, address: ir.Value, bits: ir.Value, vector: ir.Type) -> ir.Value:
         """The next few values, each in the lane of its bit. AVX-512 has an instruction for it."""
-        builder, lanes, width = self.builder, vector.count, vector.element.width
+        builder, lanes, lane_bits = self.builder, vector.count, vector.element.width
         flags = builder.bitcast(builder.trunc(bits, ir.IntType(lanes)), ir.VectorType(ir.IntType(1), lanes))
         pointer, zeros = builder.inttoptr(address, vector.element.as_pointer()), vector(None)
-        if lanes * width == 512:
+        if lanes * lane_bits == 512:
             # In a register cleared afresh. Asked to zero lanes itself, an AMD core waits for the register's last value.
             binding.initialize_native_asmparser()
             zeros = builder.asm(ir.FunctionType(vector, []), "vpxord $0, $0, $0", "=v", [], side_effect=True)
-        return self.call(f"llvm.masked.expandload.v{lanes}i{width}", vector, pointer, flags, zeros)
+        return self.call(f"llvm.masked.expandload.v{lanes}i{lane_bits}", vector, pointer, flags, zeros)
 
 
 def lane_sources(bits: int, lanes: int) -> list[int]:

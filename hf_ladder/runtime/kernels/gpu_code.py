@@ -13,7 +13,7 @@ EXACT_AT_ONCE = tl.constexpr(32)
 
 @triton.jit
 def _ones_in(bits: Value) -> Value:
-    """The compiler knows this form, and makes one instruction of it. Triton's own popc has no interpreter."""
+    """Count set bits, in a form that compiles to one instruction. Triton's own popc has no interpreter."""
     word = bits.to(tl.uint32)
     pairs = word - (word >> 1 & 0x55555555)
     fours = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)

@@ -79,7 +79,7 @@ def _run_share(tasks: tuple[int, int, int], job: tuple[int, int, int, int, int],
 
 @numba.njit(parallel=True, cache=True)
 def run(tasks: tuple[int, int, int], job: tuple[int, int, int, int, int], threads: int) -> None:
-    """Up to three tasks on the same tokens, with 0 for none. Their rows' results follow each other.
+    """Run up to three tasks on the same tokens, with 0 for none. Their rows' results follow each other.
 
     `job` has the tokens' address and number, the results' address, and the bytes between two rows' and two tokens'.
     """
