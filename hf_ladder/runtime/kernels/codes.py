@@ -32,7 +32,7 @@ _MOST_STEPS = MOST_INPUT - 1
 _MOST_TOTAL = 1.6e7
 #: A typical input must be at least so many steps of the rounding, which then errs by under 0.5% of it.
 _LEAST_STEPS = 64
-#: Codes are fetched a block and this much ahead, since the blocks of a narrow matrix are soon done.
+#: Codes are fetched a block and this much ahead, since the blocks of a matrix with few columns are soon done.
 _LEAD_BYTES = 1024
 
 
@@ -89,6 +89,7 @@ def fields(parts: Tensors, rows: range, columns: int, kind: int) -> _Matrix:
 
 
 def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
+    """The `Kernel` that multiplies: integer products, scaled back and corrected for the exact weights."""
     matrix = _matrix_at(address)
     given = floats_at(inputs, tokens * matrix.columns).reshape(tokens, matrix.columns)
     column_scales = read_floats(matrix.column_scales, BFLOAT16, 0, matrix.columns)
@@ -137,7 +138,7 @@ def _products_one_by_one(matrix: _Matrix, vectors: numpy.ndarray, count: int, fi
 
 @numba.njit(cache=True)
 def _products_in_groups(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
-    """The same for many vectors, with each row expanded once for them all."""
+    """As `_products_one_by_one`, for many vectors, with each row expanded once for them all."""
     words, top = _words(matrix), first - first % ROWS_PER_START
     sums = numpy.empty((last - top + 1, (count + GROUP - 1) // GROUP * GROUP), numpy.int32)
     scratch, expanded = _new_scratch(matrix), aligned_bytes(2 * words * WORD)
@@ -152,7 +153,7 @@ def _products_in_groups(matrix: _Matrix, vectors: numpy.ndarray, count: int, fir
             lower, cursor = _whole_row(matrix, row + 1, cursor, room + words * WORD, ahead)
         for number in range(0, count, GROUP):
             output = first_sum + (row - top) * row_bytes + 4 * number
-            pair_dots((upper, lower), words, first_vector + number * vector_bytes, (output, output + row_bytes))
+            pair_dots(upper, lower, words, first_vector + number * vector_bytes, output, row_bytes)
     expanded[0] = 0  # which keeps it alive until here
     return sums[first - top :]
 

@@ -11,12 +11,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
-from numba.core.typing import Context, Signature
-from numba.extending import intrinsic
 
 from hf_ladder.config import WIDEST
 from hf_ladder.runtime.bitmask import WORD
-from hf_ladder.runtime.kernels.emitter import I8, I16, I32, I64, Arguments, Emitter, Intrinsic, lane_sources
+from hf_ladder.runtime.kernels.emitter import I8, I16, I32, I64, Emitter, emitted, lane_sources
 
 #: The largest int16 that is two signed bytes.
 MOST_INPUT = 127 * 257
@@ -27,6 +25,8 @@ _PREFETCH_BYTES = 2048
 
 
 class _Bytes(Emitter):
+    """Emits operations on vectors of bytes, with the best instructions that this processor has."""
+
     def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         super().__init__(context, builder)
         self.lanes, self.segment, self._shuffle = 16, 16, self.byte_shuffle
@@ -210,135 +210,110 @@ class _Dots:
         return self._builder.sub(total, offsets)
 
 
-@intrinsic
-def arrange_inputs(typing: Context, integers: types.Type, words: types.Type, output: types.Type) -> Intrinsic:
+@emitted(by=_Bytes)
+def arrange_inputs(simd: _Bytes, integers: ir.Value, words: ir.Value, output: ir.Value) -> None:
     """Write int16 inputs, 64 for each word, as a vector of two halves. None may exceed `MOST_INPUT`.
 
     The halves are the low and the high bytes if the processor multiplies bytes, and otherwise the even and odd inputs.
     """
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        integers, words, output = arguments
-        simd, half_bytes = _Bytes(context, builder), builder.mul(words, I64(WORD))
-        wide = ir.VectorType(I16, simd.lanes)
-        with cgutils.for_range_slice(builder, I64(0), half_bytes, I64(simd.lanes)) as (column, _):
-            values = simd.load(simd.offset(integers, column, 2), wide)
-            if simd.byte_product:
-                high = builder.ashr(builder.add(values, wide([128] * simd.lanes)), wide([8] * simd.lanes))
-                offset = simd.splat(I64(simd.input_offset))
-                halves = [builder.add(builder.trunc(each, simd.bytes), offset) for each in (values, high)]
-            else:
-                halves = [simd.pick(values, values, range(odd, simd.lanes, 2)) for odd in (0, 1)]
-            for number, half in enumerate(halves):
-                simd.store(half, simd.offset(builder.add(output, column), half_bytes, number))
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 3), emit
+    builder, half_bytes = simd.builder, simd.builder.mul(words, I64(WORD))
+    wide = ir.VectorType(I16, simd.lanes)
+    with cgutils.for_range_slice(builder, I64(0), half_bytes, I64(simd.lanes)) as (column, _):
+        values = simd.load(simd.offset(integers, column, 2), wide)
+        if simd.byte_product:
+            high = builder.ashr(builder.add(values, wide([128] * simd.lanes)), wide([8] * simd.lanes))
+            offset = simd.splat(I64(simd.input_offset))
+            halves = [builder.add(builder.trunc(each, simd.bytes), offset) for each in (values, high)]
+        else:
+            halves = [simd.pick(values, values, range(odd, simd.lanes, 2)) for odd in (0, 1)]
+        for number, half in enumerate(halves):
+            simd.store(half, simd.offset(builder.add(output, column), half_bytes, number))
 
 
-@intrinsic
+@emitted(by=_Bytes)
 def unpack_levels(
-    typing: Context, codes: types.Type, width: types.Type, count: types.Type, table: types.Type, output: types.Type
-) -> Intrinsic:
+    simd: _Bytes, codes: ir.Value, width: ir.Value, count: ir.Value, table: ir.Value, output: ir.Value
+) -> None:
     """Write the levels of `count` codes, and of up to 63 more. `table` has the levels, in at least 64 bytes."""
+    builder = simd.builder
+    read_codes = simd.code_reader(width)
+    level_count = builder.shl(I64(1), width)
+    low_bits = simd.splat(builder.sub(level_count, I64(1)))
+    first_levels = simd.load_segments([table] * simd.segments)
+    segment_bytes = builder.mul(width, I64(simd.segment // 8))
+    levels = cgutils.alloca_once(builder, simd.bytes)
 
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        codes, width, count, table, output = arguments
-        simd = _Bytes(context, builder)
-        read_codes = simd.code_reader(width)
-        level_count = builder.shl(I64(1), width)
-        low_bits = simd.splat(builder.sub(level_count, I64(1)))
-        first_levels = simd.load_segments([table] * simd.segments)
-        segment_bytes = builder.mul(width, I64(simd.segment // 8))
-        levels = cgutils.alloca_once(builder, simd.bytes)
-
-        with cgutils.for_range_slice(builder, I64(0), count, I64(simd.lanes)) as (first, turn):
-            address = builder.add(codes, builder.mul(turn, builder.mul(width, I64(simd.lanes // 8))))
-            packed = simd.load_segments([simd.offset(address, segment_bytes, each) for each in range(simd.segments)])
-            indices = builder.and_(read_codes(packed), low_bits)
-            builder.store(simd.shuffle(first_levels, indices), levels)
-            # Wide codes have more levels than one shuffle reaches.
-            with cgutils.for_range_slice(builder, I64(simd.segment), level_count, I64(simd.segment)) as (level, _):
-                later_levels = simd.load_segments([builder.add(table, level)] * simd.segments)
-                found = simd.shuffle(later_levels, builder.sub(indices, simd.splat(level)))
-                is_later = builder.icmp_unsigned(">=", indices, simd.splat(level))
-                builder.store(builder.select(is_later, found, builder.load(levels)), levels)
-            simd.store(builder.load(levels), builder.add(output, first))
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 5), emit
+    with cgutils.for_range_slice(builder, I64(0), count, I64(simd.lanes)) as (first, turn):
+        address = builder.add(codes, builder.mul(turn, builder.mul(width, I64(simd.lanes // 8))))
+        packed = simd.load_segments([simd.offset(address, segment_bytes, each) for each in range(simd.segments)])
+        indices = builder.and_(read_codes(packed), low_bits)
+        builder.store(simd.shuffle(first_levels, indices), levels)
+        # Codes of many bits have more levels than one shuffle reaches.
+        with cgutils.for_range_slice(builder, I64(simd.segment), level_count, I64(simd.segment)) as (level, _):
+            later_levels = simd.load_segments([builder.add(table, level)] * simd.segments)
+            found = simd.shuffle(later_levels, builder.sub(indices, simd.splat(level)))
+            is_later = builder.icmp_unsigned(">=", indices, simd.splat(level))
+            builder.store(builder.select(is_later, found, builder.load(levels)), levels)
+        simd.store(builder.load(levels), builder.add(output, first))
 
 
-@intrinsic(prefer_literal=True)
+@emitted(types.int64, by=_Bytes)
 def row_dot(
-    typing: Context,
-    has_mask: types.Type,
-    levels: types.Type,
-    mask: types.Type,
-    words: types.Type,
-    vector: types.Type,
-    output: types.Type,
-    ahead: types.Type,
-    width: types.Type,
-) -> Intrinsic:
+    simd: _Bytes,
+    has_mask: bool,
+    levels: ir.Value,
+    mask: ir.Value,
+    words: ir.Value,
+    vector: ir.Value,
+    output: ir.Value,
+    ahead: ir.Value,
+    width: ir.Value,
+) -> ir.Value:
     """Write a row's int32 product with one vector, and return the address after its levels.
 
     Memory would be idle meanwhile, so the next block's codes are fetched: for the level at the address L, the byte at
     `ahead` + L × `width` / 8.
     """
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        _, levels, mask, words, vector, output, ahead, width = arguments
-        simd, cursor = _Bytes(context, builder), cgutils.alloca_once_value(builder, levels)
-        dots, mask = _Dots(simd, vectors=1, turns=2), mask if has_mask.literal_value else None
-        for column, found, begins_a_turn in simd.row(cursor, mask, words, unrolled=4):
-            if begins_a_turn or (mask is None and simd.lanes == WORD):
-                simd.prefetch(builder.add(ahead, builder.lshr(builder.mul(builder.load(cursor), width), I64(3))))
-            if begins_a_turn and mask is not None:
-                simd.prefetch(builder.add(builder.add(mask, I64(_PREFETCH_BYTES)), builder.lshr(column, I64(3))))
-            dots.add(found, [simd.input_halves(vector, words, 0, column)])
-        dots.store(output)
-        return builder.load(cursor)
-
-    return (types.int64(has_mask, *[types.int64] * 7), emit) if isinstance(has_mask, types.BooleanLiteral) else None
+    builder, cursor = simd.builder, cgutils.alloca_once_value(simd.builder, levels)
+    dots, mask = _Dots(simd, vectors=1, turns=2), mask if has_mask else None
+    for column, found, begins_a_turn in simd.row(cursor, mask, words, unrolled=4):
+        if begins_a_turn or (mask is None and simd.lanes == WORD):
+            simd.prefetch(builder.add(ahead, builder.lshr(builder.mul(builder.load(cursor), width), I64(3))))
+        if begins_a_turn and mask is not None:
+            simd.prefetch(builder.add(builder.add(mask, I64(_PREFETCH_BYTES)), builder.lshr(column, I64(3))))
+        dots.add(found, [simd.input_halves(vector, words, 0, column)])
+    dots.store(output)
+    return builder.load(cursor)
 
 
-@intrinsic
+@emitted(by=_Bytes)
 def pair_dots(
-    typing: Context, rows: types.Type, words: types.Type, vectors: types.Type, outputs: types.Type
-) -> Intrinsic:
+    simd: _Bytes,
+    upper: ir.Value,
+    lower: ir.Value,
+    words: ir.Value,
+    vectors: ir.Value,
+    output: ir.Value,
+    row_bytes: ir.Value,
+) -> None:
     """Write the int32 products of two rows of levels, zeros included, with `GROUP` vectors that follow each other.
 
-    Loading the vectors takes longest, so each load serves both rows.
+    The lower row's go `row_bytes` after the upper's. Loading the vectors takes longest, so each load serves both rows.
     """
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        rows, words, vectors, outputs = arguments
-        simd = _Bytes(context, builder)
-        both = [_Dots(simd, GROUP, turns=1) for _ in range(2)]
-        with cgutils.for_range_slice(builder, I64(0), builder.mul(words, I64(WORD)), I64(simd.lanes)) as (column, _):
-            halves = [simd.input_halves(vectors, words, number, column) for number in range(GROUP)]
-            for index, dots in enumerate(both):
-                dots.add(simd.load(builder.add(builder.extract_value(rows, index), column), simd.bytes), halves)
-        for index, dots in enumerate(both):
-            dots.store(builder.extract_value(outputs, index))
-        return context.get_dummy_value()
-
-    pair = types.UniTuple(types.int64, 2)
-    return types.void(pair, types.int64, types.int64, pair), emit
+    builder = simd.builder
+    both = [_Dots(simd, GROUP, turns=1) for _ in range(2)]
+    with cgutils.for_range_slice(builder, I64(0), builder.mul(words, I64(WORD)), I64(simd.lanes)) as (column, _):
+        halves = [simd.input_halves(vectors, words, number, column) for number in range(GROUP)]
+        for row, dots in zip((upper, lower), both, strict=True):
+            dots.add(simd.load(builder.add(row, column), simd.bytes), halves)
+    for index, dots in enumerate(both):
+        dots.store(simd.offset(output, row_bytes, index))
 
 
-@intrinsic
-def row_levels(
-    typing: Context, levels: types.Type, mask: types.Type, words: types.Type, output: types.Type
-) -> Intrinsic:
+@emitted(types.int64, by=_Bytes)
+def row_levels(simd: _Bytes, levels: ir.Value, mask: ir.Value, words: ir.Value, output: ir.Value) -> ir.Value:
     """Write a row's levels with its zeros, and return the address after those that it took."""
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        levels, mask, words, output = arguments
-        simd, cursor = _Bytes(context, builder), cgutils.alloca_once_value(builder, levels)
-        for column, vector, _ in simd.row(cursor, mask, words):
-            simd.store(vector, builder.add(output, column))
-        return builder.load(cursor)
-
-    return types.int64(*[types.int64] * 4), emit
+    builder, cursor = simd.builder, cgutils.alloca_once_value(simd.builder, levels)
+    for column, vector, _ in simd.row(cursor, mask, words):
+        simd.store(vector, builder.add(output, column))
+    return builder.load(cursor)

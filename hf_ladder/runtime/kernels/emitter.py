@@ -1,6 +1,9 @@
 """What the kernels' inner loops share. They are written as LLVM vector code, as no compiler finds them by itself."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
 
 import torch
 from llvmlite import binding, ir
@@ -15,17 +18,13 @@ FLOAT32, BFLOAT16, FLOAT16 = range(3)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
-#: A signature, and the function that emits the code for it. None has Numba try again with literal types.
-Intrinsic = tuple[Signature, Callable[..., ir.Value]] | None
-Arguments = Sequence[ir.Value]
-
 
 class Emitter:
     """Writes LLVM code for this processor. Memory is given by its address, as a 64-bit integer."""
 
     def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         triple, _, features = context.codegen().magic_tuple()
-        self.builder = builder
+        self.context, self.builder = context, builder
         self.features = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
         #: The instruction that shuffles 16 bytes, and gives 0 for a negative index.
         self.byte_shuffle = None
@@ -78,39 +77,55 @@ def lane_sources(bits: int, lanes: int) -> list[int]:
     return [(bits & (1 << lane) - 1).bit_count() if bits >> lane & 1 else -1 for lane in range(lanes)]
 
 
-@intrinsic
-def pointer(typing: Context, address: types.Type) -> Intrinsic:
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+def emitted(
+    result: types.Type = types.void, each: types.Type = types.int64, by: type[Emitter] = Emitter
+) -> Callable[[Callable[..., Any]], Any]:
+    """Turn a function that writes LLVM code into an intrinsic, which a Numba kernel can call.
 
-    return types.voidptr(types.int64), emit
+    The function is given an emitter of the class `by`, and then the call's arguments as values of the type `each`.
+    One that it annotates as `int` or `bool` must be a constant in the call, and is given as that constant.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        parameters = list(inspect.signature(emit).parameters.values())[1:]
+        constants = [place for place, parameter in enumerate(parameters) if parameter.annotation in (int, bool)]
+
+        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[Any]) -> Any:
+            arguments = list(values)
+            for place in constants:
+                arguments[place] = signature.args[place].literal_value
+            returned = emit(by(context, builder), *arguments)
+            return context.get_dummy_value() if returned is None else returned
+
+        @wraps(emit)
+        def typed(typing: Context, *given: types.Type) -> tuple[Signature, Callable[..., Any]] | None:
+            if not all(isinstance(given[place], types.Literal) for place in constants):
+                return None  # Numba then tries again with literal types
+            return result(*(kind if place in constants else each for place, kind in enumerate(given))), generate
+
+        return intrinsic(prefer_literal=bool(constants))(typed)
+
+    return decorate
 
 
-@intrinsic
-def prefetch(typing: Context, start: types.Type, stop: types.Type) -> Intrinsic:
+@emitted(types.voidptr)
+def pointer(emitter: Emitter, address: ir.Value) -> ir.Value:
+    return emitter.builder.inttoptr(address, cgutils.voidptr_t)
+
+
+@emitted()
+def prefetch(emitter: Emitter, start: ir.Value, stop: ir.Value) -> None:
     """Have the bytes between two addresses brought into the cache. They need not be readable."""
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        with cgutils.for_range_slice(builder, *arguments, I64(64)) as (address, _):
-            Emitter(context, builder).prefetch(address)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64), emit
+    with cgutils.for_range_slice(emitter.builder, start, stop, I64(64)) as (address, _):
+        emitter.prefetch(address)
 
 
-@intrinsic
-def from_half(typing: Context, bits: types.Type) -> Intrinsic:
+@emitted(types.float32, each=types.uint16)
+def from_half(emitter: Emitter, bits: ir.Value) -> ir.Value:
     """The float32 for the bits of a float16, which Numba does not have on a CPU."""
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), F32)
-
-    return types.float32(types.uint16), emit
+    return emitter.builder.fpext(emitter.builder.bitcast(bits, ir.HalfType()), F32)
 
 
-@intrinsic
-def to_half(typing: Context, value: types.Type) -> Intrinsic:
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), I16)
-
-    return types.uint16(types.float32), emit
+@emitted(types.uint16, each=types.float32)
+def to_half(emitter: Emitter, value: ir.Value) -> ir.Value:
+    return emitter.builder.bitcast(emitter.builder.fptrunc(value, ir.HalfType()), I16)

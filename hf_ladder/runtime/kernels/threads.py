@@ -14,13 +14,10 @@ import numpy
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
 from numba.core.ccallback import CFunc
-from numba.core.typing import Context, Signature
-from numba.extending import intrinsic
 
 from hf_ladder.runtime.codes import ROWS_PER_START
-from hf_ladder.runtime.kernels.emitter import I64, Arguments, Intrinsic, pointer
+from hf_ladder.runtime.kernels.emitter import I64, Emitter, emitted, pointer
 
 #: Takes the address of a matrix's fields, its first row and the one after its last, the address and the number of the
 #: tokens, the address for the first row's result, and the bytes from one token's results to the next's.
@@ -38,15 +35,12 @@ def _compiled(kernel: Kernel) -> CFunc:
     return numba.cfunc(types.void(*[types.int64] * _ARGUMENTS), cache=True, error_model="numpy")(kernel)
 
 
-@intrinsic
-def _call(typing: Context, function: types.Type, arguments: types.Type) -> Intrinsic:
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Arguments) -> ir.Value:
-        kind = ir.FunctionType(ir.VoidType(), [I64] * _ARGUMENTS)
-        unpacked = [builder.extract_value(values[1], index) for index in range(_ARGUMENTS)]
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), unpacked)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.UniTuple(types.int64, _ARGUMENTS)), emit
+@emitted(each=types.UniTuple(types.int64, 1 + _ARGUMENTS))
+def _call(emitter: Emitter, call: ir.Value) -> None:
+    """Call a `Kernel`, given a tuple of its address and its arguments."""
+    builder, kind = emitter.builder, ir.FunctionType(ir.VoidType(), [I64] * _ARGUMENTS)
+    address, *arguments = (builder.extract_value(call, index) for index in range(1 + _ARGUMENTS))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
 @numba.njit(inline="always")
@@ -58,7 +52,7 @@ def rows_of(task: int) -> tuple[int, int]:
 @numba.njit(inline="always")
 def run_rows(task: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
     kernel = numba.carray(pointer(task), 1, numpy.int64)[0]
-    _call(kernel, (task + 3 * 8, first, last, inputs, tokens, outputs, token_bytes))
+    _call((kernel, task + 3 * 8, first, last, inputs, tokens, outputs, token_bytes))
 
 
 @numba.njit(cache=True, error_model="numpy")

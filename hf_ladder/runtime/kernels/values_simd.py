@@ -8,11 +8,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Context, Signature
-from numba.extending import intrinsic
 
 from hf_ladder.runtime.bitmask import WORD
 from hf_ladder.runtime.kernels.emitter import (
@@ -23,21 +19,20 @@ from hf_ladder.runtime.kernels.emitter import (
     I8,
     I32,
     I64,
-    Arguments,
     Emitter,
-    Intrinsic,
+    emitted,
     lane_sources,
 )
 
-#: The hardware's own prefetching does not keep up with loads of uneven length.
+#: Values are fetched this far ahead. The hardware's own prefetching does not keep up with loads of uneven length.
 _PREFETCH_BYTES = 2048
 
 
 class _Expander(Emitter):
     """Emits the loop over one row, for values of `size` bytes."""
 
-    def __init__(self, context: BaseContext, builder: ir.IRBuilder, size: int) -> None:
-        super().__init__(context, builder)
+    def __init__(self, emitter: Emitter, size: int) -> None:
+        super().__init__(emitter.context, emitter.builder)
         self.size, self._shuffle = size, None
         if "avx512f" in self.features and (size == 4 or "avx512vbmi2" in self.features):
             self.lanes = 64 // size
@@ -91,73 +86,58 @@ class _Expander(Emitter):
         return self.table_row(f"patterns.{self.size}", kind, patterns, bits)
 
 
-@intrinsic(prefer_literal=True)
+@emitted()
 def row_dots(
-    typing: Context,
-    kind: types.Type,
-    count: types.Type,
-    values: types.Type,
-    mask: types.Type,
-    words: types.Type,
-    inputs: types.Type,
-    output: types.Type,
-) -> Intrinsic:
+    emitter: Emitter,
+    kind: int,
+    count: int,
+    values: ir.Value,
+    mask: ir.Value,
+    words: ir.Value,
+    inputs: ir.Value,
+    output: ir.Value,
+) -> None:
     """Write a row's products with `count` float32 vectors, which follow each other. All are given as addresses.
 
     For bfloat16, a vector's even inputs come before its odd ones.
     """
+    builder, expander = emitter.builder, _Expander(emitter, 4 if kind == FLOAT32 else 2)
+    lanes = expander.lanes // 2 if kind == BFLOAT16 else expander.lanes
+    floats, pairs = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    # Several sums for each vector, so that no addition waits for the one before.
+    turns = 4 if count == 1 else 2
+    sums = [[cgutils.alloca_once_value(builder, floats(None)) for _ in range(turns)] for _ in range(count)]
+    odd_inputs = builder.add(inputs, builder.mul(words, I64(2 * WORD)))
 
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        _, _, values, mask, words, inputs, output = arguments
-        code, vectors = kind.literal_value, count.literal_value
-        expander = _Expander(context, builder, 4 if code == FLOAT32 else 2)
-        lanes = expander.lanes // 2 if code == BFLOAT16 else expander.lanes
-        floats, pairs = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
-        # Several sums for each vector, so that no addition waits for the one before.
-        turns = 4 if vectors == 1 else 2
-        sums = [[cgutils.alloca_once_value(builder, floats(None)) for _ in range(turns)] for _ in range(vectors)]
-        odd_inputs = builder.add(inputs, builder.mul(words, I64(2 * WORD)))
-
-        def add(turn: int, weights: ir.Value, base: ir.Value, offset: ir.Value) -> None:
-            for index, slots in enumerate(sums):
-                given = expander.load(expander.offset(builder.add(base, offset), words, 4 * WORD * index), floats)
-                operands = weights, given, builder.load(slots[turn % turns])
-                builder.store(expander.call(f"llvm.fmuladd.v{lanes}f32", floats, *operands), slots[turn % turns])
-
-        for number, column, vector in expander.row(values, mask, words):
-            if code == BFLOAT16:  # it is the upper half of a float32, so a shift or a mask widens it
-                both, offset = builder.bitcast(vector, pairs), builder.mul(column, I64(2))
-                even, odd = builder.shl(both, pairs([16] * lanes)), builder.and_(both, pairs([-65536] * lanes))
-                add(2 * number, builder.bitcast(even, floats), inputs, offset)
-                add(2 * number + 1, builder.bitcast(odd, floats), odd_inputs, offset)
-            elif code == FLOAT16:
-                halves = builder.bitcast(vector, ir.VectorType(ir.HalfType(), lanes))
-                add(number, builder.fpext(halves, floats), inputs, builder.mul(column, I64(4)))
-            else:
-                add(number, builder.bitcast(vector, floats), inputs, builder.mul(column, I64(4)))
+    def add(turn: int, weights: ir.Value, base: ir.Value, offset: ir.Value) -> None:
         for index, slots in enumerate(sums):
-            total = reduce(builder.fadd, map(builder.load, slots))
-            result = expander.call(f"llvm.vector.reduce.fadd.v{lanes}f32", F32, F32(0), total)
-            result.fastmath.add("reassoc")
-            expander.store(result, builder.add(output, I64(4 * index)))
-        return context.get_dummy_value()
+            given = expander.load(expander.offset(builder.add(base, offset), words, 4 * WORD * index), floats)
+            operands = weights, given, builder.load(slots[turn % turns])
+            builder.store(expander.call(f"llvm.fmuladd.v{lanes}f32", floats, *operands), slots[turn % turns])
 
-    is_literal = isinstance(kind, types.IntegerLiteral) and isinstance(count, types.IntegerLiteral)
-    return (types.void(kind, count, *[types.int64] * 5), emit) if is_literal else None
+    for number, column, vector in expander.row(values, mask, words):
+        if kind == BFLOAT16:  # it is the upper half of a float32, so a shift or a mask widens it
+            both, offset = builder.bitcast(vector, pairs), builder.mul(column, I64(2))
+            even, odd = builder.shl(both, pairs([16] * lanes)), builder.and_(both, pairs([-65536] * lanes))
+            add(2 * number, builder.bitcast(even, floats), inputs, offset)
+            add(2 * number + 1, builder.bitcast(odd, floats), odd_inputs, offset)
+        elif kind == FLOAT16:
+            halves = builder.bitcast(vector, ir.VectorType(ir.HalfType(), lanes))
+            add(number, builder.fpext(halves, floats), inputs, builder.mul(column, I64(4)))
+        else:
+            add(number, builder.bitcast(vector, floats), inputs, builder.mul(column, I64(4)))
+    for index, slots in enumerate(sums):
+        total = reduce(builder.fadd, map(builder.load, slots))
+        result = expander.call(f"llvm.vector.reduce.fadd.v{lanes}f32", F32, F32(0), total)
+        result.fastmath.add("reassoc")
+        expander.store(result, builder.add(output, I64(4 * index)))
 
 
-@intrinsic(prefer_literal=True)
+@emitted()
 def row_expand(
-    typing: Context, size: types.Type, values: types.Type, mask: types.Type, words: types.Type, output: types.Type
-) -> Intrinsic:
+    emitter: Emitter, size: int, values: ir.Value, mask: ir.Value, words: ir.Value, output: ir.Value
+) -> None:
     """Write a row of values of `size` bytes with its zeros, 64 for each word of the mask."""
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        _, values, mask, words, output = arguments
-        expander = _Expander(context, builder, size.literal_value)
-        for _, column, vector in expander.row(values, mask, words):
-            address = builder.add(output, builder.mul(column, I64(expander.size)))
-            expander.store(vector, address)
-        return context.get_dummy_value()
-
-    return (types.void(size, *[types.int64] * 4), emit) if isinstance(size, types.IntegerLiteral) else None
+    expander = _Expander(emitter, size)
+    for _, column, vector in expander.row(values, mask, words):
+        expander.store(vector, expander.offset(output, column, size))
