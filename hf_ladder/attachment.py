@@ -27,7 +27,7 @@ from hf_ladder.utils.bits import picked
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
-#: Two threads that each selected a rung would leave some matrices of each.
+#: Lets one thread select at a time. Two would leave some matrices of each rung.
 _selecting = threading.RLock()
 
 
@@ -88,6 +88,7 @@ class Attachment:
         return self.rung if wanted is None else find_rung(wanted, self.family.rungs)
 
     def select(self, rung: RungName, discard_changes: bool = False) -> None:
+        """Write a rung into the model. After an error, the model is on the rung that it was on."""
         with _selecting:
             if not discard_changes:
                 self.require_unchanged()

@@ -26,7 +26,6 @@ from hf_ladder.attachment import attached
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
-from hf_ladder.family.report import pruned_in_training
 from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from hf_ladder.pruning.pruner import LadderPruner
@@ -98,7 +97,7 @@ class LadderCallback(TrainerCallback):
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        # Masking the gradients is not enough: momentum outlives a climb, and some optimisers mix weights.
+        """Zero the masked weights again: momentum outlives a climb, and some optimisers mix weights."""
         self._zero_masked(kwargs["model"])
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -162,6 +161,7 @@ class LadderCallback(TrainerCallback):
         self._stand_on(model, sparsity)
 
     def _prune(self, model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Prune the model as it now is, and stand on the new rung."""
         assert self._config is not None
         self._lift_survivors(model)
         self._hooks.close()
@@ -178,11 +178,13 @@ class LadderCallback(TrainerCallback):
                 )
         attachment = attached(model)
         base = earlier or attachment
-        attachment.record(pruned_in_training(attachment.current_report(), base.recorded_report["model"]))
+        # The rungs were made and scored on trained weights, but the family's base is still the first one.
+        attachment.record({**attachment.current_report(), "model": base.recorded_report["model"], "fine_tuned": True})
         attachment.original = base.original
         self._stand_on(model, sparsity)
 
     def _stand_on(self, model: PreTrainedModel, sparsity: float, resumed_at: int = 0) -> None:
+        """Take a rung's masks as those to keep, and zero what they mask. After a resume, that must be zero already."""
         attachment, parameters = attached(model), parameters_at_rest(model)
         rung = attachment.find(sparsity)
         self._hooks.close()

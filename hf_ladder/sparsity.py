@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from hf_ladder.errors import LadderError
 
+#: A sparsity's decimal places. Any further ones are what arithmetic in floats leaves, as in 0.1 + 0.2.
 _DIGITS = 14
 _PATTERN = re.compile(r"\s*(\d{1,6})\s*:\s*(\d{1,6})\s*", re.ASCII)
 
@@ -53,7 +54,6 @@ def parse_sparsity(value: object) -> float:
     if not 0 <= share < 1:
         hint = f" For {text}%, write {float(share / 100)} or '{text}%'." if 1 < share < 100 else ""
         raise LadderError(f"A sparsity must lie in [0, 1), got {text}.{hint}")
-    # Digits past these are what arithmetic in floats leaves, as in 0.1 + 0.2.
     return min(float(round(share, _DIGITS)), 1 - 10**-_DIGITS)
 
 

@@ -25,7 +25,7 @@ from tests.support.tiny import (
     snapshot,
 )
 
-DATA = [{"input_ids": row, "labels": row} for row in make_rows(16)]
+DATA = [{"input_ids": ids, "labels": ids} for ids in make_rows(16)]
 SETTINGS = {"max_steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1, "save_steps": 1, "disable_tqdm": True}
 SETTINGS |= {"use_cpu": DEVICE == "cpu", "dataloader_pin_memory": False, "per_device_train_batch_size": 4}
 
@@ -164,10 +164,10 @@ def test_an_adapter_of_a_pruned_model_does_not_name_the_dense_one(workspace):
     assert not json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]
 
 
-@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
-def test_a_change_of_dtype_and_back_is_not_training(narrow, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_change_of_dtype_and_back_is_not_training(dtype, tmp_path):
     model = prune(**QUICK)
-    model.to(narrow).float().ladder.select(0.3)
+    model.to(dtype).float().ladder.select(0.3)
     model.ladder.save_pretrained(tmp_path)
     assert not load_ladder(tmp_path).ladder.report["fine_tuned"]
 
@@ -178,15 +178,15 @@ def test_the_callbacks_hooks_do_not_outlive_ctrl_c(tmp_path):
             assert not model.get_parameter(name).grad[~mask].any()
             raise KeyboardInterrupt
 
-    model, rows = prune(**QUICK), own_text(make_model(), 8)
+    model, sequences = prune(**QUICK), own_text(make_model(), 8)
     name, mask = next(iter(model.ladder.masks().items()))
     settings = transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", disable_tqdm=True)
-    data = [{"input_ids": row, "labels": row} for row in rows]
+    data = [{"input_ids": ids, "labels": ids} for ids in sequences]
     trainer = transformers.Trainer(model, settings, train_dataset=data, callbacks=[LadderCallback(), Interrupt()])
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     model.zero_grad()
-    model(rows.to(DEVICE), labels=rows.to(DEVICE)).loss.backward()
+    model(sequences.to(DEVICE), labels=sequences.to(DEVICE)).loss.backward()
     assert model.get_parameter(name).grad[~mask].any()
     assert not any(parameter._backward_hooks for parameter in model.parameters())
 

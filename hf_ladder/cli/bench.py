@@ -30,7 +30,6 @@ def run(args: argparse.Namespace) -> None:
     from hf_ladder.display.terminal import speed_table
     from hf_ladder.evaluation.speed import bench_ladder
     from hf_ladder.family.reader import StoredFamily
-    from hf_ladder.family.report import with_speed
     from hf_ladder.loading.checkpoints import usable_device
     from hf_ladder.loading.rungs import load_ladder
 
@@ -53,4 +52,4 @@ def run(args: argparse.Namespace) -> None:
         write_json(args.output, {"speed": rows})
     if measured:
         model = load_ladder(args.family, **flags.source_options(args))
-        add_to_family(flags.path(args.family), measured, lambda report: with_speed(report, rows), model)
+        add_to_family(flags.path(args.family), measured, lambda report: {**report, "speed": rows}, model)

@@ -8,7 +8,6 @@ from hf_ladder.rung_names import find_rung, show_rungs
 
 logger = logging.getLogger(__name__)
 
-
 HELP = "publish a family on the Hugging Face Hub"
 
 

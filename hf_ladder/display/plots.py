@@ -39,8 +39,8 @@ class Point(NamedTuple):
 #: The points for each panel's title and each family.
 Series = dict[str, dict[str, list[Point]]]
 
-_COLUMNS = 4
-_MAX_MAPS = 4
+#: The most panels side by side, and the most rungs that get a map. More would be too small to read on a card.
+_COLUMNS, _MAX_MAPS = 4, 4
 _BESIDE_A_POINT: dict[str, Any] = {"xytext": (4, 4), "textcoords": "offset points"}
 
 
@@ -180,6 +180,7 @@ PLOTS: dict[str, Callable[[Reports], "Figure | None"]] = {
 
 
 def _lines(series: Series, quantity: str, labels: list[str]) -> "Figure | None":
+    """Plot a quantity against sparsity, with a panel for each title and a line for each family."""
     titles = list(series)[: 3 * _COLUMNS]
     if not titles:
         return None

@@ -28,6 +28,7 @@ from hf_ladder.utils.hub_source import HUB_ERRORS
 logger = logging.getLogger(__name__)
 
 PAPER_WINDOW = 2048
+#: As much of C4 as the paper scores.
 _C4_DOCUMENTS, _C4_WINDOWS = 1100, 256
 #: Without a cap on the windows, a source with more than this is refused: it may have no end.
 _MAX_CHARACTERS = 50_000_000

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.attachment import attached
@@ -21,21 +20,13 @@ from hf_ladder.display.terminal import evaluation_tables
 from hf_ladder.errors import LadderError, require_at_least
 from hf_ladder.evaluation.corpora import Corpus, Cutting, paper_corpora, read_corpora
 from hf_ladder.evaluation.generation import generation_scores
-from hf_ladder.evaluation.scoring import (
-    DensePredictions,
-    corpus_scores,
-    dense_head,
-    held_out_divergences,
-    held_out_predictions,
-    scoring_mode,
-)
+from hf_ladder.evaluation.scoring import DensePredictions, corpus_scores, scoring_mode
 from hf_ladder.evaluation.tasks import Folder, Tasks
 from hf_ladder.family.entries import DENSE_ROW, EvaluationEntry, GenerationRow, LossRow, Report, ScoreRow, TaskRow
 from hf_ladder.family.report import no_evaluation, with_evaluation, with_held_out_kl
 from hf_ladder.family.worth import is_from_dense
 from hf_ladder.loading.checkpoints import LoadOptions, load_model
 from hf_ladder.loading.dense import DenseModel, dense_counterpart
-from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.models.architecture import context_length
 from hf_ladder.models.checks import check_model
 from hf_ladder.models.tokenizers import tokenizer_of
@@ -146,7 +137,6 @@ class Evaluator:
         self._scored = [corpus for corpus in self.corpora if len(corpus.sequences)]
         self._results = no_evaluation()
         self._dense: DensePredictions | None = None
-        self._held_out: HeldOut | None = None
         #: The held-out KL of the rungs that had none.
         self._worth: dict[RungName, dict[str, float]] = {}
 
@@ -180,15 +170,15 @@ class Evaluator:
 
     def _score_dense(self, dense: PreTrainedModel) -> None:
         """Score the dense model, and keep its predictions to compare the rungs with."""
-        hidden: dict[str, list[Tensor]] = {corpus.name: [] for corpus in self._scored}
         batch_size = self._batch_size
         with scoring_mode(dense):
+            self._dense = DensePredictions(dense, self._model)
+            hidden = self._dense.hidden
             rows = [corpus_scores(dense, DENSE_ROW, each, batch_size, keep=hidden[each.name]) for each in self._scored]
-            self._dense = DensePredictions(dense_head(dense, self._model), hidden)
             self._add(dense, DENSE_ROW, [{**row, "kl": 0.0, "worst_kl": 0.0, "same_top_token": 1.0} for row in rows])
             if unscored := self._rungs_without_worth():
                 with suppress(CannotWrite):
-                    self._held_out = held_out_predictions(dense, self._tokenizer)
+                    self._dense.write_held_out(dense, self._tokenizer)
                     self._worth = {rung: {} for rung in unscored}
 
     def _rungs_without_worth(self) -> list[RungName]:
@@ -201,8 +191,8 @@ class Evaluator:
         logger.info("Scoring %s.", rung_name(scored))
         model, batch_size = self._model, self._batch_size
         with scoring_mode(model):
-            if self._held_out and self._dense and scored["rung"] in self._worth:
-                self._worth[scored["rung"]] = held_out_divergences(model, self._held_out, self._dense)
+            if self._dense and scored["rung"] in self._worth:
+                self._worth[scored["rung"]] = self._dense.held_out_kl(model)
             losses = [corpus_scores(model, scored, corpus, batch_size, self._dense) for corpus in self._scored]
             self._add(model, scored, losses)
 

@@ -16,9 +16,11 @@ from hf_ladder.models.architecture import context_length
 from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.placement import input_device
 
+#: The longest answer. More lets long answers end, but a rung that loops takes all of them.
 NEW_TOKENS = 256
 #: An answer loops if some run of this many tokens is in it this many times.
 _LOOP_TOKENS, _LOOP_REPEATS = 10, 3
+#: How many answers the results show.
 _SAMPLES = 3
 #: More are quicker, but each has a cache of keys and values.
 _PROMPTS_AT_ONCE = 25

@@ -1,9 +1,10 @@
-"""Running a model to score it."""
+"""Running a model to score it on a corpus, by itself or beside the dense model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import Corpus
 from hf_ladder.family.entries import LossRow, ScoreRow
 from hf_ladder.losses.comparison import Predictions
-from hf_ladder.losses.heads import Head, find_head
+from hf_ladder.losses.heads import find_head
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.losses.scores import score_positions
 from hf_ladder.models.forward import run_to_head
@@ -38,13 +39,28 @@ def scoring_mode(model: PreTrainedModel) -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
 class DensePredictions:
-    """The dense model's predictions, as its head's inputs on the CPU: for each corpus by name, those of each batch."""
+    """The dense model's predictions, as its head's inputs, so that it need not stay in memory beside `model`.
 
-    #: None if the model to be scored has the same head, which spares a GPU from holding two.
-    head: Head | None
-    hidden: dict[str, list[Tensor]]
+    Make and fill this while `dense` is in its `scoring_mode`.
+    """
+
+    def __init__(self, dense: PreTrainedModel, model: PreTrainedModel) -> None:
+        #: None if `model` has the same head, which spares a GPU from holding two.
+        self.head = None if _have_same_head(dense, model) else find_head(dense)
+        #: For each corpus by name, those of each batch, on the CPU.
+        self.hidden: dict[str, list[Tensor]] = defaultdict(list)
+        self._held_out: HeldOut | None = None
+
+    def write_held_out(self, dense: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Have the dense model write text of each kind, and keep its predictions on that too."""
+        kinds = held_out_rows(dense, tokenizer)
+        self._held_out = HeldOut(kinds, partial(_head_inputs, dense), _BATCH_TOKENS, ALONE, head_device(dense))
+
+    def held_out_kl(self, model: PreTrainedModel) -> dict[str, float]:
+        assert self._held_out is not None
+        head = find_head(model)
+        return self._held_out.measure(lambda ids: Predictions(head, _head_inputs(model, ids)), self.head or head)
 
 
 def corpus_scores(
@@ -87,24 +103,13 @@ def corpus_scores(
     return row
 
 
-def held_out_predictions(dense: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> HeldOut:
-    device, kinds = head_device(dense), held_out_rows(dense, tokenizer)
-    return HeldOut(kinds, lambda ids: _head_inputs(dense, ids), _BATCH_TOKENS, ALONE, device)
-
-
-def held_out_divergences(model: PreTrainedModel, held_out: HeldOut, dense: DensePredictions) -> dict[str, float]:
-    head = find_head(model)
-    return held_out.measure(lambda ids: Predictions(head, _head_inputs(model, ids)), dense.head or head)
-
-
 def _head_inputs(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return run_to_head(model, ids.to(input_device(model))).hidden.to(head_device(model))
 
 
-def dense_head(dense: PreTrainedModel, model: PreTrainedModel) -> Head | None:
-    """The dense model's head, or None if `model` has the same. Call this while `dense` is in its `scoring_mode`."""
+def _have_same_head(dense: PreTrainedModel, model: PreTrainedModel) -> bool:
     theirs, ours = (real_tensors(each.get_output_embeddings()) for each in (dense, model))
     is_same = theirs.keys() == ours.keys() and all(
         torch.equal(tensor.cpu(), ours[name].to("cpu", tensor.dtype)) for name, tensor in theirs.items()
     )
-    return None if is_same and type(dense) is type(model) else find_head(dense)
+    return is_same and type(dense) is type(model)

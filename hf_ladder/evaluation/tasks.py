@@ -30,7 +30,7 @@ PAPER_TASKS = {
     "winogrande": ("acc", "winogrande/default.yaml"),
 }
 
-#: Every request of a batch holds the logits of all its positions.
+#: Requests in a batch on a CPU. More are quicker, but each holds the logits of all its positions.
 _CPU_BATCH = 4
 
 Folder = str | os.PathLike[str] | None

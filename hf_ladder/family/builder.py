@@ -68,12 +68,8 @@ class FamilyBuilder:
     def _section(self, rung: RungName, name: str, section: str) -> Tensor:
         return self._rungs[rung][name][section]
 
-    def _read(self, rung: Store[RungTensors], name: str, device: torch.device) -> tuple[Tensor, Tensor]:
-        held = rung[name]
-        return unpack(held["mask"].to(device), self._shapes[name]), held["values"].to(device)
-
     def _agree(self, sparser: Store[RungTensors], denser: Store[RungTensors], name: str, device: torch.device) -> bool:
         """Whether two rungs have the same values where both keep a weight."""
-        inner, inner_values = self._read(sparser, name, device)
-        outer, outer_values = self._read(denser, name, device)
-        return torch.equal(picked(outer_values, picked(inner, outer)), inner_values)
+        inner, outer = ({part: each.to(device) for part, each in rung[name].items()} for rung in (sparser, denser))
+        both = picked(unpack(inner["mask"], self._shapes[name]), unpack(outer["mask"], self._shapes[name]))
+        return torch.equal(picked(outer["values"], both), inner["values"])

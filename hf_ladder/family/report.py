@@ -1,4 +1,4 @@
-"""`ladder_report.json`: reading it, and one function for each way in which it changes. Each returns a new report."""
+"""`ladder_report.json`: reading it, and changing it so that its parts still agree. Each change gives a new report."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,6 @@ from hf_ladder.family.entries import (
     RunEntry,
     RungEntry,
     ScoreRow,
-    SpeedRow,
     default_rung,
     is_dense,
     rungs_of,
@@ -140,18 +139,9 @@ def with_default(report: Report, rung: RungName | None) -> Report:
     return report if rung is None else {**report, "default": rung}
 
 
-def with_speed(report: Report, speed: list[SpeedRow]) -> Report:
-    return {**report, "speed": speed}
-
-
 def after_fine_tuning(report: Report) -> Report:
     """Drop every rung's scores, since the weights have changed in a way that the report does not record."""
     return {**_without_scores(report, rungs_of(report)), "distillations": [], "fine_tuned": True}
-
-
-def pruned_in_training(report: Report, model: ModelEntry) -> Report:
-    """Record that the rungs were made and scored on weights that were trained since the base that `model` describes."""
-    return {**report, "model": model, "fine_tuned": True}
 
 
 def restricted(report: Report, names: Collection[RungName]) -> Report:

@@ -25,6 +25,7 @@ _KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
 _FORBIDDEN = ("quantization_config", "configuration_files", "fast_tokenizer_files")
 #: Where a tokenizer reads its vocabulary. Old checkpoints have stale paths under other keys, which are never read.
 _VOCABULARY_FILES = ("vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "spm_file", "gguf_file")
+#: Limits on a config. Higher ones would let a stranger's use up the memory, and lower ones would refuse real models.
 _MAX_LABELS = 100_000
 _MAX_REPEATS = 4096
 _MAX_SIZE = 1 << 31

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 #: A model, its name, True to find the family's own, or False for none.
 type DenseModel = PreTrainedModel | str | os.PathLike[str] | bool
 
-#: Fine-tuning moves embeddings far less than this, and two models that were trained apart share almost nothing.
+#: The cosine of related models' embeddings. Fine-tuning leaves it near 1, and training apart gives nearly 0.
 _LEAST_SIMILARITY = 0.9
 _VALUES_AT_ONCE = 1 << 22
 

@@ -27,7 +27,7 @@ from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
-#: transformers would otherwise download CUDA kernels from the Hub into a model. They fail offline and on a CPU, and
+#: Keeps transformers from downloading the Hub's CUDA kernels into a model. They fail offline and on a CPU, and
 #: two models that are compared must run the same code.
 USE_KERNELS = False
 

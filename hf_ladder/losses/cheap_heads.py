@@ -35,6 +35,7 @@ def in_bfloat16(head: Head, hidden: Tensor) -> Head:
 
 
 def head_survives_bfloat16(predicted: Predictions, ids: Tensor) -> bool:
+    """Whether bfloat16 products in the head are quicker here, and stay within `BFLOAT16_TOLERANCE` on a trial."""
     hidden = predicted.hidden
     if hidden.dtype != torch.float32 or not has_fast_bfloat16(hidden.device):
         return False

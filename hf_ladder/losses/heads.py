@@ -117,6 +117,7 @@ def logit_cap(model: PreTrainedModel) -> float | None:
 
 
 def find_head(model: PreTrainedModel) -> Head:
+    """The model's head: a `LinearHead` if a trial shows that the model does no more to its output than cap it."""
     head, device = model.get_output_embeddings(), head_device(model)
     if type(head) is nn.Linear and isinstance(head.weight, nn.Parameter):  # the sparse runtime may hold it as codes
         cap = logit_cap(model)

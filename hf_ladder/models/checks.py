@@ -101,6 +101,7 @@ def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> N
 
 
 def check_targets(model: PreTrainedModel, targets: Sequence[Target]) -> None:
+    """Refuse a target that is tied to an end, and a model whose blocks are mostly tensors that cannot be pruned."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     for target in targets:
         if any(target.parameter is parameter for end in ends for parameter in end.parameters()):

@@ -14,7 +14,7 @@ from hf_ladder.utils.rounding import dtype_name, is_cast_of
 #: For each dtype, by its name: a digest of all of a model's weights, rounded to that dtype.
 Identity = dict[str, str]
 
-_NARROW_DTYPES = (torch.bfloat16, torch.float16)
+_16_BIT_DTYPES = (torch.bfloat16, torch.float16)
 #: Values are rounded this many at a time, so that they are still in the processor's cache when they are hashed.
 _VALUES_AT_ONCE = 1 << 19
 #: An imprint keeps about this many values of a tensor, and at least a few from each of its rows.
@@ -24,7 +24,7 @@ _SAMPLED_VALUES, _SAMPLED_PER_ROW = 1021, 4
 def identity_of(model: PreTrainedModel) -> Identity:
     """Digest all of a model's weights in each 16-bit dtype and, if its values need that precision, in float32."""
     weights = {name: tensor for name, tensor in real_tensors(model).items() if tensor.is_floating_point()}
-    return digests(weights, (*_NARROW_DTYPES, torch.float32) if _needs_float32(model) else _NARROW_DTYPES)
+    return digests(weights, (*_16_BIT_DTYPES, torch.float32) if _needs_float32(model) else _16_BIT_DTYPES)
 
 
 def is_same_model(first: Identity, second: Identity) -> bool:
@@ -51,7 +51,7 @@ def digests(tensors: Mapping[str, Tensor], dtypes: Iterable[torch.dtype]) -> Ide
 def _needs_float32(model: PreTrainedModel) -> bool:
     """Whether the embeddings need over 16 bits. Norms and routers may be kept in 32 even in a 16-bit model."""
     values = embedding_table(model).flatten()[:_VALUES_AT_ONCE].float()
-    return not any(torch.equal(values.to(dtype).float(), values) for dtype in _NARROW_DTYPES)
+    return not any(torch.equal(values.to(dtype).float(), values) for dtype in _16_BIT_DTYPES)
 
 
 class Imprint:

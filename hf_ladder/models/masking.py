@@ -31,7 +31,7 @@ class Masker:
     While a block or a layer runs, the product shadows the parameter as a plain attribute. The parameters and their
     names stay as they are, which DDP, FSDP and checkpoints rely on, and a recomputed block is masked again.
 
-    The product has the `working_dtype`, so a 16-bit weight is widened only while it is used. For a weight that is
+    The product has the `working_dtype`, so a 16-bit weight is converted only while it is used. For a weight that is
     given no mask, that is all that happens.
 
     With `recomputes`, the backward pass makes each product afresh. Kept, they would add up to another whole model.

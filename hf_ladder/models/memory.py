@@ -99,6 +99,7 @@ def channels_by_block(model: PreTrainedModel, targets: Sequence[Target], inputs:
 
 
 def shortage(peaks: Peaks) -> str | None:
+    """A sentence on the first device whose peak does not fit. None if all do."""
     for device, parts in peaks.items():
         if (most := capacity(device)) and parts.total() > most:
             return (

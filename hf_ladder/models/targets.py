@@ -28,7 +28,7 @@ class Target:
     parameter: nn.Parameter
     transposed: bool
     block: int
-    #: The checkpoint's dtype; the parameter may be held in a wider one during a run.
+    #: The checkpoint's dtype; the parameter may be held in a larger one during a run.
     dtype: torch.dtype
     #: Where it is multiplied; an offloaded parameter is held elsewhere.
     device: torch.device
@@ -78,7 +78,7 @@ class Target:
             matrix.copy_(round_at_random(matrix.to(self.device).float().add_(change), self.dtype, generator))
 
     def settle(self, generator: torch.Generator) -> None:
-        """Round a parameter that is held wider than the checkpoint's dtype."""
+        """Round a parameter that is held in a larger dtype than the checkpoint's."""
         if self.parameter.dtype != self.dtype:
             self.matrix.copy_(round_at_random(self.matrix, self.dtype, generator))
 

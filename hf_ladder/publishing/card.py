@@ -40,22 +40,16 @@ class Address:
     on_hub: bool = False
 
 
-@dataclass(frozen=True)
-class Storage:
-    shared_values: bool
-    needed_bytes: dict[RungName, int]
-
-
 def write_card(
     folder: Path,
     report: Report,
     address: Address,
     attachment: Attachment,
-    storage: Storage | None,
+    needed_bytes: dict[RungName, int] | None,
     old_card: bytes | None,
 ) -> None:
-    """Write a family's card and plots or, with no `storage`, the card of an export of the report's one rung."""
-    model, tokenizer = attachment.model, attachment.tokenizer
+    """Write a family's card and plots or, with no `needed_bytes` to load its rungs, the card of an export."""
+    model, tokenizer, is_family = attachment.model, attachment.tokenizer, needed_bytes is not None
     origin, evaluation = report["model"]["origin"], report["evaluation"]
     base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
     licence = _licence(origin["licence"] or read_licence(base_model or "", on_hub=True), base_model)
@@ -69,15 +63,14 @@ def write_card(
         tags.append("quantization")
     data = ModelCardData(
         base_model=base_model,
-        library_name="hf-ladder" if storage else "transformers",
+        library_name="hf-ladder" if is_family else "transformers",
         pipeline_tag="text-generation",
         tags=tags,
         model_name=tables.printable(title),
         eval_results=_results(evaluation) or None,
         **licence,
     )
-    draws = storage is not None and find_spec("matplotlib") is not None
-    plots = write_plots({title: report}, folder / PLOT_FOLDER) if draws else []
+    plots = write_plots({title: report}, folder / PLOT_FOLDER) if is_family and find_spec("matplotlib") else []
     options = {"revision": address.revision, "trust_remote_code": True if model._auto_class else None}
     card = ModelCard.from_template(
         data,
@@ -88,7 +81,9 @@ def write_card(
         base_model=base_model,
         licence=licence,
         address=address,
-        storage=storage,
+        is_family=is_family,
+        shared_values=attachment.family.shared_values,
+        rung_table=_markdown(tables.rungs(report, needed_bytes)),
         is_quantized=is_quantized(report),
         structure=structure,
         has_tokenizer=tokenizer is not None,

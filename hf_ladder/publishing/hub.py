@@ -27,7 +27,6 @@ from hf_ladder.utils.hub_source import HUB_ERRORS
 
 logger = logging.getLogger(__name__)
 
-
 #: The client reports a failed upload as a RuntimeError, and a refused card as a ValueError.
 _FAILURES: tuple[type[Exception], ...] = (*HUB_ERRORS, RuntimeError, ValueError)
 _PLAIN_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")

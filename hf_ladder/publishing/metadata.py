@@ -63,7 +63,7 @@ def _remove_local_paths(folder: Path) -> None:
 
 
 def _write_generation_config(settings: GenerationConfig, folder: Path) -> None:
-    # Its save_pretrained refuses settings that many published checkpoints have, such as an unused temperature.
+    """Write settings unchecked. `save_pretrained` refuses some that many models have, such as an unused temperature."""
     settings.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
 
 

@@ -18,9 +18,10 @@ from hf_ladder.family.original import FOLDER, LICENCE_FILE, Original
 from hf_ladder.family.report import REPORT_FILE, read_report
 from hf_ladder.family.shards import ShardWriter, write_rungs
 from hf_ladder.models.placement import real_tensors
-from hf_ladder.publishing.card import PLOT_FOLDER, Address, Storage, write_card
+from hf_ladder.publishing.card import PLOT_FOLDER, Address, write_card
 from hf_ladder.publishing.card_file import card_in
 from hf_ladder.publishing.metadata import write_anew
+from hf_ladder.rung_names import RungName
 from hf_ladder.utils.atomic import check_writable, is_vacant, staged, taking_turns
 from hf_ladder.utils.typed_json import write_json
 
@@ -46,6 +47,7 @@ def check_destination(folder: Path, overwrite: bool) -> list[str]:
 
 
 def save_family(folder: Path, attachment: Attachment, overwrite: bool) -> None:
+    """Write a family to a folder, so that a crash leaves the old family there or the whole new one."""
     attachment.prepare_to_write()
     # A lock, and not a barrier, since a script may or may not save from its first process alone.
     with taking_turns(folder):
@@ -67,7 +69,7 @@ def write_family(
     """Fill an empty folder, whose entries are then to go beside the user's `own_files` and `old_card`."""
     manifest = _write_contents(folder, ShardWriter(folder, subfolder), attachment, own_files)
     report = attachment.sized_report()
-    write_card(folder, report, address, attachment, _storage(folder, manifest, report), old_card)
+    write_card(folder, report, address, attachment, _needed_bytes(folder, manifest, report), old_card)
 
 
 def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Report], model: PreTrainedModel) -> None:
@@ -79,8 +81,8 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
         report = change(read_report(folder / REPORT_FILE))
         with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
             write_json(staging / REPORT_FILE, report)
-            address = Address(folder.absolute().name)
-            write_card(staging, report, address, attached(model), _storage(folder, manifest, report), card_in(folder))
+            address, needed = Address(folder.absolute().name), _needed_bytes(folder, manifest, report)
+            write_card(staging, report, address, attached(model), needed, card_in(folder))
 
 
 def _write_contents(folder: Path, write: ShardWriter, attachment: Attachment, own_files: set[str]) -> Manifest:
@@ -122,9 +124,9 @@ def _write_original(folder: Path, write: ShardWriter, original: Original | None,
     return OriginalFiles(names, tensors, list(original.tensor_names))
 
 
-def _storage(folder: Path, manifest: Manifest, report: Report) -> Storage:
+def _needed_bytes(folder: Path, manifest: Manifest, report: Report) -> dict[RungName, int]:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
-    return Storage(manifest.shared_values, manifest.needed_bytes(sizes, rungs_of(report)))
+    return manifest.needed_bytes(sizes, rungs_of(report))
 
 
 def _holds(folder: Path, attachment: Attachment) -> bool:

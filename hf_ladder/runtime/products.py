@@ -37,6 +37,8 @@ class Products:
 
 
 class KernelProducts(Products, ABC):
+    """Products by a device's kernels: directly for a few tokens, and by expanding tiles of rows for many."""
+
     #: With more tokens than this, it is quicker to expand the rows once and take a dense product.
     direct_tokens: int
     #: Rows are expanded this many bytes at a time, so that the product finds them in the cache.

@@ -146,15 +146,15 @@ def test_the_papers_seven_tasks(tokenizer, tmp_path):
 
 
 def test_the_metric_in_compute_metrics(tmp_path):
-    metric, rows = evaluate.load(hf_ladder.METRIC_PATH), make_rows(8)
-    data = [{"input_ids": row, "labels": row.masked_fill(torch.arange(12) < 4, -100)} for row in rows]
+    metric, sequences = evaluate.load(hf_ladder.METRIC_PATH), make_rows(8)
+    data = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(12) < 4, -100)} for ids in sequences]
     results = transformers.Trainer(
         make_model(),
         transformers.TrainingArguments(str(tmp_path), use_cpu=DEVICE == "cpu", per_device_eval_batch_size=4),
         compute_metrics=lambda found: metric.compute(predictions=found.predictions, references=found.label_ids),
         preprocess_logits_for_metrics=hf_ladder.label_log_probabilities,
     ).evaluate(data)
-    stock = make_model()(rows.to(DEVICE), labels=torch.stack([each["labels"] for each in data]).to(DEVICE)).loss
+    stock = make_model()(sequences.to(DEVICE), labels=torch.stack([each["labels"] for each in data]).to(DEVICE)).loss
     assert results["eval_tokens"] == 64
     assert results["eval_perplexity"] == pytest.approx(stock.exp().item(), rel=1e-5)
 
@@ -232,9 +232,9 @@ def test_a_folder_does_not_change_what_a_corpus_name_means(tokenizer, tmp_path, 
 
 def test_every_window_has_the_start_token(tokenizer):
     model, words = make_model(), make_rows(3, 7).clamp(min=4)
-    rows = torch.nn.functional.pad(words, (1, 0), value=tokenizer.bos_token_id)
+    windows = torch.nn.functional.pad(words, (1, 0), value=tokenizer.bos_token_id)
     (row,) = evaluate_ladder(model, [tokenizer.decode(words.flatten())], seq_len=8, tokenizer=tokenizer).losses
-    assert row["loss"] == pytest.approx(log_loss(model, rows), rel=1e-5)
+    assert row["loss"] == pytest.approx(log_loss(model, windows), rel=1e-5)
 
 
 def test_documents_without_spaces_are_not_taken_for_hub_ids(tokenizer):

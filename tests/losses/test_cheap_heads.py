@@ -13,9 +13,9 @@ from tests.support.tiny import make_model, make_rows
 def test_a_sampled_vocabulary_estimates_the_whole_one(criterion, cap):
     torch.manual_seed(0)
     head = LinearHead(torch.randn(4000, 8) * 0.4, -torch.arange(1.0, 4001).log(), cap=cap)
-    dense, rows = Predictions(head, torch.randn(8, 30, 8)), make_rows(8, 30)
+    dense, ids = Predictions(head, torch.randn(8, 30, 8)), make_rows(8, 30)
     batches = [(torch.arange(8), dense.hidden + 0.5 * torch.randn(8, 30, 8))]
-    objective = Objective(head, rows, dense if criterion == "kl" else None)
+    objective = Objective(head, ids, dense if criterion == "kl" else None)
     samples = [VocabularySampler(objective, dense, 600, seed=0).sample(key) for key in range(20)]
     assert all(sample.head.vocabulary_size < 700 for sample in samples)
     assert sum(sample.mean(batches) for sample in samples) / 20 == pytest.approx(objective.mean(batches), rel=0.03)
@@ -33,11 +33,11 @@ def test_a_bfloat16_head_survives_a_large_common_offset():
 def test_a_head_that_is_inexact_on_one_unusual_row_is_not_narrowed(monkeypatch):
     monkeypatch.setattr(cheap_heads, "has_fast_bfloat16", lambda device: True)
     torch.manual_seed(0)
-    weight, hidden, rows = torch.randn(67, 16), torch.randn(40, 256, 16), make_rows(40, 256)
+    weight, hidden, ids = torch.randn(67, 16), torch.randn(40, 256, 16), make_rows(40, 256)
     weight[:, 0] = torch.arange(67) % 2
-    assert cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), rows)
+    assert cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), ids)
     hidden[30, :, 0] += 300
-    assert not cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), rows)
+    assert not cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), ids)
 
 
 def test_a_capped_head_has_the_models_logits_and_their_gradients():
