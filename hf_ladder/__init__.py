@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hf_ladder.distillation.arguments import LadderDistillationArguments
     from hf_ladder.distillation.distiller import LadderDistiller
     from hf_ladder.evaluation.criteria import MetricCriterion, TaskCriterion
-    from hf_ladder.evaluation.quality import Evaluation, evaluate_ladder
+    from hf_ladder.evaluation.evaluator import Evaluation, evaluate_ladder
     from hf_ladder.evaluation.speed import bench_ladder
     from hf_ladder.finetuning import LadderCallback
     from hf_ladder.ladder import Ladder
@@ -54,7 +54,7 @@ __all__ = [
 _LAZY = {
     "Allocation": "pruning.allocation.base",
     "Backend": "pruning.backends.base",
-    "Evaluation": "evaluation.quality",
+    "Evaluation": "evaluation.evaluator",
     "FixedAllocation": "pruning.allocation.baselines.fixed",
     "Ladder": "ladder",
     "LadderCallback": "finetuning",
@@ -66,7 +66,7 @@ _LAZY = {
     "apply_ladder": "pipeline.pruner",
     "bench_ladder": "evaluation.speed",
     "estimate_pruning": "pipeline.cost.estimate",
-    "evaluate_ladder": "evaluation.quality",
+    "evaluate_ladder": "evaluation.evaluator",
     "label_log_probabilities": "losses.scores",
     "load_ladder": "loading.rungs",
     "quantize_ladder": "pipeline.pruner",

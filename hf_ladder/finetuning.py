@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
@@ -21,11 +22,10 @@ from transformers import (
     TrainingArguments,
 )
 
-from hf_ladder.attachment import attached, require_dense_runtime, require_unquantized
+from hf_ladder.attachment import attached
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.data.names import DataSource
 from hf_ladder.errors import LadderError
-from hf_ladder.family.report import pruned_in_training
 from hf_ladder.models.modes import without_autocast
 from hf_ladder.models.sharding import assign, check_strategy, local, local_part, parameters_at_rest, whole
 from hf_ladder.pipeline.pruner import LadderPruner
@@ -65,10 +65,8 @@ class LadderCallback(TrainerCallback):
         if any(earlier >= later for earlier, later in pairwise(self._given.values())):
             raise LadderError(f"A schedule can only climb to higher sparsities, but this one is {self._given}.")
         if config is not None and config.group:
-            for sparsity in self._given.values():
-                find_rung(
-                    sparsity, {each: each for each in config.rungs}
-                )  # any other is not the sparsity of one of its patterns
+            for sparsity in self._given.values():  # each must be that of one of its patterns
+                find_rung(sparsity, {each: each for each in config.rungs})
         self._config, self._calibration_data = config, calibration_data
         self._schedule: dict[int, float] = {}
         #: Packed, and only this process's part of a sharded parameter.
@@ -77,16 +75,13 @@ class LadderCallback(TrainerCallback):
         self._is_training: Callable[[], bool] = lambda: False
 
     def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        model = kwargs["model"]
         check_strategy(AcceleratorState())
-        require_dense_runtime(model)
-        require_unquantized(model, "fine-tuned")
+        if hasattr(model, "ladder"):
+            attached(model).require_dense()
+            attached(model).require_unquantized("fine-tuned")
         self._schedule = self._checked_schedule(args, state, model)
         self._masks = {}
         self._is_training = partial(_is_inside_train, threading.get_ident(), state)
@@ -100,44 +95,27 @@ class LadderCallback(TrainerCallback):
             self._stand_on(model, passed[-1] if passed else model.ladder.sparsity, state.global_step)
 
     def on_optimizer_step(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        # Masking the gradients is not enough: momentum outlives a climb, and some optimisers mix weights.
-        self._zero_masked(model)
+        """Zero the masked weights again: momentum outlives a climb, and some optimisers mix weights."""
+        self._zero_masked(kwargs["model"])
 
-    def on_step_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if (sparsity := self._schedule.get(state.global_step)) is not None:
             if self._config is None:
-                self._climb(model, sparsity)
+                self._climb(kwargs["model"], sparsity)
             else:
-                self._prune(model, sparsity, kwargs.get("processing_class"))
-        self.on_epoch_end(args, state, control, model)
+                self._prune(kwargs["model"], sparsity, kwargs.get("processing_class"))
+        self.on_epoch_end(args, state, control, **kwargs)
 
     def on_epoch_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if control.should_save and self._config is not None:
-            self._lift_survivors(model)
+            self._lift_survivors(kwargs["model"])
 
     def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._hooks.close()
 
@@ -150,11 +128,8 @@ class LadderCallback(TrainerCallback):
                 raise LadderError("The model has no family: use apply_ladder or load_ladder, or give a config=.")
             family = attached(model).family
             schedule = {step: family.rungs[find_rung(wanted, family.rungs)] for step, wanted in schedule.items()}
-            if (
-                state.global_step == 0
-                and 0 not in schedule
-                and min(schedule.values(), default=1) < model.ladder.sparsity
-            ):
+            is_below = min(schedule.values(), default=1) < model.ladder.sparsity
+            if is_below and state.global_step == 0 and 0 not in schedule:
                 raise LadderError(
                     f"The model stands on rung {model.ladder.rung}, above the schedule's first. Say where to "
                     "start with an entry for step 0."
@@ -174,7 +149,7 @@ class LadderCallback(TrainerCallback):
         return schedule
 
     def _climb(self, model: PreTrainedModel, sparsity: float) -> None:
-        """The new rung's values, plus what training has changed so far."""
+        """Give the model a rung's values, plus what training has changed so far."""
         family, current, rung = attached(model).family, model.ladder.rung, attached(model).find(sparsity)
         if rung != current:
             parameters = parameters_at_rest(model)
@@ -186,6 +161,7 @@ class LadderCallback(TrainerCallback):
         self._stand_on(model, sparsity)
 
     def _prune(self, model: PreTrainedModel, sparsity: float, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Prune the model as it now is, and stand on the new rung."""
         assert self._config is not None
         self._lift_survivors(model)
         self._hooks.close()
@@ -202,11 +178,13 @@ class LadderCallback(TrainerCallback):
                 )
         attachment = attached(model)
         base = earlier or attachment
-        attachment.record(pruned_in_training(attachment.current_report(), base.recorded_report["model"]))
+        # The rungs were made and scored on trained weights, but the family's base is still the first one.
+        attachment.record({**attachment.current_report(), "model": base.recorded_report["model"], "fine_tuned": True})
         attachment.original = base.original
         self._stand_on(model, sparsity)
 
     def _stand_on(self, model: PreTrainedModel, sparsity: float, resumed_at: int = 0) -> None:
+        """Take a rung's masks as those to keep, and zero what they mask. After a resume, that must be zero already."""
         attachment, parameters = attached(model), parameters_at_rest(model)
         rung = attachment.find(sparsity)
         self._hooks.close()
@@ -240,7 +218,7 @@ class LadderCallback(TrainerCallback):
                 weight.masked_fill_(~unpack(bits, weight.shape), 0)
 
     def _lift_survivors(self, model: PreTrainedModel) -> None:
-        """The zeros are all that a checkpoint tells of the mask, so no survivor may happen to be zero."""
+        """Make any survivor that is zero a tiny number, since a checkpoint tells its mask only by its zeros."""
         parameters = parameters_at_rest(model)
         for name, bits in self._masks.items():
             weight = local(parameters[name])

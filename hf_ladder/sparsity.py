@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from hf_ladder.errors import LadderError
 
+#: A sparsity's decimal places. Any further ones are what arithmetic in floats leaves, as in 0.1 + 0.2.
 _DIGITS = 14
 _PATTERN = re.compile(r"\s*(\d{1,6})\s*:\s*(\d{1,6})\s*", re.ASCII)
 
@@ -53,12 +54,11 @@ def parse_sparsity(value: object) -> float:
     if not 0 <= share < 1:
         hint = f" For {text}%, write {float(share / 100)} or '{text}%'." if 1 < share < 100 else ""
         raise LadderError(f"A sparsity must lie in [0, 1), got {text}.{hint}")
-    # Digits past these are what arithmetic in floats leaves, as in 0.1 + 0.2.
     return min(float(round(share, _DIGITS)), 1 - 10**-_DIGITS)
 
 
 def listed(given: object) -> list[object]:
-    """One value, or any collection of them."""
+    """One value, or any collection of them, as a list."""
     # NumPy prints a float32 0.7 as 0.7, where Python's float would give 0.699999988.
     given = given.numpy() if hasattr(given, "numpy") else given
     if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
@@ -67,7 +67,7 @@ def listed(given: object) -> list[object]:
 
 
 def parse_sparsities(given: object) -> list[float]:
-    """In rising order."""
+    """Read one sparsity or several, and return each once, in rising order."""
     return sorted({parse_sparsity(value) for value in listed(given)})
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_ladder.utils.bits import count_nonzero, pack_codes, picked, pieces, spread, unpack_codes
+from hf_ladder.utils.tensor_store import as_tensors
 
 #: A level times two such scales is exact in float32, so a rung has the same values on every device.
 SCALE_DTYPE = torch.bfloat16
@@ -55,7 +56,7 @@ class Quantized:
         return bool(self.levels[0] != 0 and not self.mask.all())
 
     def weights(self) -> Tensor:
-        """In float32."""
+        """The values that the codes stand for, in float32."""
         levels, weights = self.levels.float(), self.codes.new_empty(self.codes.shape, dtype=torch.float32)
         for piece, codes, mask in zip(pieces(weights), pieces(self.codes), pieces(self.mask), strict=True):
             torch.index_select(levels, 0, codes.flatten().int(), out=piece.view(-1))
@@ -66,8 +67,8 @@ class Quantized:
 
     def transposed(self) -> Self:
         experts, rows, columns = torch.unravel_index(self.exact_places.long(), self.codes.shape)
-        _, height, width = self.codes.shape
-        places, order = ((experts * width + columns) * height + rows).sort()
+        _, row_count, column_count = self.codes.shape
+        places, order = ((experts * column_count + columns) * row_count + rows).sort()
         return type(self)(
             mask=self.mask.mT.contiguous(),
             codes=self.codes.mT.contiguous(),
@@ -90,23 +91,15 @@ class Quantized:
 
     @classmethod
     def unpacked(cls, packed: PackedCodes, mask: Tensor) -> Self:
-        """On the device of `mask`, which may have any shape with the right number of places."""
-        device = mask.device
-        mask = mask.reshape(*packed["row_scales"].shape, -1)
-        codes = unpack_codes(packed["codes"].to(device), width_of(packed["levels"]), 0, count_nonzero(mask))
-        return cls(
-            mask=mask,
-            codes=spread(codes, mask),
-            levels=packed["levels"].to(device),
-            row_scales=packed["row_scales"].to(device),
-            column_scales=packed["column_scales"].to(device),
-            exact_places=packed["exact_places"].to(device),
-            exact_values=packed["exact_values"].to(device),
-        )
+        """Unpack on the device of `mask`, which may have any shape with the right number of places."""
+        parts = {name: as_tensors(packed)[name].to(mask.device) for name in PARTS}
+        mask = mask.reshape(*parts["row_scales"].shape, -1)
+        codes = unpack_codes(parts.pop("codes"), width_of(parts["levels"]), 0, count_nonzero(mask))
+        return cls(mask, spread(codes, mask), **parts)
 
 
 def width_of(levels: Tensor) -> int:
-    """In bits."""
+    """The bits of a code that picks among these levels."""
     return len(levels).bit_length() - 1
 
 

@@ -15,7 +15,7 @@ from hf_ladder.family.manifest import MANIFEST_FILE, Manifest
 from hf_ladder.family.original import FOLDER, Original
 from hf_ladder.family.report import REPORT_FILE, read_report
 from hf_ladder.family.shards import StoredShards, open_family
-from hf_ladder.family.untrusted import check_settings
+from hf_ladder.family.verify import check_settings
 from hf_ladder.utils.atomic import files_set_aside
 from hf_ladder.utils.hub_source import Name, Source
 from hf_ladder.utils.tensor_store import Tensors
@@ -33,7 +33,7 @@ class StoredFamily:
         self.source = Source(name, **options)
         path = self.source.require_inside(self.source.fetch(MANIFEST_FILE))
         self.folder, self.manifest = path.parent, Manifest.read(path)
-        self._set_aside = files_set_aside(self.folder, MANIFEST_FILE) if self.source.is_local else {}
+        self._set_aside = files_set_aside(self.folder) if self.source.is_local else {}
         self.report = read_report(self.fetch(REPORT_FILE))
         self.rungs = rungs_of(self.report)
         if list(self.rungs.values()) != [rung.sparsity for rung in self.manifest.rungs]:

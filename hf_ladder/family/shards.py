@@ -4,7 +4,6 @@ import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.family import Family
 from hf_ladder.family.manifest import Manifest, RungFiles
 from hf_ladder.family.verify import VerifiedSections
@@ -24,6 +23,7 @@ from hf_ladder.utils.tensor_store import Tensors, as_tensors
 #: Gives the local path of a file of the family, downloading it if need be.
 Fetch = Callable[[str], Path]
 
+#: A file is held in memory while it is written. Smaller ones need less, but make more files to upload and open.
 SHARD_BYTES = 2 << 30
 
 
@@ -42,7 +42,7 @@ def _checksum(names: Iterable[str], read: Callable[[str], Tensor]) -> str:
 
 
 def shards(stem: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensors]]:
-    """Each file's name and tensors, one at a time, so that no more than that is held."""
+    """Group tensors into files, and yield each one's name and tensors, so that no more than that is held."""
     shard: Tensors = {}
     size, number = 0, 1
     for name, tensor in tensors:
@@ -55,7 +55,7 @@ def shards(stem: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[s
 
 
 def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """Returns the files' names."""
+    """Write tensors to as many files as they need, and return the files' names."""
     return [_write(folder, name, shard) for name, shard in shards(stem, tensors)]
 
 
@@ -81,20 +81,12 @@ class ShardWriter:
 
 
 def read_shards(fetch: Fetch, names: Sequence[str]) -> Tensors:
-    """The tensors are mapped, not read: they cost no memory until used."""
+    """Map the tensors of some files, so that they cost no memory until used."""
     tensors: Tensors = {}
     for name in names:
-        with _reading(name):
+        with explained(f"The family's file {name} is damaged", SafetensorError, RuntimeError, KeyError):
             tensors |= load_file(fetch(name))
     return tensors
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (SafetensorError, RuntimeError, KeyError) as error:
-        raise LadderError(f"The family's file {name} is damaged: {error}") from None
 
 
 def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) -> list[RungFiles]:
@@ -117,7 +109,7 @@ def write_rungs(family: Family, write: ShardWriter, like: Mapping[str, Tensor]) 
 
 
 def _key(name: str, section: str) -> str:
-    """The parts of a tensor's codes lie side by side in the values files."""
+    """A section's key in its file. The parts of a tensor's codes lie side by side in the values files."""
     return name if section in ("positions", "values") else f"{name}.{section}"
 
 
@@ -130,7 +122,7 @@ class _OpenFile:
     def __init__(self, name: str, path: Path, expected: str | None) -> None:
         """`expected` is None in a family that has no checksums."""
         self._name, self._expected = name, expected
-        with _reading(name):
+        with explained(f"The family's file {name} is damaged", SafetensorError, RuntimeError, KeyError):
             self._tensors = safe_open(path, framework="pt", backend="pread")
         self.names = frozenset(self._tensors.keys())
         # The path may come to name another file, while this one stays open.

@@ -1,25 +1,38 @@
-"""Checking a saved family before its tensors are used. A downloaded one may hold anything."""
+"""Checking a saved family's tensors and settings before they are used. A downloaded one may hold anything."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from hf_ladder.config import NARROWEST, WIDEST
-from hf_ladder.errors import LadderError
+from hf_ladder.errors import LadderError, explained
 from hf_ladder.family.family import Family
 from hf_ladder.family.quantized import SCALE_DTYPE, PackedCodes, place_dtype, width_of
 from hf_ladder.rung_names import RungName
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.bits import count_bits, packed_bytes
+from hf_ladder.utils.typed_json import MALFORMED, read_json
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+#: Given the name of a repo, these have transformers fetch a kernel from it.
+_KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
+#: These would bring in a quantizer, or other files in place of those that were checked.
+_FORBIDDEN = ("quantization_config", "configuration_files", "fast_tokenizer_files")
+#: Where a tokenizer reads its vocabulary. Old checkpoints have stale paths under other keys, which are never read.
+_VOCABULARY_FILES = ("vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "spm_file", "gguf_file")
+#: Limits on a config. Higher ones would let a stranger's use up the memory, and lower ones would refuse real models.
+_MAX_LABELS = 100_000
+_MAX_REPEATS = 4096
+_MAX_SIZE = 1 << 31
+
 
 class VerifiedSections:
-    """Before a rung's section is first read, checks that its sizes agree and give its sparsity, allocating nothing."""
+    """Reads a family's sections, after checking once that a rung's sizes agree and give its sparsity."""
 
     def __init__(self, family: Family) -> None:
         self._family = family
@@ -112,3 +125,37 @@ def _count_bits(bitmap: Tensor, length: int, what: str) -> int:
     if length % 8 and int(bitmap[-1]) >> length % 8:
         raise LadderError(f"The family is damaged: {what} goes on past its end.")
     return count_bits(bitmap)
+
+
+def check_settings(path: Path, allowed: Collection[str] = ()) -> None:
+    """Refuse a model's, generation's or tokenizer's config that would have transformers run code or build too much."""
+    with explained(f"The family's {path.name} is damaged", *MALFORMED):
+        entries = list(_entries(dict(read_json(path))))
+    for key, value in entries:
+        names_kernel = any(word in key for word in _KERNEL_SETTINGS) and "/" in str(value)
+        if names_kernel or (value and key in _FORBIDDEN and key not in allowed):
+            raise LadderError(f"The family's {path.name} sets {key}, which a family may not: it could run code.")
+        if key in _VOCABULARY_FILES and isinstance(value, str) and Path(value).name != value:
+            raise LadderError(f"The family's {path.name} names a file outside the family: {value!r}.")
+        if path.name == "config.json" and type(value) is int and value > _limit(key):
+            raise LadderError(f"The family's config.json has an absurd {key} of {value:,}.")
+
+
+def _limit(key: str) -> float:
+    """The most that a setting may be. Even on the meta device, a model builds each layer, and some each position."""
+    if key == "num_labels":
+        return _MAX_LABELS
+    words = set(key.split("_"))
+    if words & {"layers", "layer", "blocks", "depth"} and not words & {"size", "dim", "vocab"}:
+        return _MAX_REPEATS
+    return _MAX_SIZE if words & {"positions", "position", "size", "dim"} else float("inf")
+
+
+def _entries(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield key, inner
+            yield from _entries(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _entries(inner)

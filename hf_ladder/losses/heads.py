@@ -27,7 +27,7 @@ class LinearHead:
     offsets: Tensor | None = None
 
     @property
-    def width(self) -> int:
+    def vocabulary_size(self) -> int:
         return len(self.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class LinearHead:
         return LinearHead(torch.cat(weights), bias if self.bias is None else bias + self.bias, centre, self.cap)
 
     def sampled(self, tokens: Tensor, chances: Tensor) -> "LinearHead":
-        """Only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
+        """A head of only `tokens`, each standing for 1 / chance like it, so the softmax's sum stays unbiased."""
         bias = None if self.bias is None else self.bias[tokens]
         return replace(self, weight=self.weight.index_select(0, tokens), bias=bias, offsets=-chances.log())
 
@@ -78,7 +78,7 @@ class ModelHead:
     """Any other head, such as one whose logits the model scales afterwards."""
 
     model: PreTrainedModel
-    width: int
+    vocabulary_size: int
     #: To use in the place of whatever weight the model's head has by then.
     weight: Tensor | None = None
 
@@ -98,9 +98,9 @@ class ModelHead:
 
 @dataclass(frozen=True)
 class NoHead:
-    """For outputs that are the logits already, as when the head is trained and so runs inside the model."""
+    """Stands in for a head where the outputs are logits already, as when the head is trained inside the model."""
 
-    width: int
+    vocabulary_size: int
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float()
@@ -117,6 +117,7 @@ def logit_cap(model: PreTrainedModel) -> float | None:
 
 
 def find_head(model: PreTrainedModel) -> Head:
+    """The model's head: a `LinearHead` if a trial shows that the model does no more to its output than cap it."""
     head, device = model.get_output_embeddings(), head_device(model)
     if type(head) is nn.Linear and isinstance(head.weight, nn.Parameter):  # the sparse runtime may hold it as codes
         cap = logit_cap(model)
@@ -131,7 +132,7 @@ def find_head(model: PreTrainedModel) -> Head:
 
 
 def pinned(head: Head) -> Head:
-    """One that stays as it is when the model's head is given another weight by `holding`."""
+    """A head that stays as it is when the model's head is given another weight by `holding`."""
     if isinstance(head, ModelHead):
         return replace(head, weight=head.model.get_output_embeddings().weight.data)
     return head

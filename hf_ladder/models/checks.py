@@ -13,6 +13,7 @@ from hf_ladder.family.entries import is_quantized
 from hf_ladder.models.architecture import find_blocks
 from hf_ladder.models.placement import head_device
 from hf_ladder.models.targets import Target, find_targets
+from hf_ladder.utils.linalg import is_finite
 
 _NOT_A_MATRIX = re.compile(r"bias|embed|conv|router|indexer")
 _DEQUANTIZERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
@@ -20,8 +21,13 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def check_checkpoint(config: PreTrainedConfig) -> None:
-    """What can be told before any weights are loaded."""
-    _check_settings(config)
+    """Refuse a model for what its config shows, which can be done before any weights are loaded."""
+    if quantization := getattr(config, "quantization_config", None):
+        raise LadderError(f"The model is quantized. {_how_to_dequantize(quantization)}")
+    if getattr(config, "rescale_every", 0):
+        raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
+    if config.is_encoder_decoder:
+        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
     if type(config).__module__.startswith("transformers.") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise LadderError(
             f"To AutoModelForCausalLM, the type {config.model_type!r} is not a causal language model, so a family of "
@@ -29,17 +35,8 @@ def check_checkpoint(config: PreTrainedConfig) -> None:
         )
 
 
-def _check_settings(config: PreTrainedConfig) -> None:
-    if quantization := getattr(config, "quantization_config", None):
-        raise LadderError(f"The model is quantized. {_how_to_dequantize(quantization)}")
-    if getattr(config, "rescale_every", 0):
-        raise LadderError("This model rescales its own weights as it runs. Load it with rescale_every=0.")
-    if config.is_encoder_decoder:
-        raise LadderError(f"A model of type {config.model_type!r} is not a causal language model: it has an encoder.")
-
-
 def _how_to_dequantize(settings: dict[str, object] | QuantizationConfigMixin) -> str:
-    """Many models are published only as FP8 or MXFP4."""
+    """Advice for a quantized checkpoint, since many models are published only as FP8 or MXFP4."""
     method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
     if (name := _DEQUANTIZERS.get(str(getattr(method, "value", method)))) is None:
         return "Prune the unquantized checkpoint, then quantize a rung."
@@ -59,7 +56,7 @@ def check_model(model: object) -> None:
 
 
 def require_described_by_config(model: PreTrainedModel) -> None:
-    """A saved model is built from its config, so it would not load again with other tensors than that gives."""
+    """Refuse a model with other tensors than its config gives, since it is built from that when it loads again."""
     with torch.device("meta"), torch.random.fork_rng([]):
         expected = type(model)(copy.deepcopy(model.config)).state_dict()
     for name, tensor in model.state_dict().items():
@@ -71,7 +68,7 @@ def require_described_by_config(model: PreTrainedModel) -> None:
 
 
 def check_weights(model: PreTrainedModel) -> None:
-
+    """Refuse weights that cannot be changed in place, or that are not finite floats."""
     for name, parameter in model.named_parameters():
         if parameter.device.type not in ("cpu", "cuda"):
             raise LadderError(f"Weights must be on CPU or CUDA devices, but {name} is on {parameter.device}.")
@@ -84,7 +81,7 @@ def check_weights(model: PreTrainedModel) -> None:
             )
         if parameter.is_inference():
             raise LadderError(f"{name} was made in inference mode, so it cannot be changed: load the model outside it.")
-        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+        if parameter.numel() and not is_finite(parameter.detach()):
             raise LadderError(f"{name} holds NaN or infinite values.")
 
 
@@ -104,6 +101,7 @@ def check_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel) -> N
 
 
 def check_targets(model: PreTrainedModel, targets: Sequence[Target]) -> None:
+    """Refuse a target that is tied to an end, and a model whose blocks are mostly tensors that cannot be pruned."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     for target in targets:
         if any(target.parameter is parameter for end in ends for parameter in end.parameters()):

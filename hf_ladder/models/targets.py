@@ -31,7 +31,7 @@ class Target:
     parameter: nn.Parameter
     transposed: bool
     block: int
-    #: The checkpoint's dtype; the parameter may be held in a wider one during a run.
+    #: The checkpoint's dtype; the parameter may be held in a larger one during a run.
     dtype: torch.dtype
     #: Where it is multiplied; an offloaded parameter is held elsewhere.
     device: torch.device
@@ -61,12 +61,12 @@ class Target:
         return self.size * (self.matrix.shape[-1] + _PASSES_AS_COLUMNS)
 
     def orient(self, tensor: Tensor) -> Tensor:
-        """From the parameter's layout to the algorithms'."""
+        """View a tensor that is shaped like the parameter as the algorithms see it."""
         tensor = tensor if self.experts is None else tensor.view(self.experts, -1, tensor.shape[-1])
         return tensor.mT if self.transposed else tensor
 
     def stored(self, tensor: Tensor) -> Tensor:
-        """From the algorithms' layout to the parameter's."""
+        """Give a tensor the parameter's shape again: the reverse of `orient`."""
         return (tensor.mT if self.transposed else tensor).reshape(self.parameter.shape)
 
     def read(self) -> Tensor:
@@ -86,7 +86,7 @@ class Target:
             matrix.copy_(round_at_random(matrix.to(self.device).float().add_(change), self.dtype, generator))
 
     def settle(self, generator: torch.Generator) -> None:
-        """Round a parameter that is held wider than the checkpoint's dtype."""
+        """Round a parameter that is held in a larger dtype than the checkpoint's."""
         if self.parameter.dtype != self.dtype:
             self.matrix.copy_(round_at_random(self.matrix, self.dtype, generator))
 
@@ -125,7 +125,7 @@ def find_ends(model: PreTrainedModel) -> list[Target]:
 
 
 def _matching(patterns: str | Sequence[str], names: list[str], option: str) -> set[str]:
-    """As in PEFT: a string is a regular expression for the whole name, a list holds name endings."""
+    """The names that match, as in PEFT: a string is a regular expression for a whole name, a list holds endings."""
     if isinstance(patterns, str):
         expressions = {patterns: ".*" if patterns == "all-linear" else patterns}
     else:

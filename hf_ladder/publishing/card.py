@@ -40,22 +40,16 @@ class Address:
     on_hub: bool = False
 
 
-@dataclass(frozen=True)
-class Storage:
-    shared_values: bool
-    needed_bytes: dict[RungName, int]
-
-
 def write_card(
     folder: Path,
     report: Report,
     address: Address,
     attachment: Attachment,
-    storage: Storage | None,
+    needed_bytes: dict[RungName, int] | None,
     old_card: bytes | None,
 ) -> None:
-    """Write a family's card and plots or, with no `storage`, the card of an export of the report's one rung."""
-    model, tokenizer = attachment.model, attachment.tokenizer
+    """Write a family's card and plots or, with no `needed_bytes` to load its rungs, the card of an export."""
+    model, tokenizer, is_family = attachment.model, attachment.tokenizer, needed_bytes is not None
     origin, evaluation = report["model"]["origin"], report["evaluation"]
     base_model = origin["name"] if origin["on_hub"] and _REPO_ID.fullmatch(origin["name"]) else None
     licence = _licence(origin["licence"] or read_licence(base_model or "", on_hub=True), base_model)
@@ -69,17 +63,15 @@ def write_card(
         tags.append("quantization")
     data = ModelCardData(
         base_model=base_model,
-        library_name="hf-ladder" if storage else "transformers",
+        library_name="hf-ladder" if is_family else "transformers",
         pipeline_tag="text-generation",
         tags=tags,
         model_name=tables.printable(title),
         eval_results=_results(evaluation) or None,
         **licence,
     )
-    draws = storage is not None and find_spec("matplotlib") is not None
-    plots = write_plots({title: report}, folder / PLOT_FOLDER) if draws else []
+    plots = write_plots({title: report}, folder / PLOT_FOLDER) if is_family and find_spec("matplotlib") else []
     options = {"revision": address.revision, "trust_remote_code": True if model._auto_class else None}
-    runs = report["distillations"]
     card = ModelCard.from_template(
         data,
         template_path=str(_TEMPLATE),
@@ -89,7 +81,9 @@ def write_card(
         base_model=base_model,
         licence=licence,
         address=address,
-        storage=storage,
+        is_family=is_family,
+        shared_values=attachment.family.shared_values,
+        rung_table=_markdown(tables.rungs(report, needed_bytes)),
         is_quantized=is_quantized(report),
         structure=structure,
         has_tokenizer=tokenizer is not None,
@@ -100,14 +94,8 @@ def write_card(
         location=_literal(address.name),
         options="".join(f", {key}={_literal(value)}" for key, value in options.items() if value),
         plots={path.stem: f"{PLOT_FOLDER}/{path.name}" for path in plots},
-        rung_table=_markdown(tables.rungs(report, (storage and storage.needed_bytes) or None)),
-        loss_table=evaluation["losses"] and _markdown(tables.losses(evaluation["losses"])),
-        divergence_table=tables.compared(evaluation["losses"]) and _markdown(tables.divergences(evaluation["losses"])),
-        generation_table=evaluation["generations"] and _markdown(tables.generations(evaluation["generations"])),
-        task_table=evaluation["tasks"] and _markdown(tables.tasks(evaluation["tasks"])),
-        task_limits=sorted({row["limit"] for row in evaluation["tasks"] if row["limit"]}),
-        distillation_table=runs and not is_quantized(report) and _markdown(tables.distillation(runs[-1])),
-        speed_table=report["speed"] and storage and _markdown(tables.speed(report["speed"])),
+        tables=tables,
+        markdown=_markdown,
         text=_text,
         literal=_literal,
         method=method,

@@ -1,6 +1,5 @@
 """Writing a family's folder."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -19,10 +18,12 @@ from hf_ladder.family.original import FOLDER, LICENCE_FILE, Original
 from hf_ladder.family.report import REPORT_FILE, read_report
 from hf_ladder.family.shards import ShardWriter, write_rungs
 from hf_ladder.models.placement import real_tensors
-from hf_ladder.publishing.card import PLOT_FOLDER, Address, Storage, write_card
+from hf_ladder.publishing.card import PLOT_FOLDER, Address, write_card
 from hf_ladder.publishing.card_file import card_in
 from hf_ladder.publishing.metadata import write_anew
+from hf_ladder.rung_names import RungName
 from hf_ladder.utils.atomic import check_writable, is_vacant, staged, taking_turns
+from hf_ladder.utils.typed_json import write_json
 
 #: A family may be saved beside what a Trainer leaves in its output folder.
 _TRAINER_ENTRIES = ("checkpoint-[0-9]*", "runs", "trainer_state.json", "*_results.json")
@@ -46,6 +47,7 @@ def check_destination(folder: Path, overwrite: bool) -> list[str]:
 
 
 def save_family(folder: Path, attachment: Attachment, overwrite: bool) -> None:
+    """Write a family to a folder, so that a crash leaves the old family there or the whole new one."""
     attachment.prepare_to_write()
     # A lock, and not a barrier, since a script may or may not save from its first process alone.
     with taking_turns(folder):
@@ -66,7 +68,8 @@ def write_family(
 ) -> None:
     """Fill an empty folder, whose entries are then to go beside the user's `own_files` and `old_card`."""
     manifest = _write_contents(folder, ShardWriter(folder, subfolder), attachment, own_files)
-    _write_card(folder, folder, manifest, attachment.sized_report(), address, attachment, old_card)
+    report = attachment.sized_report()
+    write_card(folder, report, address, attachment, _needed_bytes(folder, manifest, report), old_card)
 
 
 def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Report], model: PreTrainedModel) -> None:
@@ -77,16 +80,16 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
             raise LadderError(f"The family in {folder} was replaced meanwhile, so these results were not added to it.")
         report = change(read_report(folder / REPORT_FILE))
         with staged(folder, REPORT_FILE, [PLOT_FOLDER]) as staging:
-            _write_json(staging / REPORT_FILE, report)
-            address = Address(folder.absolute().name)
-            _write_card(staging, folder, manifest, report, address, attached(model), card_in(folder))
+            write_json(staging / REPORT_FILE, report)
+            address, needed = Address(folder.absolute().name), _needed_bytes(folder, manifest, report)
+            write_card(staging, report, address, attached(model), needed, card_in(folder))
 
 
 def _write_contents(folder: Path, write: ShardWriter, attachment: Attachment, own_files: set[str]) -> Manifest:
     family, report, tensors = attachment.family, attachment.sized_report(), real_tensors(attachment.model)
     write_anew(folder, attachment.model, attachment.tokenizer)
-    _write_json(folder / REPORT_FILE, report)
-    _write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
+    write_json(folder / REPORT_FILE, report)
+    write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
     metadata = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     manifest = Manifest(
         shapes=dict(family.shapes),
@@ -121,22 +124,9 @@ def _write_original(folder: Path, write: ShardWriter, original: Original | None,
     return OriginalFiles(names, tensors, list(original.tensor_names))
 
 
-def _write_card(
-    destination: Path,
-    folder: Path,
-    manifest: Manifest,
-    report: Report,
-    address: Address,
-    attachment: Attachment,
-    old_card: bytes | None,
-) -> None:
+def _needed_bytes(folder: Path, manifest: Manifest, report: Report) -> dict[RungName, int]:
     sizes = {name: (folder / name).stat().st_size for name in manifest.files}
-    storage = Storage(manifest.shared_values, manifest.needed_bytes(sizes, rungs_of(report)))
-    write_card(destination, report, address, attachment, storage, old_card)
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    return manifest.needed_bytes(sizes, rungs_of(report))
 
 
 def _holds(folder: Path, attachment: Attachment) -> bool:

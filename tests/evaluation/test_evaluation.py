@@ -146,15 +146,15 @@ def test_the_papers_seven_tasks(tokenizer, tmp_path):
 
 
 def test_the_metric_in_compute_metrics(tmp_path):
-    metric, rows = evaluate.load(hf_ladder.METRIC_PATH), make_rows(8)
-    data = [{"input_ids": row, "labels": row.masked_fill(torch.arange(12) < 4, -100)} for row in rows]
+    metric, sequences = evaluate.load(hf_ladder.METRIC_PATH), make_rows(8)
+    data = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(12) < 4, -100)} for ids in sequences]
     results = transformers.Trainer(
         make_model(),
         transformers.TrainingArguments(str(tmp_path), use_cpu=DEVICE == "cpu", per_device_eval_batch_size=4),
         compute_metrics=lambda found: metric.compute(predictions=found.predictions, references=found.label_ids),
         preprocess_logits_for_metrics=hf_ladder.label_log_probabilities,
     ).evaluate(data)
-    stock = make_model()(rows.to(DEVICE), labels=torch.stack([each["labels"] for each in data]).to(DEVICE)).loss
+    stock = make_model()(sequences.to(DEVICE), labels=torch.stack([each["labels"] for each in data]).to(DEVICE)).loss
     assert results["eval_tokens"] == 64
     assert results["eval_perplexity"] == pytest.approx(stock.exp().item(), rel=1e-5)
 
@@ -197,16 +197,17 @@ def test_mistakes(family, flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_an_endless_source_is_cut_or_refused(tokenizer, monkeypatch):
-    monkeypatch.setattr("hf_ladder.evaluation.corpora._MAX_DOCUMENTS", 500)
-    assert (
-        evaluate_ladder(make_model(), iter(lambda: "w5 w6", None), max_windows=2, tokenizer=tokenizer).losses[0][
-            "tokens"
-        ]
-        == 62
-    )
+@pytest.mark.parametrize("document", ["", "w5 " * 100_000], ids=["empty documents", "long documents"])
+def test_an_endless_source_is_cut_or_refused(document, tokenizer):
+    cut = evaluate_ladder(make_model(), iter(lambda: "w5 w6", None), max_windows=2, tokenizer=tokenizer)
+    assert cut.losses[0]["tokens"] == 62
     with pytest.raises(LadderError, match="too large to score whole"):
-        evaluate_ladder(make_model(), iter(lambda: "", None), tokenizer=tokenizer)
+        evaluate_ladder(make_model(), iter(lambda: document, None), tokenizer=tokenizer)
+
+
+def test_a_wrong_setting_is_named_before_the_model_loads(tmp_path):
+    with pytest.raises(LadderError, match="seq_len must be at least 2"):
+        evaluate_ladder(tmp_path / "no such model", seq_len=1)
 
 
 def test_a_folder_does_not_change_what_a_corpus_name_means(tokenizer, tmp_path, monkeypatch, caplog):
@@ -231,9 +232,9 @@ def test_a_folder_does_not_change_what_a_corpus_name_means(tokenizer, tmp_path, 
 
 def test_every_window_has_the_start_token(tokenizer):
     model, words = make_model(), make_rows(3, 7).clamp(min=4)
-    rows = torch.nn.functional.pad(words, (1, 0), value=tokenizer.bos_token_id)
+    windows = torch.nn.functional.pad(words, (1, 0), value=tokenizer.bos_token_id)
     (row,) = evaluate_ladder(model, [tokenizer.decode(words.flatten())], seq_len=8, tokenizer=tokenizer).losses
-    assert row["loss"] == pytest.approx(log_loss(model, rows), rel=1e-5)
+    assert row["loss"] == pytest.approx(log_loss(model, windows), rel=1e-5)
 
 
 def test_documents_without_spaces_are_not_taken_for_hub_ids(tokenizer):

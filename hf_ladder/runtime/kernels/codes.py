@@ -26,13 +26,13 @@ from hf_ladder.runtime.kernels.emitter import BFLOAT16, KINDS, pointer, prefetch
 from hf_ladder.runtime.kernels.floats import address_of, aligned_bytes, floats_at, read_floats, write_floats
 from hf_ladder.utils.tensor_store import Tensors
 
-#: In an input's largest value, which must fit however it is rounded.
+#: The steps of the rounding in an input's largest value, which must fit however it is rounded.
 _MOST_STEPS = MOST_INPUT - 1
 #: The sum of an input's rounded sizes. With more, a row's product could overflow int32.
 _MOST_TOTAL = 1.6e7
 #: A typical input must be at least so many steps of the rounding, which then errs by under 0.5% of it.
 _LEAST_STEPS = 64
-#: Codes are fetched a block and this much ahead, since the blocks of a narrow matrix are soon done.
+#: Codes are fetched a block and this much ahead, since the blocks of a matrix with few columns are soon done.
 _LEAD_BYTES = 1024
 
 
@@ -61,7 +61,7 @@ _FIELDS = len(_Matrix._fields)
 
 
 def direct_tokens(columns: int) -> int:
-    """Integer products keep ahead of dense ones up to here, at any width."""
+    """The most tokens for which integer products keep ahead of dense ones, with any number of columns."""
     return 24
 
 
@@ -89,6 +89,7 @@ def fields(parts: Tensors, rows: range, columns: int, kind: int) -> _Matrix:
 
 
 def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
+    """The `Kernel` that multiplies: integer products, scaled back and corrected for the exact weights."""
     matrix = _matrix_at(address)
     given = floats_at(inputs, tokens * matrix.columns).reshape(tokens, matrix.columns)
     column_scales = read_floats(matrix.column_scales, BFLOAT16, 0, matrix.columns)
@@ -116,7 +117,7 @@ def multiply(address: int, first: int, last: int, inputs: int, tokens: int, outp
 
 @numba.njit(cache=True)
 def _products_one_by_one(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
-    """Of the rows from `first` to `last` with the first `count` vectors, as int32 (rows, vectors)."""
+    """The products of the rows from `first` to `last` with the first `count` vectors, as int32 (rows, vectors)."""
     words, width, top = _words(matrix), _width(matrix), first - first % ROWS_PER_START
     sums, scratch = numpy.empty((last - top, count), numpy.int32), _new_scratch(matrix)
     # Touching an array inside the loops would count its references, which takes as long as a short row.
@@ -137,7 +138,7 @@ def _products_one_by_one(matrix: _Matrix, vectors: numpy.ndarray, count: int, fi
 
 @numba.njit(cache=True)
 def _products_in_groups(matrix: _Matrix, vectors: numpy.ndarray, count: int, first: int, last: int) -> numpy.ndarray:
-    """The same for many vectors, with each row expanded once for them all."""
+    """As `_products_one_by_one`, for many vectors, with each row expanded once for them all."""
     words, top = _words(matrix), first - first % ROWS_PER_START
     sums = numpy.empty((last - top + 1, (count + GROUP - 1) // GROUP * GROUP), numpy.int32)
     scratch, expanded = _new_scratch(matrix), aligned_bytes(2 * words * WORD)
@@ -152,7 +153,7 @@ def _products_in_groups(matrix: _Matrix, vectors: numpy.ndarray, count: int, fir
             lower, cursor = _whole_row(matrix, row + 1, cursor, room + words * WORD, ahead)
         for number in range(0, count, GROUP):
             output = first_sum + (row - top) * row_bytes + 4 * number
-            pair_dots((upper, lower), words, first_vector + number * vector_bytes, (output, output + row_bytes))
+            pair_dots(upper, lower, words, first_vector + number * vector_bytes, output, row_bytes)
     expanded[0] = 0  # which keeps it alive until here
     return sums[first - top :]
 
@@ -227,7 +228,7 @@ def _take_integers(left: numpy.ndarray, vector: numpy.ndarray) -> numpy.float32:
 
 @numba.njit(cache=True)
 def _exact_weights(matrix: _Matrix, first: int, last: int) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
-    """Of those in the rows from `first` to `last`: their rows counted from `first`, their columns and their values."""
+    """The exact weights in the rows from `first` to `last`: their rows counted from `first`, columns and values."""
     bounds = numpy.array([first, last]) * matrix.columns
     if matrix.place_size == 4:
         narrow = numba.carray(pointer(matrix.exact_places), matrix.exact_count, numpy.int32)
