@@ -92,7 +92,7 @@ def digest(model: Any) -> str:
     """Of every rung's weights, and then of what the report says that each is worth."""
     weights, scores = hashlib.sha256(), hashlib.sha256()
     for rung in copy.deepcopy(model.ladder.report["rungs"]):
-        model.ladder.select(rung["sparsity"])
+        model.ladder.select(rung["rung"])
         for tensor in model.state_dict().values():
             weights.update(tensor.float().numpy().tobytes())
         scores.update(repr([rung[key] for key in ("bytes", "calibration_loss", "held_out_kl")]).encode())
