@@ -12,7 +12,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller, LadderPruner, LadderPruningConfig, estimate_pruning
-from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.models.memory import LIBRARY_BYTES
 
 from .results import markdown_table
@@ -47,8 +46,8 @@ def distilling(shape: str, rows: torch.Tensor, **settings: Any) -> tuple[int, Ca
     student = LadderPruner(config, progress_bar=False).prune(build(shape), rows[:1]).cpu()
     quiet = {"max_steps": 2, "save_strategy": "no", "disable_tqdm": True, "values": "per_rung"}
     args, teacher = LadderDistillationArguments(tempfile.mkdtemp(), **quiet | settings), build(shape, "cpu")
-    estimate = choose_footprint(wanted_footprint([student], teacher, args, rows)).peaks()[args.device].total()
-    return estimate, lambda: LadderDistiller(student, teacher, args, rows).train()
+    distiller = LadderDistiller(student, teacher, args, rows)
+    return distiller.plan.footprint.peaks()[args.device].total(), distiller.train
 
 
 JOBS = {

@@ -24,7 +24,6 @@ from hf_ladder import (
     estimate_pruning,
     load_ladder,
 )
-from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.evaluation.speed import token_times
 from hf_ladder.runtime.size import held_bytes
 
@@ -57,8 +56,9 @@ def make(sparsities: list[float]) -> None:
     teacher, rows = dense_model(), torch.randint(model.config.vocab_size, (2 * UPDATES + 3, 1024))
     with tempfile.TemporaryDirectory() as folder, measured("distillation"):
         args = LadderDistillationArguments(folder, max_steps=UPDATES, save_strategy="no", keep_best=False)
-        print(choose_footprint(wanted_footprint([model], teacher, args, rows)))
-        LadderDistiller(model, teacher, args, rows).train()
+        distiller = LadderDistiller(model, teacher, args, rows)
+        print(distiller.plan.footprint)
+        distiller.train()
 
 
 def device_milliseconds(work: Callable[[], object]) -> float:

@@ -74,10 +74,10 @@ for name in args.models:
         models = [pruned(name, method, rungs, folder / f"pruned-to-{rungs[-1]}") for rungs in runs]
         score(models, name, folder / "before.json")
 
-        # The same source, size and seed give the rows that calibrated the pruning.
+        # The same source, size and seed give the sequences that calibrated the pruning.
         output = str(folder / "distilled")
         recipe = LadderDistillationArguments.paper(output, data=args.calibration, overwrite=True, **size)
         distiller = LadderDistiller(models, name, recipe)
-        distiller.train(resume_from_checkpoint=any(folder.glob("distilled/checkpoint-*/trainer_state.json")))
+        distiller.train(resume_from_checkpoint=True)
         distiller.save_model()
         score(models, name, folder / "after.json")

@@ -20,13 +20,12 @@ from hf_ladder.cli.flags import (
 )
 from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.errors import LadderError
-from hf_ladder.sparsity import percent
+from hf_ladder.rung_names import show_rungs
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
     from hf_ladder.distillation.arguments import LadderDistillationArguments
-    from hf_ladder.distillation.memory import Footprint
+    from hf_ladder.distillation.distiller import LadderDistiller
+    from hf_ladder.distillation.plan import Plan
 
 HELP = "train a family's rungs to imitate the dense model, and save the family"
 
@@ -59,13 +58,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from hf_ladder.data.names import require_present
-    from hf_ladder.distillation.checkpoints import require_no_foreign_checkpoints
+    from hf_ladder.distillation import checkpoints
     from hf_ladder.distillation.distiller import LadderDistiller, family_folders
-    from hf_ladder.distillation.progress import show_only_a_bar
-    from hf_ladder.distillation.resuming import find_checkpoint, recorded_way, unfinished_checkpoint
-    from hf_ladder.distillation.student import check_students
-    from hf_ladder.distillation.teacher import find_teacher
-    from hf_ladder.distillation.ways import as_before, choose_footprint, wanted_footprint
+    from hf_ladder.distillation.plan import Plan
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.publishing.save import check_destination
 
@@ -76,29 +71,26 @@ def run(args: argparse.Namespace) -> None:
     for family in args.families:
         require_family(family, args, "Prune it first, with hf-ladder prune.")
     models = [load_ladder(family, dtype=args.dtype, **source_options(args)) for family in args.families]
-    check_students(models)
     folders = family_folders(models, args.output) if args.output else []
     for folder in folders:
         check_destination(folder, args.overwrite)
-    teacher = find_teacher(args.dense_model, models[0], args.trust_remote_code)
-    checkpoint = find_checkpoint(settings.resume_from_checkpoint, settings.output_dir)
+    checkpoint = checkpoints.find_checkpoint(settings.resume_from_checkpoint, settings.output_dir)
     if args.output and not checkpoint:
-        checkpoint = unfinished_checkpoint(args.output)
+        checkpoint = checkpoints.unfinished_checkpoint(args.output)
     if args.output and settings.save_strategy != "no":
-        require_no_foreign_checkpoints(args.output)
-    footprint = choose_footprint(wanted_footprint(models, teacher, settings))
+        checkpoints.require_no_foreign_checkpoints(args.output)
+    plan = Plan(models, args.dense_model, settings, validation=args.eval_data, trust_remote_code=args.trust_remote_code)
     if checkpoint:
-        footprint = as_before(footprint, *recorded_way(checkpoint))
+        plan.go_on_from(checkpoint)
     if args.output and settings.check_memory:
-        _check_disk(args.output, settings, footprint)
+        _check_disk(args.output, plan)
     if args.dry_run:
-        print(_describe(models, teacher, settings, checkpoint))
-        print(footprint)
+        print(_describe(settings, plan, checkpoint), plan.footprint, sep="\n")
         return
 
-    distiller = LadderDistiller(models, teacher, settings, eval_dataset=args.eval_data)
+    distiller = LadderDistiller(plan)
     if not args.verbose:
-        show_only_a_bar(distiller)
+        _show_only_a_bar(distiller)
     distiller.train(checkpoint)
     if distiller.is_world_process_zero():
         for model, folder in zip(models, folders, strict=True):
@@ -108,36 +100,31 @@ def run(args: argparse.Namespace) -> None:
         distiller.push_to_hub()
 
 
-def _check_disk(output: Path, settings: "LadderDistillationArguments", footprint: "Footprint") -> None:
-    """Keeps no more checkpoints than leave room for the family."""
+def _check_disk(output: Path, plan: "Plan") -> None:
+    """Refuse a disk with no room for the family, and have the plan keep no more checkpoints than fit beside it."""
     from transformers.trainer_utils import SaveStrategy
 
     from hf_ladder.distillation.checkpoints import checkpoint_bytes
     from hf_ladder.pruning.cost.disk import require_room
 
+    settings, footprint = plan.args, plan.footprint
     spare = require_room(output, footprint.family_bytes, "the family")
     if settings.save_strategy == "no":
         return
     spare += checkpoint_bytes(output)  # those that are there already will be replaced
     # An old checkpoint is deleted only once the new one is whole, so for a while there is one more than is kept.
     if (most := spare // footprint.checkpoint_bytes - 1) > 0:
-        settings.save_total_limit = min(most, settings.save_total_limit or most)
+        plan.most_checkpoints = min(most, plan.most_checkpoints or most)
     else:
         warn_of_no_checkpoints(2 * footprint.checkpoint_bytes, output, spare)
         settings.save_strategy = SaveStrategy.NO
 
 
-def _describe(
-    models: "list[PreTrainedModel]",
-    teacher: "PreTrainedModel",
-    settings: "LadderDistillationArguments",
-    checkpoint: str | None,
-) -> str:
-    from hf_ladder.distillation.choices import chosen_rungs, trains_shared_values
-    from hf_ladder.distillation.training_rows import DEFAULT_UPDATES
+def _describe(settings: "LadderDistillationArguments", plan: "Plan", checkpoint: str | None) -> str:
+    from hf_ladder.distillation.arguments import DEFAULT_UPDATES
 
-    rungs = ", ".join(map(percent, chosen_rungs(models, settings)))
-    values = "one set of values" if trains_shared_values(models, settings) else "values of their own"
+    rungs = show_rungs(plan.rungs)
+    values = "one set of values" if plan.shares_values else "values of their own"
     data = "text that it writes" if settings.data == "self" else settings.data
     if settings.max_steps > 0:
         length = f"{settings.max_steps} updates"
@@ -145,11 +132,30 @@ def _describe(
         length = f"{settings.num_train_epochs:g} passes"
     else:
         length = f"up to {DEFAULT_UPDATES} updates"
-    plan = (
-        f"Would train the rungs {rungs}, with {values}, to imitate {teacher.config.name_or_path} on {data}, "
+    text = (
+        f"Would train the rungs {rungs}, with {values}, to imitate {plan.teacher.config.name_or_path} on {data}, "
         f"for {length} on {settings.device}."
     )
-    return f"{plan} It would go on from {checkpoint}, if that has the same settings and data." if checkpoint else plan
+    return f"{text} It would go on from {checkpoint}." if checkpoint else text
+
+
+def _show_only_a_bar(distiller: "LadderDistiller") -> None:
+    """Show a plain bar, in place of the dictionaries that Trainer prints."""
+    from transformers import PrinterCallback, ProgressCallback
+
+    class Bar(ProgressCallback):
+        def on_train_begin(self, *args: object, **kwargs: object) -> None:
+            super().on_train_begin(*args, **kwargs)
+            if self.training_bar is not None:
+                self.training_bar.set_description_str("Distilling")
+
+        def on_log(self, *args: object, logs: dict[str, float], **kwargs: object) -> None:
+            if self.training_bar is not None and "loss" in logs:
+                self.training_bar.set_postfix_str(f"KL {logs['loss']:.3f}")
+
+    distiller.remove_callback(PrinterCallback)
+    if distiller.pop_callback(ProgressCallback) is not None:
+        distiller.add_callback(Bar)
 
 
 class _HelpAll(argparse.Action):

@@ -52,6 +52,12 @@ class Rows:
 Kinds = dict[str, Rows]
 
 
+def is_among(ids: Tensor, others: Tensor) -> Tensor:
+    """For each sequence of `ids`, whether `others` has one with the same tokens."""
+    theirs = {sequence.numpy().tobytes() for sequence in others}
+    return torch.tensor([sequence.numpy().tobytes() in theirs for sequence in ids], dtype=torch.bool)
+
+
 def kinds_to_tensors(kinds: Kinds) -> Tensors:
     """For a safetensors file, which sorts its names: the numbers keep the order."""
     return {

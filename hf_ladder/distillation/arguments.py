@@ -13,6 +13,10 @@ from hf_ladder.sparsity import parse_sparsities
 
 logger = logging.getLogger(__name__)
 
+#: The length of a run, unless it is set: as many updates as the paper's recipe makes.
+DEFAULT_UPDATES = 640
+#: The default batch. A larger one has less noise, but takes more memory, and leaves fewer updates for the same time.
+_BATCH_TOKENS, _MOST_IN_A_BATCH = 2048, 8
 PAPER: dict[str, Any] = {
     "values": "shared",
     "start": "dense",
@@ -71,7 +75,7 @@ class LadderDistillationArguments(TrainingArguments):
         True, "in chats, imitate the teacher on the prompts too, and not only on answers"
     )
     vector_rate_factor: float = flag_field(12.0, "the learning rate of norms and biases, as a multiple of the other")
-    keep_best: bool = flag_field(True, "keep only what leaves no rung worse on the held-out rows")
+    keep_best: bool = flag_field(True, "keep only what leaves no rung worse on the held-out sequences")
     precision: str = flag_field(
         "auto", "auto samples a large vocabulary, and takes some products in bfloat16", choices=("auto", "full")
     )
@@ -84,20 +88,20 @@ class LadderDistillationArguments(TrainingArguments):
     data: str = flag_field(
         "self", "without a train_dataset: self, c4, wikitext2, a file, a folder or a Hub data set id"
     )
-    varied_text: bool = flag_field(True, "with self: chats and seeded rows too, and not only plain samples")
+    varied_text: bool = flag_field(True, "with self: chats and seeded sequences too, and not only plain samples")
     text_column: str | None = flag_field(None, "the data set's column of text, messages or token ids")
     read_as: list[str] | None = flag_field(None, READ_AS_HELP, metavar="NAME=PART")
-    num_samples: int | None = flag_field(None, "the most rows to train on (as many as the updates can use)")
-    seq_len: int | None = flag_field(None, "tokens in a row (256 on a CPU, 1024 on a GPU)")
+    num_samples: int | None = flag_field(None, "the most sequences to train on (as many as the updates can use)")
+    seq_len: int | None = flag_field(None, "tokens in a sequence (256 on a CPU, 1024 on a GPU)")
     overwrite: bool = flag_field(False, "replace a family that is in output_dir")
 
     num_train_epochs: float | None = flag_field(
-        None, "passes over the rows (640 updates, in at most five passes, or two with self)"
+        None, "passes over the sequences (640 updates, in at most five passes, or two with self)"
     )
     per_device_train_batch_size: int | None = flag_field(
-        None, "rows in a training pass, on each device (2,048 tokens' worth)"
+        None, "sequences in a training pass, on each device (2,048 tokens' worth)"
     )
-    per_device_eval_batch_size: int = flag_field(4, "rows in a held-out pass, on each device")
+    per_device_eval_batch_size: int = flag_field(4, "sequences in a held-out pass, on each device")
     learning_rate: float | None = flag_field(None, "the matrices' peak rate (up to 3e-4, by a stage's KL and length)")
     adam_beta1: float = flag_field(0.8, "Adam's β₁")
     adam_beta2: float = flag_field(0.99, "Adam's β₂")
@@ -139,13 +143,20 @@ class LadderDistillationArguments(TrainingArguments):
 
     @property
     def may_sample_vocabulary(self) -> bool:
-        """A sample's weights are right for no other temperature, and a head that is trained needs every token."""
+        """Whether the loss may use a sample of the vocabulary. That is right only at T = 1, and with a fixed head."""
         return self.precision == "auto" and self.temperature == 1 and not self.train_embeddings
 
     @property
     def place_model_on_device(self) -> bool:
-        """The distiller moves a copy of the weights, for as long as it trains."""
+        """Trainer must not move the model: the distiller moves a copy of the weights, for as long as it trains."""
         return False
+
+    def batch_size(self, length: int) -> int:
+        """How many sequences of `length` tokens a training pass takes, on each device."""
+        return self.per_device_train_batch_size or min(_MOST_IN_A_BATCH, max(1, _BATCH_TOKENS // length))
+
+    def sequences_per_update(self, length: int) -> int:
+        return self.batch_size(length) * self.gradient_accumulation_steps * self.world_size
 
     @classmethod
     def paper(cls, output_dir: str | None = None, **overrides: Any) -> Self:

@@ -1,125 +1,188 @@
-"""Which rungs and which tensors each update trains."""
+"""What a distillation will do: its models and data, checked, and all that its arguments leave open, decided."""
 
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from statistics import harmonic_mean
-from typing import Literal
+import copy
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
 import torch
-from transformers import get_scheduler
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.distillation.arguments import LadderDistillationArguments
-from hf_ladder.utils.linalg import apportion
-from hf_ladder.utils.seeds import keyed_generator
+from hf_ladder.attachment import attached
+from hf_ladder.distillation.arguments import DEFAULT_UPDATES, PAPER, LadderDistillationArguments
+from hf_ladder.distillation.checkpoints import CHECKPOINT_FOLDER, read_index
+from hf_ladder.distillation.memory import Footprint
+from hf_ladder.distillation.schedule import DEFAULT_RATE
+from hf_ladder.distillation.student import check_students, trained_names
+from hf_ladder.distillation.teacher import find_teacher, teacher_mode
+from hf_ladder.distillation.training_data import TrainingData
+from hf_ladder.errors import LadderError, require_same_run
+from hf_ladder.models.identity import identity_of
+from hf_ladder.models.memory import shortage
+from hf_ladder.models.sharding import is_sharded
+from hf_ladder.rung_names import find_rungs
+from hf_ladder.utils.distributed import Ranks
+from hf_ladder.utils.hub_source import Name
 
-#: With shared values, the share of the updates that goes to each rung's own norms and biases.
-_VECTOR_SHARE = 1 / 3
-#: A stage is validated at its end, and on the way at most this often, this far apart.
-_MAX_CHECKS = 4
-_MIN_STEPS_BETWEEN_CHECKS = 50
-#: Keeps a rung that is almost the teacher from taking all the weight.
-_KL_FLOOR = 0.02
-#: A higher rate gains more on a damaged rung in a long stage, and harms a rung that is close or a stage that is short.
-#: So a stage gets all of it only from this KL, and this length, upwards.
-DEFAULT_RATE = 3e-4
-_KL_FOR_FULL_RATE = 1.5
-_STEPS_FOR_FULL_RATE = 150
-#: A shorter stage is over before Adam's averages are of any use.
-_MIN_STAGE_STEPS = 8
+logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Stage:
-    """Updates `start` to `end`, with an optimiser and a schedule that begin afresh."""
-
-    #: "shared": the values of all the rungs. "rung": one rung's values. "vectors": its norms and biases alone.
-    kind: Literal["shared", "rung", "vectors"]
-    rungs: tuple[float, ...]
-    start: int
-    end: int
+#: The most passes that a run makes by default. With more over a small set, a rung fits its text and not the teacher.
+#: The teacher's own text gets fewer, since a longer run can have new text instead.
+_MOST_EPOCHS, _MOST_EPOCHS_OF_OWN_TEXT = 5, 2
+#: The settings that decide the result, besides the data. The report has them, and a run resumes only with the same.
+_RECORDED = (
+    *(name for name in PAPER if name not in ("data", "num_samples", "activation_checkpointing")),
+    *("sparsities", "max_steps", "gradient_accumulation_steps", "weight_decay", "optim", "mixed_precision"),
+)
 
 
 class Plan:
-    """Rungs with their own values are trained one after another, so the memory is that of one fine-tuning."""
+    """Making one finds the teacher, reads the data and chooses a way to train. It runs no model and writes no file."""
 
     def __init__(
         self,
+        students: Sequence[PreTrainedModel],
+        teacher: PreTrainedModel | Name | None,
         args: LadderDistillationArguments,
-        shared: bool,
-        divergences: Mapping[float, float],
-        updates: int,
-        scales_rate: bool,
+        train: object = None,
+        validation: object = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        has_own_optimizer: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
-        """`divergences` has the KL from the teacher of each rung to train. A rung's share of the updates follows it."""
-        self._args = args
-        self._divergences = divergences
-        self._scales_rate = scales_rate
-        self.stages: list[Stage] = []
-        done = 0
-        if shared:
-            done = updates - int(updates * _VECTOR_SHARE) if args.per_rung_vectors else updates
-            self.stages.append(Stage("shared", tuple(divergences), 0, done))
-        for rung, count in _shares(divergences, updates - done).items():
-            if count:
-                self.stages.append(Stage("vectors" if shared else "rung", (rung,), done, done + count))
-                done += count
+        check_students(students)
+        first, family = students[0], attached(students[0]).family
+        self.students = students
+        #: `args` is for Trainer. It is a copy of the given arguments, with what they leave open filled in.
+        self._given, self.args = copy.copy(args), copy.copy(args)
+        self.most_checkpoints = args.save_total_limit
+        #: Whether the learning rate follows each stage's KL and length, as it does unless the user sets one.
+        self.scales_rate = args.learning_rate is None
+        self.ranks = Ranks.launched(on_cpu=args.device.type == "cpu")
+        rungs = [rung for student in students for rung in attached(student).family.rungs.items()]
+        #: Of all the rungs by name, the densest first. `rungs` names those to train.
+        self.sparsities = dict(sorted(rungs, key=lambda rung: rung[1]))
+        self.rungs = find_rungs(args.sparsities, self.sparsities)
+        came_shared = len(students) > 1 or (family.shared_values and len(family.rungs) > 1)
+        self.shares_values = came_shared if args.values == "auto" else args.values == "shared"
+        if args.train_embeddings and not self.shares_values:
+            raise LadderError("train_embeddings needs values='shared': each rung would need embeddings of its own.")
+        self.teacher = find_teacher(teacher, first, trust_remote_code)
+        self.trained = trained_names(first, self.teacher, args)
+        tokenizer = first.ladder.tokenizer if tokenizer is None else tokenizer
+        self.data = TrainingData(self.teacher, tokenizer, self._given, train, validation, self.ranks)
+        has_default_optimizer = args.has_default_optimizer and not has_own_optimizer
+        kept_share = sum(1 - self.sparsities[rung] for rung in self.rungs)
+        work = kept_share, self.shares_values, self.trained, self.data.length, has_default_optimizer
+        self._ways = _allowed_ways(Footprint(students, self.teacher, self.args, *work))
+        # The processes must agree, so the one with the least memory decides.
+        self.footprint = self._ways[max(self.ranks.gather(_first_that_fits(self._ways)))]
+        #: Whether only a shortage of memory makes the run lean.
+        self.falls_back = self.footprint.is_lean and args.memory == "auto"
+        self._fill_in_args()
 
-    def stage(self, update: int) -> Stage:
-        return self.stages[bisect_right([stage.start for stage in self.stages], update) - 1]
+    def go_on_from(self, checkpoint: str) -> None:
+        """Take over a checkpoint's way to train, whatever is free now, unless the arguments name another."""
+        log = read_index(checkpoint)["log"]
+        self.footprint = max(
+            self._ways, key=lambda way: (way.name == log["identity"]["memory"], way.recomputes == log["recomputes"])
+        )
+        self._fill_in_args()
+        require_same_run(log["identity"], self.identity(), checkpoint)
 
-    def is_validated_after(self, update: int) -> bool:
-        stage = self.stage(update)
-        length = stage.end - stage.start
-        checks = min(_MAX_CHECKS, max(1, length // _MIN_STEPS_BETWEEN_CHECKS)) if self._args.keep_best else 1
-        return (update + 1 - stage.start) * checks // length > (update - stage.start) * checks // length
+    def complete_data(self, checkpoint: str | None = None) -> None:
+        """Take the teacher's text from a checkpoint, or else have it written, once."""
+        if checkpoint:
+            self.data.restore(Path(checkpoint, CHECKPOINT_FOLDER))
+        elif self.data.held_out is None:
+            with teacher_mode(self.teacher, self.args.device, self.footprint.is_lean):
+                self.data.write()
+        self._fill_in_args()
 
-    def weights(self, update: int) -> dict[float, float]:
-        """The rungs of an update, and the weights of their losses. Samples go round all the rungs in turn."""
-        rungs, count = self.stage(update).rungs, self._args.rungs_per_step
-        relative = self._args.rung_weights == "relative"
-        weights = {rung: 1 / (self._divergences[rung] + _KL_FLOOR) if relative else 1.0 for rung in rungs}
-        chosen = self._sample(rungs, update * count, count) if 0 < count < len(rungs) else rungs
-        scale = len(rungs) / len(chosen) / sum(weights.values())
-        return {rung: weights[rung] * scale for rung in chosen}
+    def settings(self) -> dict[str, object]:
+        """What the report records of the arguments."""
+        settings = {name: getattr(self.args, name) for name in _RECORDED}
+        if self.scales_rate:
+            settings["learning_rate"] = None
+        return {name: getattr(value, "value", value) for name, value in settings.items()}
 
-    def rate(self, update: int) -> float:
-        """The learning rate, as a share of its peak."""
-        stage = self.stage(update)
-        skipped, schedule = self._schedules[stage]
-        return schedule.lr_lambdas[0](update - stage.start + skipped) * self._peak(stage)
+    def identity(self) -> dict[str, object]:
+        """What a checkpoint's run must share with this one. It is known before the teacher has written anything."""
+        made = [[model.ladder.report[key] for key in ("rungs", "distillations")] for model in self.students]
+        return self.settings() | {
+            "max_steps": self._given.max_steps,
+            "data": self.data.identity,
+            "teacher": identity_of(self.teacher),
+            "family": hashlib.sha256(json.dumps(made).encode()).hexdigest(),
+            "number of processes": self.ranks.count,
+        }
 
-    def _peak(self, stage: Stage) -> float:
-        """Adam's steps have one size whatever is left to gain: at full rate, a near or short stage does harm."""
-        if not self._scales_rate:
-            return 1.0
-        divergence = harmonic_mean([max(self._divergences[rung], 0) + _KL_FLOOR for rung in stage.rungs])
-        return min(1, divergence / _KL_FOR_FULL_RATE) * min(1, (stage.end - stage.start) / _STEPS_FOR_FULL_RATE) ** 0.5
-
-    @cached_property
-    def _schedules(self) -> dict[Stage, tuple[int, torch.optim.lr_scheduler.LambdaLR]]:
-        args, schedules = self._args, {}
-        for stage in self.stages:
-            length = stage.end - stage.start
-            warm_up = min(length, args.get_warmup_steps(length))
-            stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or DEFAULT_RATE)
-            # transformers' warm-up begins at zero, which would waste an update in every stage.
-            skipped = 1 if warm_up else 0
-            total = length + skipped
-            schedule = get_scheduler(args.lr_scheduler_type, stand_in, warm_up, total, args.lr_scheduler_kwargs)
-            schedules[stage] = skipped, schedule
-        return schedules
-
-    def _sample(self, rungs: Sequence[float], first: int, count: int) -> list[float]:
-        order = torch.randperm(len(rungs), generator=keyed_generator(self._args.seed, "rungs")).tolist()
-        return [rungs[order[(first + index) % len(rungs)]] for index in range(count)]
+    def _fill_in_args(self) -> None:
+        """Put into `args` all that is decided so far. The default number of updates waits for the teacher's text."""
+        args, given, way, count = self.args, self._given, self.footprint, len(self.data.training)
+        args.per_device_train_batch_size = args.batch_size(self.data.length)
+        if args.dataloader_drop_last and 0 < count < args.per_device_train_batch_size * args.world_size:
+            raise LadderError(f"{count} sequences do not fill one batch, and dataloader_drop_last would drop them all.")
+        if given.num_train_epochs is None:
+            epochs = args.num_train_epochs = _MOST_EPOCHS_OF_OWN_TEXT if self.data.source == "self" else _MOST_EPOCHS
+            if args.max_steps < 0 and count:
+                updates_per_epoch = math.ceil(count / args.sequences_per_update(self.data.length))
+                args.max_steps = min(DEFAULT_UPDATES, epochs * updates_per_epoch)
+        args.learning_rate = DEFAULT_RATE if args.learning_rate is None else args.learning_rate
+        args.memory, args.optim = way.name, "adafactor" if way.is_lean else given.optim
+        args.activation_checkpointing = args.gradient_checkpointing = way.recomputes
+        if args.ddp_find_unused_parameters is None and args.leaves_checkpointing_open:
+            args.ddp_find_unused_parameters = True  # Trainer's default, which our choice of a way must not change
+        args.save_total_limit = None  # Trainer would delete an old checkpoint before the new one is whole
+        args.use_cache = getattr(self.students[0].config, "use_cache", True)  # Trainer writes it into that config
+        if args.n_gpu > 1:
+            logger.warning("Only one GPU is used. To use them all, start with accelerate launch or torchrun.")
+            args._n_gpu = 1
 
 
-def _shares(divergences: Mapping[float, float], updates: int) -> dict[float, int]:
-    """In proportion to the KL. A rung that would get too few updates to gain from leaves them to the others."""
-    least = min(_MIN_STAGE_STEPS, updates // (2 * len(divergences)))
-    needs = {rung: 1 + int(1e6 * max(divergence, 0)) for rung, divergence in divergences.items()}
-    while min(needs.values()) * updates < least * sum(needs.values()):
-        del needs[min(needs, key=needs.__getitem__)]
-    return dict(zip(needs, apportion(updates, torch.tensor(list(needs.values()))).tolist(), strict=True))
+def _allowed_ways(wanted: Footprint) -> list[Footprint]:
+    """The ways to train that the arguments allow, the best first."""
+    args, obstacle = wanted.args, _why_not_lean(wanted)
+    if args.memory == "lean" and obstacle:
+        raise LadderError(f"memory='lean' cannot be used {obstacle}.")
+    leanness = {"full": [False], "lean": [True], "auto": [False] if obstacle else [False, True]}[args.memory]
+    recomputing = [bool(args.activation_checkpointing)]
+    if args.leaves_checkpointing_open and not is_sharded(args) and wanted.students[0].supports_gradient_checkpointing:
+        recomputing.append(True)
+    return [replace(wanted, is_lean=lean, recomputes=again) for lean, again in product(leanness, recomputing)]
+
+
+def _first_that_fits(ways: list[Footprint]) -> int:
+    """The place of the first way that is expected to fit in memory. If none is, that is an error."""
+    last = ways[-1]
+    for place, way in enumerate(ways):
+        if not shortage(way.peaks()) or (way is last and not way.args.check_memory):
+            return place
+    advice = "Try fewer tokens in a batch, fewer rungs at a time, or FSDP2 over more GPUs."
+    if last.students[0].dtype == torch.float32:
+        advice += " Loading the family and the teacher in bfloat16 would halve their memory."
+    if not last.is_lean:
+        obstacle = _why_not_lean(last)
+        advice += f" A lean run would need less, but cannot be made {obstacle}." if obstacle else " Or memory='auto'."
+    raise LadderError(
+        f"{shortage(last.peaks())} {advice} To try all the same, use check_memory=False (--no-memory-check)."
+    )
+
+
+def _why_not_lean(way: Footprint) -> str | None:
+    if not way.has_default_optimizer:
+        return "with an optimiser of your choice, since it has its own"
+    if is_sharded(way.args):
+        return "under FSDP, which shards the full state instead"
+    if way.args.fp16:
+        return "with fp16=True, whose loss scaling needs float32 gradients"
+    if way.students[0].dtype == torch.float16 and way.args.world_size > 1:
+        return (
+            "on a float16 family in several processes, whose gradients DDP would send as float16: load it in bfloat16"
+        )
+    return None

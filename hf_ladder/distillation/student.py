@@ -1,6 +1,5 @@
 """The model that is trained: the caller's own, holding copies of its weights for a while."""
 
-import copy
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ladder.attachment import attached, require_dense_runtime
+from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.errors import LadderError
+from hf_ladder.models.architecture import is_for_text, is_of_router
 from hf_ladder.models.modes import borrowed, without_expert_copies, working_dtype
 from hf_ladder.models.placement import is_spread
 from hf_ladder.utils.tensor_store import Tensors
@@ -19,15 +20,29 @@ from hf_ladder.utils.tensor_store import Tensors
 _NOISE = re.compile(r"dropout|layerdrop|jitter_noise")
 
 
+def trained_names(model: PreTrainedModel, teacher: PreTrainedModel, args: LadderDistillationArguments) -> set[str]:
+    """The parameters that some stage trains: the targets, and the norms and biases of the text decoder."""
+    names, head = set(attached(model).family.names), set(map(id, model.get_output_embeddings().parameters()))
+    for name, parameter in model.named_parameters():
+        is_vector = parameter.ndim < 2 and id(parameter) not in head and not is_of_router(name)
+        if parameter.is_floating_point() and is_for_text(name) and (is_vector or args.train_embeddings):
+            names.add(name)
+    dense = {name: parameter.shape for name, parameter in teacher.named_parameters() if not parameter.is_meta}
+    for name in names:
+        if args.start == "dense" and dense.get(name) != model.get_parameter(name).shape:
+            raise LadderError(f"start='dense' needs the base model as the teacher, but this one has no such {name}.")
+    return names
+
+
 def training_dtype(dtype: torch.dtype, device: torch.device, is_lean: bool, is_target: bool) -> torch.dtype:
-    """In a 16-bit dtype most updates would be rounded away, but for the lean optimiser."""
+    """The dtype in which a parameter is trained. Only the lean optimiser keeps small updates to 16-bit weights."""
     if not is_lean:
         return torch.float32 if dtype.is_floating_point else dtype
     return dtype if is_target else working_dtype(dtype, device)
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Most gradients are too small for float16."""
+    """The dtype of a parameter's gradient: its own, but most gradients are too small for float16."""
     return torch.bfloat16 if dtype == torch.float16 else dtype
 
 
@@ -72,11 +87,6 @@ def _turn_noise_off(holder: object) -> None:
 def _restore(settings: dict[str, object], earlier: dict[str, object]) -> None:
     settings.clear()
     settings.update(earlier)
-
-
-def detached_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """For FSDP, which changes a model for good."""
-    return copy.deepcopy(model, {id(model.ladder): None})
 
 
 def check_students(models: Sequence[PreTrainedModel]) -> None:

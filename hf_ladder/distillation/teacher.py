@@ -60,7 +60,7 @@ def teacher_mode(teacher: PreTrainedModel, device: torch.device, is_lean: bool) 
 
 
 def teaching_dtypes(teacher: PreTrainedModel, device: torch.device, is_lean: bool) -> dict[str, torch.dtype]:
-    """For each parameter, or none if accelerate has placed them. A lean run widens a matrix only while it is used."""
+    """The dtype that holds each parameter, or none if accelerate has placed them. A lean run keeps 16-bit targets."""
     if hasattr(teacher, "hf_device_map"):
         return {}
     dtypes = {name: working_dtype(parameter.dtype, device) for name, parameter in teacher.named_parameters()}

@@ -3,16 +3,15 @@
 import copy
 import json
 
-import datasets
 import pytest
 import torch
 
-from hf_ladder import LadderDistiller, LadderError, LadderPruningConfig, apply_ladder, evaluate_ladder
+from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, evaluate_ladder
 from hf_ladder.cli import main
 from hf_ladder.evaluation.generation import loops
-from tests.support.distilling import PLAIN, FirstGradient, arguments, assert_gradients_match, sharp_model
-from tests.support.rows import ASSISTANT, END, USER, chat_tokenizer, exchanges
-from tests.support.tiny import log_probabilities, make_rows, make_texts
+from tests.support.distilling import PLAIN, FirstGradient, assert_gradients_match, distil, prepared, sharp_model
+from tests.support.rows import ASSISTANT, END, chat_tokenizer, exchanges
+from tests.support.tiny import log_probabilities, make_rows
 
 TOKENIZER = chat_tokenizer()
 
@@ -28,11 +27,6 @@ def model(dense):
     return apply_ladder(copy.deepcopy(dense), config, make_rows(), TOKENIZER)
 
 
-def training_rows(model, dense, data, folder, **settings):
-    distiller = LadderDistiller(model, dense, arguments(folder, **settings), data)
-    return torch.stack([distiller.train_dataset[index]["input_ids"] for index in range(len(distiller.train_dataset))])
-
-
 def is_answer(ids):
     """From the first exchange on: after the assistant's mark, up to and with the end token."""
     marks, inside = [], False
@@ -42,42 +36,18 @@ def is_answer(ids):
     return torch.tensor(marks)
 
 
-def test_the_default_data_has_whole_chats(model, dense, tmp_path):
-    rows = training_rows(model, dense, None, tmp_path, num_samples=64, keep_best=False)
-    chats = [row for row in rows.tolist() if row[0] == USER and row.count(END) >= 2]
-    assert len(chats) >= 32
-
-
-def test_a_file_of_prompts_is_answered_by_the_dense_model(model, dense, tmp_path):
-    prompts = [f"w{10 + number} w9" for number in range(12)]
-    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-    rows = training_rows(model, dense, tmp_path / "prompts.jsonl", tmp_path, keep_best=False)
-    assert {tuple(row[:5]) for row in rows.tolist()} == {(USER, 10 + n, 9, END, ASSISTANT) for n in range(12)}
-    assert (rows[:, 5:] == END).any(1).all()
-    first_words = rows[:, 5, None].to(dense.device)
-    likelihoods = [log_probabilities(each, rows)[:, 4].gather(1, first_words).mean() for each in (dense, model)]
-    assert likelihoods[0] > likelihoods[1]
-
-
 def test_without_prompts_the_gradient_is_that_of_the_answers_alone(model, dense, tmp_path):
     chats, found = exchanges(12), FirstGradient()
     settings = PLAIN | {"train_on_prompts": False, "max_steps": 1, "num_samples": 4, "precision": "full"}
-    rows = training_rows(model, dense, chats, tmp_path, **settings).to(dense.device)
+    rows = prepared(chats, tmp_path, TOKENIZER, **settings)[0].to(dense.device)
     student = copy.deepcopy(model).requires_grad_()
     wanted, got = dense(rows).logits.detach().log_softmax(-1), student(rows).logits.log_softmax(-1)
     counted = torch.stack([is_answer(row.tolist()) for row in rows])[:, 1:].to(dense.device)
     (wanted.exp() * (wanted - got)).sum(-1)[:, :-1][counted].mean().backward()
     masks = model.ladder.masks()
     expected = {n: p.grad * masks[n].to(p.device) if n in masks else p.grad for n, p in student.named_parameters()}
-    LadderDistiller(model, dense, arguments(tmp_path, **settings), chats, callbacks=[found]).train()
+    distil(model, dense, chats, tmp_path, [found], **settings)
     assert_gradients_match(found.gradients, expected, masks)
-
-
-@pytest.mark.parametrize("kind", ["DatasetDict", "tokenizer's output"])
-def test_every_tokenised_row_is_trained_on(kind, model, dense, tmp_path):
-    encoded = TOKENIZER(make_texts(200, 9))
-    data = encoded if kind != "DatasetDict" else datasets.DatasetDict(train=datasets.Dataset.from_dict(dict(encoded)))
-    assert training_rows(model, dense, data, tmp_path, keep_best=False).tolist() == encoded["input_ids"]
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
@@ -105,9 +75,7 @@ def test_generate_counts_the_answers_that_end_and_loop(context):
     model, chats = sharp_model(max_position_embeddings=context), exchanges(8)
     answers = []
     for chat in chats:
-        prompt = TOKENIZER.apply_chat_template(
-            chat[:1], add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
+        prompt = TOKENIZER.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
         length = prompt["input_ids"].shape[1]
         written = model.generate(**prompt.to(model.device), max_new_tokens=min(256, context - length))
         answers.append(written[0, length:].tolist())
@@ -136,13 +104,3 @@ def test_the_command_shows_samples_but_saves_none(model, dense, tmp_path, capsys
     assert "w61 w62" not in "".join(saved)
     with pytest.raises(LadderError, match="--generate"):
         evaluate_ladder(model, prompts, dense_model=False)
-
-
-def test_the_judged_rows_have_prompts_of_their_own(model, dense, tmp_path):
-    distiller = LadderDistiller(model, dense, arguments(tmp_path), [{"prompt": f"w{10 + n}"} for n in range(16)])
-    judged, trained = (set(rows.ids[:, 1].tolist()) for rows in (distiller.eval_dataset, distiller.train_dataset))
-    assert [len(judged), len(trained), len(judged | trained)] == [2, 14, 16]
-
-
-def test_one_row_of_the_teachers_text_is_enough(model, dense, tmp_path):
-    assert len(training_rows(model, dense, None, tmp_path, num_samples=1, keep_best=False)) == 1

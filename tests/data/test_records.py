@@ -6,12 +6,12 @@ from pathlib import Path
 import datasets
 import pytest
 
-from hf_ladder import LadderDistiller, LadderError, LadderPruningConfig, evaluate_ladder
-from tests.support.distilling import arguments
+from hf_ladder import LadderError, LadderPruningConfig, evaluate_ladder
+from tests.support.distilling import prepared
 from tests.support.rows import ASSISTANT, END, USER, chat_tokenizer, exchanges, run_rows, turn
 from tests.support.spelling import read_back, refusal
 from tests.support.tasks import write_rows
-from tests.support.tiny import QUICK, make_model, prune, run
+from tests.support.tiny import make_model, run
 
 NAN = float("nan")
 CHAT = [turn("user", "Why so?"), turn("assistant", "It is so.")]
@@ -152,14 +152,6 @@ def holds(rows, tokens):
     return bool((rows.unfold(1, len(tokens), 1) == rows.new_tensor(tokens)).all(-1).any())
 
 
-def rows_for(purpose, data, folder):
-    """The rows that are made of the user's data."""
-    if purpose == "pruning":
-        return run_rows(data, chat_tokenizer(), seeded_rows=0, num_samples=8).fitted
-    settings = arguments(folder, num_samples=8, keep_best=False, save_strategy="no")
-    return LadderDistiller(prune(**QUICK), make_model(), settings, data, None, chat_tokenizer()).train_dataset.ids
-
-
 @pytest.mark.parametrize("purpose", ["pruning", "distillation"])
 @pytest.mark.parametrize(
     ("words", "chats", "prompts"), [(9000, 0, 2), (9000, 1, 2), (6, 300, 2), (0, 1, 300), (9000, 2, 0)]
@@ -168,7 +160,10 @@ def test_text_chats_and_prompts_are_all_used(words, chats, prompts, purpose, tmp
     (tmp_path / "text.txt").write_text("w60 w61 " * (words // 2))
     answered = [{"prompt": "w62", "completion": "w63 w64 w65"}] * chats
     write_rows(tmp_path / "chats.jsonl", answered + [{"prompt": f"w{10 + n % 2} w66"} for n in range(prompts)])
-    rows = rows_for(purpose, tmp_path, tmp_path)
+    if purpose == "pruning":
+        rows = run_rows(tmp_path, chat_tokenizer(), seeded_rows=0, num_samples=8).fitted
+    else:
+        rows = prepared(tmp_path, tmp_path, chat_tokenizer(), num_samples=8, keep_best=False)[0]
     assert len(rows) == 8
     assert holds(rows, [60, 61, 60, 61]) == bool(words)
     assert holds(rows, [USER, 62, END, ASSISTANT, 63, 64, 65, END]) == bool(chats)

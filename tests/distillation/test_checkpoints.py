@@ -12,13 +12,23 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_ladder import LadderDistiller, LadderError
-from hf_ladder.cli import main
-from hf_ladder.distillation.resuming import find_checkpoint
-from tests.support.distilling import FirstGradient, arguments, distil, family, own_text, sharp_model
-from tests.support.rows import write_other_rows
+from hf_ladder.distillation.checkpoints import find_checkpoint
+from tests.support.distilling import FirstGradient, distil, family, own_text, sharp_model
 from tests.support.tiny import QUICK, make_model, make_rows, prune, run, same_rungs
 
 SAVES = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
+
+
+def distilled(start, folder, *callbacks, **settings):
+    """A distilled copy of the family, and the updates that were made."""
+
+    class Count(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            updates.append(state.global_step)
+
+    model, updates = copy.deepcopy(start), []
+    distil(model, make_model(), make_rows(16), folder, [Count(), *callbacks], **SAVES | settings)
+    return model, updates
 
 
 @pytest.mark.parametrize("room", [0, 1000])
@@ -34,9 +44,7 @@ def test_a_checkpoint_that_cannot_be_written_does_not_end_a_distillation(room, t
 
     save = torch.save
     monkeypatch.setattr(torch, "save", save_with_little_room)
-    model = prune(**QUICK)
-    distil(model, make_model(), make_rows(16), tmp_path, save_strategy="steps", save_steps=4, max_steps=4)
-    assert model.ladder.report["distillations"][0]["updates"] == 4
+    assert distilled(prune(**QUICK), tmp_path)[0].ladder.report["distillations"][0]["updates"] == 6
     assert "the run goes on" in caplog.text
     assert not list(tmp_path.glob("checkpoint-*"))
 
@@ -48,25 +56,14 @@ def test_another_error_in_a_checkpoint_is_not_taken_for_a_full_disk(error, tmp_p
 
     monkeypatch.setattr(torch, "save", fail)
     with pytest.raises(type(error)):
-        distil(prune(**QUICK), make_model(), make_rows(16), tmp_path, **SAVES)
+        distilled(prune(**QUICK), tmp_path)
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """A family, the same distilled, and that run's folder, which has the checkpoints 4 and 6."""
     start, folder = prune(sparsities=0.5, **QUICK), tmp_path_factory.mktemp("unbroken")
-    return start, distil(copy.deepcopy(start), make_model(), make_rows(16), folder, **SAVES).model, folder
-
-
-def resume(start, folder, **settings):
-    """Returns the model, and the updates that it still had to make."""
-    distiller = LadderDistiller(
-        copy.deepcopy(start), make_model(), arguments(folder, **SAVES | settings), make_rows(16)
-    )
-    step, updates = distiller.training_step, []
-    distiller.training_step = lambda *args: updates.append(distiller.state.global_step + 1) or step(*args)
-    distiller.train(True)
-    return distiller.model, updates
+    return start, distilled(start, folder)[0], folder
 
 
 def files_in(checkpoint):
@@ -90,6 +87,7 @@ def test_a_checkpoint_with_any_file_missing_or_cut_short_is_passed_over(unbroken
         ("checkpoint-4", ["ladder"], None, []),
         ("checkpoint-6", [], "trainer_state.json", [5, 6]),
         ("checkpoint-6", ["ladder", "optimizer.pt"], None, [5, 6]),
+        ("checkpoint-6", ["../checkpoint-4"], "trainer_state.json", [1, 2, 3, 4, 5, 6]),
     ],
 )
 def test_a_run_goes_on_from_its_newest_whole_checkpoint(broken, gone, cut, updates, unbroken, tmp_path):
@@ -99,7 +97,7 @@ def test_a_run_goes_on_from_its_newest_whole_checkpoint(broken, gone, cut, updat
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     if cut:
         os.truncate(folder / broken / cut, 100)
-    model, made = resume(start, folder)
+    model, made = distilled(start, folder, resume=True)
     assert made == updates
     assert same_rungs(model, expected)
 
@@ -126,22 +124,20 @@ def test_a_whole_checkpoint_is_there_at_every_moment_after_the_first(unbroken, t
     with monkeypatch.context() as patch:
         for owner, name in ((os, "unlink"), (os, "rename"), (os, "rmdir"), (torch, "save"), (Path, "write_text")):
             patch.setattr(owner, name, copying_after(getattr(owner, name)))
-        expected = distil(copy.deepcopy(start), make_model(), make_rows(16), folder, [Watch()], **settings).model
+        expected = distilled(start, folder, Watch(), **settings)[0]
     assert len(copies) > 10
     assert {Path(find_checkpoint(True, each)).name for each in copies} == {"checkpoint-2", "checkpoint-4"}
     for each in copies[::4]:
-        assert same_rungs(resume(start, each, **settings)[0], expected)
+        assert same_rungs(distilled(start, each, resume=True, **settings)[0], expected)
 
 
 def test_another_trainers_checkpoint_under_a_name_that_was_ours_is_refused(unbroken, tmp_path):
     folder = shutil.copytree(unbroken[2], tmp_path / "out")
     settings = TrainingArguments(folder, max_steps=2, save_steps=2, use_cpu=True, disable_tqdm=True)
-    Trainer(
-        make_model().cpu(), settings, train_dataset=[{"input_ids": row, "labels": row} for row in make_rows()]
-    ).train()
+    Trainer(make_model().cpu(), settings, None, [{"input_ids": ids, "labels": ids} for ids in make_rows()]).train()
     theirs = files_in(folder / "checkpoint-2")
     with pytest.raises(LadderError, match="checkpoint-2 is not from a distillation"):
-        resume(unbroken[0], folder)
+        distilled(unbroken[0], folder, resume=True)
     assert files_in(folder / "checkpoint-2") == theirs
 
 
@@ -149,7 +145,7 @@ def test_only_our_own_old_checkpoints_are_deleted(unbroken, tmp_path):
     (theirs := tmp_path / "checkpoint-best/notes.txt").parent.mkdir()
     theirs.touch()
     os.utime(theirs.parent, (0, 0))
-    distil(copy.deepcopy(unbroken[0]), make_model(), make_rows(16), tmp_path, **SAVES)
+    distilled(unbroken[0], tmp_path)
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-4", "checkpoint-6", "checkpoint-best"}
 
 
@@ -164,22 +160,19 @@ def test_another_trainers_checkpoints_are_left_alone(saved_family, capsys):
     assert Path("out/checkpoint-1/trainer_state.json").read_text() == "{}"
 
 
-@pytest.mark.slow
-def test_distillation_resumes_with_its_own_rows(tmp_path, monkeypatch):
-    dense = sharp_model()
-    whole = prune(copy.deepcopy(dense), sparsities=0.6, **QUICK)
-    resumed, settings = copy.deepcopy(whole), {"save_strategy": "steps", "save_steps": 6, "num_samples": 24}
-    distil(whole, dense, None, tmp_path, **settings)
-    write_other_rows(monkeypatch)
-    LadderDistiller(resumed, dense, arguments(tmp_path, **settings)).train(str(tmp_path / "checkpoint-6"))
+def test_a_run_that_resumes_has_the_teacher_write_nothing(tmp_path):
+    teacher, settings = sharp_model(), {"save_strategy": "steps", "save_steps": 6, "num_samples": 24}
+    whole, resumed = family(), family()
+    distil(whole, teacher, None, tmp_path, **settings)
+    teacher.generate = lambda *args, **kwargs: pytest.fail("The teacher writes again.")
+    distil(resumed, teacher, None, tmp_path, resume=str(tmp_path / "checkpoint-6"), **settings)
     assert same_rungs(resumed, whole)
+    assert resumed.ladder.report["rungs"] == whole.ladder.report["rungs"]
 
 
-def test_another_distillations_checkpoints_are_left_alone(tmp_path):
-    settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
-    distil(prune(**QUICK), make_model(), make_rows(16), tmp_path, **settings)
-    with pytest.raises(LadderError, match="from a run with a different"):
-        distil(prune(sparsities=0.5, **QUICK), make_model(), make_rows(16), tmp_path, **settings)
+def test_another_distillations_checkpoints_are_left_alone(unbroken, tmp_path):
+    with pytest.raises(LadderError, match="from a run with a different family"):
+        distilled(prune(**QUICK), shutil.copytree(unbroken[2], tmp_path / "out"))
 
 
 @pytest.mark.slow
@@ -192,13 +185,13 @@ def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
     whole = distil(copy.deepcopy(start), teacher, rows, tmp_path, **saves).model
     for step in (1, 2, 7, 8, 11):
         model = copy.deepcopy(start)
-        LadderDistiller(model, teacher, arguments(tmp_path / "again"), rows).train(str(tmp_path / f"checkpoint-{step}"))
+        distil(model, teacher, rows, tmp_path / "again", resume=str(tmp_path / f"checkpoint-{step}"))
         assert same_rungs(model, whole)
         assert not same_rungs(model, start)
     with pytest.raises(LadderError, match="different temperature"):
-        LadderDistiller(start, teacher, arguments(tmp_path, temperature=3), rows).train(True)
+        distil(start, teacher, rows, tmp_path, resume=True, temperature=3)
     with pytest.raises(LadderError, match="different data"):
-        LadderDistiller(start, teacher, arguments(tmp_path), rows[1:]).train(True)
+        distil(start, teacher, rows[1:], tmp_path, resume=True)
 
 
 @pytest.mark.slow
@@ -215,11 +208,8 @@ def test_the_output_folder(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command_resumes_even_over_an_old_family(workspace, monkeypatch):
-    assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
-    command = (
-        "distill family --output family --overwrite --data text.txt --seq-len 12 --max-steps 6 --save-steps 2".split()
-    )
+def test_the_command_resumes_even_over_an_old_family(saved_family, monkeypatch):
+    command = "distill family --output family --overwrite --data text.txt --seq-len 12 --max-steps 6 --save-steps 2"
     step, updates = LadderDistiller.training_step, []
 
     def interrupted(self, *args):
@@ -229,5 +219,5 @@ def test_the_command_resumes_even_over_an_old_family(workspace, monkeypatch):
         return step(self, *args)
 
     monkeypatch.setattr(LadderDistiller, "training_step", interrupted)
-    assert (main(command), main(command)) == (130, 0)
+    assert (run(command), run(command)) == (130, 0)
     assert updates == [0, 1, 2, 3, 4, 5, 4, 5]

@@ -25,7 +25,7 @@ from tests.support.tiny import (
     log_loss,
     make_model,
     make_rows,
-    make_texts,
+    prune,
     rung_snapshots,
     same_bits,
     same_rungs,
@@ -108,15 +108,12 @@ def test_the_default_improves_a_family_of_the_same_kind(kind, dtype, tmp_path):
     assert loaded.dtype == dtype
     assert attached(loaded).family.shared_values == (kind == "shared")
     assert_masks_hold(loaded, masks)
-    held_out = distiller.eval_dataset.ids
-    assert not (distiller.train_dataset.ids[:, None] == held_out).all(-1).any()
+    held_out = distiller.plan.data.validation.ids
+    assert not (distiller.plan.data.training.ids[:, None] == held_out).all(-1).any()
     for rung in loaded.ladder.report["distillations"][-1]["rungs"]:
         loaded.ladder.select(rung["sparsity"])
-        assert (
-            rung["before"]
-            >= rung["after"]
-            == pytest.approx(log_loss(copy.deepcopy(loaded).float(), held_out), abs=1e-4)
-        )
+        exact = log_loss(copy.deepcopy(loaded).float(), held_out)
+        assert rung["before"] >= rung["after"] == pytest.approx(exact, abs=1e-4)
 
 
 @pytest.mark.slow
@@ -140,10 +137,8 @@ def test_shared_values_keep_the_last_state_that_harmed_none(tmp_path):
     settings = {"per_rung_vectors": False, "max_steps": 30, "eval_strategy": "steps", "eval_steps": 10}
     logs = distil(model, teacher, own_text(teacher, 128), tmp_path, [Spoil()], **settings).state.log_history
     at_20 = next(entry for entry in logs if entry["step"] == 20 and "eval_loss" in entry)
-    assert [rung["after"] for rung in model.ladder.report["distillations"][0]["rungs"]] == [
-        at_20["eval_loss_0.3"],
-        at_20["eval_loss_0.6"],
-    ]
+    kept = [rung["after"] for rung in model.ladder.report["distillations"][0]["rungs"]]
+    assert kept == [at_20["eval_loss_0.3"], at_20["eval_loss_0.6"]]
 
 
 @pytest.mark.slow
@@ -163,10 +158,9 @@ def test_the_kind_can_be_changed_and_distilled_again(kind, values, tmp_path):
 def test_updates_finer_than_the_dtype_add_up(dtype, tmp_path):
     narrow = family(model=sharp_model(dtype=dtype), sparsities=0.5)
     wide, start = copy.deepcopy(narrow).float(), snapshot(narrow)
+    settings = {"learning_rate": 2e-5, "max_steps": 30, "keep_best": False}
     for model in (narrow, wide):
-        distil(
-            model, sharp_model(dtype=dtype), make_rows(8), tmp_path, learning_rate=2e-5, max_steps=30, keep_best=False
-        )
+        distil(model, sharp_model(dtype=dtype), make_rows(8), tmp_path, **settings)
     ours, exact = (
         torch.cat([(m.get_parameter(n).float() - start[n]).flatten() for n in m.ladder.masks()]) for m in (narrow, wide)
     )
@@ -191,18 +185,35 @@ def test_the_models_come_back_as_they_were_lent(tmp_path):
     assert distiller.evaluate().keys() >= {"eval_loss_0.3", "eval_loss_0.6"}
 
 
-@pytest.mark.slow
-def test_every_source_of_data(tokenizer, tmp_path):
-    (tmp_path / "text.txt").write_text("\n".join(make_texts()))
-    stream = datasets.Dataset.from_dict({"text": make_texts()}).to_iterable_dataset()
-    for source in (None, "self", make_texts(), stream, tmp_path / "text.txt"):
-        distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path, seq_len=10), source, None, tokenizer)
-        assert distiller.train_dataset.ids.shape[1] == 10
-        assert len(distiller.eval_dataset) >= 4
-    table = datasets.Dataset.from_dict({"input_ids": make_rows(9, 7).tolist()})
-    distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path), table, make_rows(3, 5, seed=1))
-    assert torch.equal(distiller.train_dataset.ids, make_rows(9, 7))
-    assert distiller.eval_dataset.ids.shape == (3, 5)
+def test_making_a_distiller_runs_no_model_and_leaves_the_arguments_alone(tmp_path):
+    model, teacher, passes = family(), sharp_model(), []
+    for each in (model, teacher):
+        each.get_input_embeddings().register_forward_hook(lambda module, *args: passes.append(module))
+    settings = arguments(tmp_path, max_steps=-1, num_samples=16, keep_best=False, learning_rate=None)
+    before, distiller = settings.to_dict(), LadderDistiller(model, teacher, settings)
+    assert not passes
+    assert distiller.train().global_step == 4  # two passes over the 16 sequences that the teacher writes only now
+    assert len(set(passes)) == 2
+    assert settings.to_dict() == before
+
+
+@pytest.mark.parametrize("settings", [{}, {"memory": "lean", "activation_checkpointing": True}])
+def test_a_stage_for_norms_computes_no_matrix_gradients(settings, tmp_path):
+    class Spy(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            dimensions.append({parameter.ndim for parameter in model.parameters() if parameter.grad is not None})
+
+    dimensions = []
+    distil(family("shared"), sharp_model(), make_rows(16), tmp_path, [Spy()], **settings)
+    assert dimensions == [{1, 2}] * 8 + [{1}] * 4
+
+
+def test_rungs_are_trained_and_reported_by_name(tmp_path):
+    model = prune(sharp_model(), sparsities=("3:4", "2:4"))
+    before = rung_snapshots(model)
+    distil(model, sharp_model(), make_rows(16), tmp_path, sparsities=["2:4"], keep_best=False, save_strategy="steps")
+    assert [same_bits(before[rung], now) for rung, now in rung_snapshots(model).items()] == [True, False]
+    assert [rung["rung"] for rung in model.ladder.report["distillations"][0]["rungs"]] == ["3:4", "2:4"]
 
 
 class Poison(transformers.TrainerCallback):
@@ -218,7 +229,7 @@ class Poison(transformers.TrainerCallback):
         ({"teacher": lambda: make_model(vocab_size=70)}, "vocabulary of 70"),
         ({"teacher": lambda: None}, "Name the dense model"),
         ({"rows": []}, "Too little text"),
-        ({"rows": make_rows(1)}, "No row is left"),
+        ({"rows": make_rows(1)}, "No sequence is left"),
         ({"rows": datasets.Dataset.from_dict({"input_ids": []})}, "Too little text"),
         ({"callbacks": [Poison()]}, "not finite at update 10"),
         ({"sparsities": [0.5]}, "not a rung"),
@@ -255,37 +266,12 @@ def test_the_command_finds_the_base_model_and_no_namesake(workspace, capsys):
 
 @pytest.mark.slow
 def test_a_large_vocabulary_is_sampled_without_bending_the_gradient(tmp_path):
-    def build():
-        return sharp_model(vocab_size=9000)
-
-    gradients = []
+    teacher, gradients = sharp_model(vocab_size=9000), []
     for precision in ("auto", "full"):
-        spy = FirstGradient()
-        distil(
-            family(model=build(), sparsities=0.6),
-            build(),
-            make_rows(8),
-            tmp_path,
-            [spy],
-            max_steps=1,
-            precision=precision,
-            **PLAIN,
-        )
+        model, spy = family(model=copy.deepcopy(teacher), sparsities=0.6), FirstGradient()
+        distil(model, teacher, make_rows(8), tmp_path, [spy], max_steps=1, precision=precision, **PLAIN)
         gradients.append(torch.cat([gradient.flatten() for gradient in spy.gradients.values()]))
     assert 0 < (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
-
-
-def test_c4_holds_out_whole_documents(tokenizer, tmp_path, monkeypatch):
-    table = datasets.Dataset.from_dict({"text": make_texts(100, 14)})
-    monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: {"train": table.to_iterable_dataset()})
-    distiller = LadderDistiller(family(), sharp_model(), arguments(tmp_path, seq_len=10), "c4", None, tokenizer)
-    trained, judged = (
-        set(map(tuple, rows.ids.unfold(1, 5, 1).flatten(0, 1).tolist()))
-        for rows in (distiller.train_dataset, distiller.eval_dataset)
-    )
-    assert trained
-    assert judged
-    assert not trained & judged
 
 
 def test_a_macs_gpu_is_passed_over(monkeypatch, tmp_path, caplog):

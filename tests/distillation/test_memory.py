@@ -13,12 +13,8 @@ from safetensors.torch import load_file
 from transformers.optimization import Adafactor
 
 from hf_ladder import LadderDistiller, LadderError, load_ladder
-from hf_ladder.cli import main
-from hf_ladder.data.self_written import writer
-from hf_ladder.distillation import ways
 from hf_ladder.distillation.optimizer import RATE_FACTOR, LeanAdafactor
 from hf_ladder.distillation.teacher import teacher_mode
-from hf_ladder.distillation.ways import choose_footprint, wanted_footprint
 from hf_ladder.models import memory
 from tests.support.distilling import (
     PLAIN,
@@ -31,7 +27,7 @@ from tests.support.distilling import (
     sharp_model,
 )
 from tests.support.rows import chat_tokenizer, exchanges
-from tests.support.tiny import divergence, make_model, same_bits, same_rungs, snapshot
+from tests.support.tiny import divergence, make_model, run, same_bits, same_rungs, snapshot
 
 
 def optimised(optimizer, parameter, gradients):
@@ -86,29 +82,25 @@ def test_a_lean_run_gains_about_what_a_full_one_does(dtype, kind, tmp_path):
     assert same_bits(snapshot(teacher), own)
 
 
-def test_the_best_way_that_fits_is_chosen_and_else_nothing_is_written(tmp_path, monkeypatch):
+def test_the_best_way_that_fits_is_chosen(tmp_path, monkeypatch):
+    def make(**settings):
+        return LadderDistiller(student, teacher, arguments(tmp_path, **settings))
+
     student, teacher = (sharp_model(dtype=torch.bfloat16, num_hidden_layers=6) for _ in range(2))
-    wanted, seen = wanted_footprint([family(model=student)], teacher, arguments(tmp_path)), []
-    device = wanted.args.device
-    with pytest.raises(LadderError, match="can be had"):
+    student, device, seen = family(model=student), arguments(tmp_path).device, []
+    with pytest.raises(LadderError, match=r"can be had.*check_memory=False"):
         for _ in range(5):
-            chosen = choose_footprint(wanted)
+            chosen = make().plan.footprint
             seen.append((chosen.name, chosen.recomputes))
             room = chosen.peaks()[device].total()
             monkeypatch.setattr(memory, "capacity", lambda asked, less=room - 1: less if asked == device else None)
     assert seen == [("full", False), ("full", True), ("lean", True)]
-    monkeypatch.setattr(teacher, "generate", None)
-    with pytest.raises(LadderError, match="check_memory=False"):
-        LadderDistiller(student, teacher, arguments(tmp_path))
-    monkeypatch.undo()
-    monkeypatch.setattr(memory, "capacity", lambda asked: room if asked == device else 10**12)
-    monkeypatch.setattr(writer, "free_bytes", lambda device: 10**9)
-    distiller = LadderDistiller(student, teacher, arguments(tmp_path, num_samples=8))
-    assert isinstance(distiller.create_optimizer(), LeanAdafactor)
+    monkeypatch.setattr(memory, "capacity", lambda asked: room if asked == device else None)
+    assert isinstance(make().create_optimizer(), LeanAdafactor)
     with pytest.raises(LadderError, match="can be had"):
-        LadderDistiller(student, teacher, arguments(tmp_path, memory="full"))
+        make(memory="full")
     with pytest.raises(LadderError, match="optimiser of your choice"):
-        LadderDistiller(student, teacher, arguments(tmp_path, memory="lean", optim="sgd"))
+        make(memory="lean", optim="sgd")
 
 
 def test_a_run_resumes_in_its_own_way_whatever_is_free_by_then(tmp_path, monkeypatch, caplog):
@@ -116,7 +108,7 @@ def test_a_run_resumes_in_its_own_way_whatever_is_free_by_then(tmp_path, monkeyp
     rows, settings = own_text(teacher), {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
     unbroken, resumed = (family(model=sharp_model(dtype=torch.bfloat16), sparsities=[0.6]) for _ in range(2))
     with monkeypatch.context() as patch:
-        patch.setattr(ways, "shortage", lambda peaks: "too little")
+        patch.setattr(memory, "capacity", lambda device: 1)
         distil(unbroken, teacher, rows, tmp_path, check_memory=False, **settings)
     assert "this run is lean" in caplog.text
     distiller = LadderDistiller(resumed, teacher, arguments(tmp_path, **settings), rows)
@@ -127,18 +119,17 @@ def test_a_run_resumes_in_its_own_way_whatever_is_free_by_then(tmp_path, monkeyp
     assert same_rungs(resumed, unbroken)
 
 
-def test_a_dry_run_shows_the_memory(saved_family, capsys):
-    assert main("distill family --output out --dry-run --memory lean".split()) == 0
-    shown = capsys.readouterr().out
-    assert "memory       lean" in shown
-    assert "each checkpoint" in shown
-
-
-def test_a_dry_run_shows_the_way_of_the_run_that_it_would_resume(saved_family, capsys):
+def test_a_dry_run_shows_the_plan_of_the_run_and_writes_nothing(saved_family, capsys):
     command = "distill family --data text.txt --seq-len 12 --max-steps 2"
-    assert main(f"{command} --output out --memory lean".split()) == 0
-    assert main(f"{command} --output new --resume-from-checkpoint out/checkpoint-2 --dry-run".split()) == 0
-    assert "memory       lean" in capsys.readouterr().out
+    assert run(f"{command} --output out --memory lean") == 0
+    for flags in ("--memory lean", "--resume-from-checkpoint out/checkpoint-2"):
+        assert run(f"{command} --output new --dry-run {flags}") == 0
+        shown = capsys.readouterr().out
+        assert "memory       lean" in shown
+        assert "each checkpoint" in shown
+    assert run(f"{command} --output new --dry-run {flags} --temperature 3") == 1
+    assert "different temperature" in capsys.readouterr().err
+    assert not Path("new").exists()
 
 
 def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys, caplog):
@@ -147,11 +138,11 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
 
     def checkpoints_made_with(free, folder):
         monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=free))
-        assert main(f"{command} {folder}".split()) == 0
+        assert run(f"{command} {folder}") == 0
         return len(list(Path(folder).glob("checkpoint-*")))
 
     command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --output"
-    expected = wanted_footprint([load_ladder("family")], load_ladder("family"), arguments("out"))
+    expected = LadderDistiller(load_ladder("family"), "base", arguments("out")).plan.footprint
     family_bytes, checkpoint = expected.family_bytes, expected.checkpoint_bytes
     # An old checkpoint goes only once the new one is whole.
     assert checkpoints_made_with(family_bytes + 3 * checkpoint, "two") == 2
@@ -168,17 +159,17 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
     optimizer = sum(each["exp_avg"].nbytes + each["exp_avg_sq"].nbytes for each in moments)
     assert checkpoint == pytest.approx(optimizer + saved_bytes("one/checkpoint-2/**/*.safetensors"), rel=0.15)
     monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=family_bytes - 1))
-    assert main(f"{command} full".split()) == 1
+    assert run(f"{command} full") == 1
     assert "for the family" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("train_on_prompts", [True, False])
 def test_running_out_of_memory_makes_the_same_updates_in_pieces(train_on_prompts, tmp_path, caplog):
-    def train(first_failure=math.inf, most_rows=2):
-        student, recorder, passes = family("shared"), FirstGradient(), count()
+    def train(first_failure=math.inf, most_sequences=2):
+        student, spy, passes = family("shared"), FirstGradient(), count()
 
         def fail(gradient):  # in the middle of a backward pass, when the later block has its gradients
-            if next(passes) >= first_failure and len(gradient) > most_rows:
+            if next(passes) >= first_failure and len(gradient) > most_sequences:
                 raise torch.OutOfMemoryError
 
         def watch(module, inputs, output):
@@ -188,13 +179,11 @@ def test_running_out_of_memory_makes_the_same_updates_in_pieces(train_on_prompts
         student.model.layers[0].mlp.register_forward_hook(watch)
         settings = {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 2, "seq_len": 24, "max_steps": 1}
         args = arguments(tmp_path, **PLAIN, **settings, train_on_prompts=train_on_prompts)
-        LadderDistiller(
-            student, sharp_model(), args, exchanges(60), None, chat_tokenizer(), callbacks=[recorder]
-        ).train()
-        return recorder.gradients
+        LadderDistiller(student, sharp_model(), args, exchanges(60), None, chat_tokenizer(), callbacks=[spy]).train()
+        return spy.gradients
 
     whole, rungs = train(), len(family("shared").ladder.sparsities)
     assert_gradients_match(train(first_failure=rungs + 1), whole, whole)  # in the update's second batch
-    assert "pieces of 2 rows" in caplog.text
+    assert "2 sequences at a time" in caplog.text
     with pytest.raises(torch.OutOfMemoryError):
-        train(first_failure=0, most_rows=0)
+        train(first_failure=0, most_sequences=0)

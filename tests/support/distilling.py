@@ -6,7 +6,7 @@ import torch
 from transformers import TrainerCallback
 
 from hf_ladder import LadderDistillationArguments, LadderDistiller
-from tests.support.tiny import DEVICE, make_model, prune
+from tests.support.tiny import DEVICE, QUICK, make_model, prune
 
 #: With these, an update is the gradient of the plain mean over all the rungs.
 PLAIN = {
@@ -40,10 +40,19 @@ def sharp_model(architecture="llama", dtype=torch.float32, **overrides):
     return model
 
 
-def distil(model, teacher, rows, folder, callbacks=None, **settings):
-    distiller = LadderDistiller(model, teacher, arguments(folder, **settings), rows, callbacks=callbacks)
-    distiller.train()
+def distil(model, teacher, data, folder, callbacks=None, resume=None, **settings):
+    distiller = LadderDistiller(model, teacher, arguments(folder, **settings), data, callbacks=callbacks)
+    distiller.train(resume)
     return distiller
+
+
+def prepared(data, folder, tokenizer=None, teacher=None, validation=None, **settings):
+    """The token ids that a distillation would train on, and those that it would validate on."""
+    teacher = teacher or make_model()
+    model = prune(copy.deepcopy(teacher), **QUICK)
+    plan = LadderDistiller(model, teacher, arguments(folder, **settings), data, validation, tokenizer).plan
+    plan.complete_data()
+    return plan.data.training.ids, plan.data.validation.ids
 
 
 class FirstGradient(TrainerCallback):
