@@ -20,7 +20,6 @@ from hf_ladder.cli.flags import (
 )
 from hf_ladder.cli.results import save_or_rescue
 from hf_ladder.errors import LadderError
-from hf_ladder.rung_names import show_rungs
 
 if TYPE_CHECKING:
     from hf_ladder.distillation.arguments import LadderDistillationArguments
@@ -85,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output and settings.check_memory:
         _check_disk(args.output, plan)
     if args.dry_run:
-        print(_describe(settings, plan, checkpoint), plan.footprint, sep="\n")
+        print(plan)
         return
 
     distiller = LadderDistiller(plan)
@@ -118,25 +117,6 @@ def _check_disk(output: Path, plan: "Plan") -> None:
     else:
         warn_of_no_checkpoints(2 * footprint.checkpoint_bytes, output, spare)
         settings.save_strategy = SaveStrategy.NO
-
-
-def _describe(settings: "LadderDistillationArguments", plan: "Plan", checkpoint: str | None) -> str:
-    from hf_ladder.distillation.arguments import DEFAULT_UPDATES
-
-    rungs = show_rungs(plan.rungs)
-    values = "one set of values" if plan.shares_values else "values of their own"
-    data = "text that it writes" if settings.data == "self" else settings.data
-    if settings.max_steps > 0:
-        length = f"{settings.max_steps} updates"
-    elif settings.num_train_epochs:
-        length = f"{settings.num_train_epochs:g} passes"
-    else:
-        length = f"up to {DEFAULT_UPDATES} updates"
-    text = (
-        f"Would train the rungs {rungs}, with {values}, to imitate {plan.teacher.config.name_or_path} on {data}, "
-        f"for {length} on {settings.device}."
-    )
-    return f"{text} It would go on from {checkpoint}." if checkpoint else text
 
 
 def _show_only_a_bar(distiller: "LadderDistiller") -> None:

@@ -1,1 +1,1 @@
-"""Rows of tokens, from a user's data or written by the model itself."""
+"""Sequences of tokens, from a user's data or written by the model itself."""

@@ -55,12 +55,12 @@ class ChatFormat:
     switched: "ChatFormat | None" = None
 
     def fits(self, length: int) -> bool:
-        """Whether the template leaves half of a row for words."""
+        """Whether the template leaves half of a sequence for words."""
         return 2 * (len(self.opening) + len(self.between) + len(self.closing)) <= length
 
 
 def find_chat_format(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> ChatFormat | None:
-    """None if there is no template, or none that takes a plain question and answer."""
+    """The form of the model's chats, or None if it has no template that takes a plain question and answer."""
     try:
         return None if tokenizer is None else read_chat_format(model, tokenizer)
     except LadderError:
@@ -113,7 +113,7 @@ def _read_turns(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, swit
 
 
 def _from_ending(tokens: list[int], special: set[int]) -> list[int]:
-    """Without a line break before the token that ends the turn. The model writes that itself, as it does others."""
+    """The tokens from the one that ends the turn. The model writes any line break before that itself."""
     return tokens[next((place for place, token in enumerate(tokens[:ENDING_TOKENS]) if token in special), 0) :]
 
 

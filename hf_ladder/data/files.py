@@ -74,7 +74,7 @@ def _report_unread(folder: Path, files: list[Path], unread: list[Path]) -> None:
 
 
 def _require_one_split(folder: Path, files: list[Path]) -> None:
-    """Text files are documents, such as `blood-test.txt`, unless their names differ in nothing but the split."""
+    """Refuse several splits. Text files, such as `blood-test.txt`, are splits only if named alike but for that."""
     splits = defaultdict(set)
     for file in files:
         name = file.relative_to(folder).as_posix().lower()
@@ -120,6 +120,11 @@ def _open(path: Path, mode: str = "rt") -> IO[Any]:
     return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode, **encoding)
 
 
+def _starts_with(path: Path, start: bytes) -> bool:
+    with _open(path, "rb") as file:
+        return file.read(len(start)) == start
+
+
 def _read_text(path: Path) -> Iterator[str]:
     with _open(path) as file:
         text = file.read(WHOLE_TEXT_CHARACTERS)
@@ -135,7 +140,7 @@ def _read_text(path: Path) -> Iterator[str]:
 
 
 def _read_json(path: Path) -> Iterator[object]:
-    """One record on each line or, whatever the file's ending, an array of records or several over many lines."""
+    """Read one record on each line or, whatever the file's ending, an array of records or several over many lines."""
     with _open(path) as file:
         start = file.read(PIECE_CHARACTERS).lstrip()
     first_line = start.partition("\n")[0].strip()
@@ -155,7 +160,7 @@ def _read_json_values(path: Path, in_array: bool) -> Iterator[object]:
     given = 0
     try:
         with _open(path, "rb") as file:
-            if _has_byte_order_mark(path):
+            if _starts_with(path, codecs.BOM_UTF8):
                 file.read(len(codecs.BOM_UTF8))
             for record in ijson.items(file, "item" if in_array else "", multiple_values=True, use_float=True):
                 yield record
@@ -163,11 +168,6 @@ def _read_json_values(path: Path, in_array: bool) -> Iterator[object]:
     except ijson.JSONError:  # Python writes NaN into JSON, and only its own parser, which holds the file, reads that
         with _open(path) as file:
             yield from islice(json.load(file) if in_array else [json.load(file)], given, None)
-
-
-def _has_byte_order_mark(path: Path) -> bool:
-    with _open(path, "rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
 def _read_delimited(path: Path, suffix: str) -> Iterator[dict[str, str]]:
@@ -217,7 +217,7 @@ def _split_rows(
 
 
 def _quotes_are_text(path: Path) -> bool:
-    """Spreadsheets quote a TSV's fields as in CSV. Other programs never do, and a stray quote must not join rows."""
+    """Whether a TSV's quotes are text. Only spreadsheets quote its fields, and a stray quote must not join rows."""
     with _open(path) as file:
         tabs = [line.count("\t") for line in file if line.strip("\n")]
     with _open(path) as file:
@@ -236,11 +236,11 @@ def _read_columnar(path: Path, suffix: str) -> Iterator[dict[str, object]]:
     with _open(path, "rb") as file:
         if suffix == ".parquet":
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(_BATCH_ROWS)
+        elif _starts_with(path, b"ARROW1"):
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            with _open(path, "rb") as start:
-                has_index = start.read(6) == b"ARROW1"
-            reader = (pyarrow.ipc.open_file if has_index else pyarrow.ipc.open_stream)(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader
+            batches = pyarrow.ipc.open_stream(file)
         for batch in batches:
             for offset in range(0, len(batch), _BATCH_ROWS):
                 yield from batch.slice(offset, _BATCH_ROWS).to_pylist()

@@ -1,4 +1,4 @@
-"""The rows or the prompts that a user's data gives, and checking them against the model."""
+"""The sequences or the prompts that a user's data gives, and checking them against the model."""
 
 import hashlib
 import logging
@@ -12,41 +12,41 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.c4 import sample_c4
 from hf_ladder.data.chats import encode_prompt
+from hf_ladder.data.hub_datasets import sample_c4
 from hf_ladder.data.messages import Chat
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of, source_label
 from hf_ladder.data.records import Document, DocumentKind, document_kind, is_blank
 from hf_ladder.data.rows import Rows
 from hf_ladder.data.sources import open_source
-from hf_ladder.data.windows import Marked, as_the_model_reads, cut_rows, pool_tokens
+from hf_ladder.data.windows import as_the_model_reads, cut_sequences, pool_tokens, require_tokenizer
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DataOrigin
 from hf_ladder.models.architecture import context_length
 
 logger = logging.getLogger(__name__)
 
-#: Tokens in a row. Longer rows keep long contexts better, and take more time and memory.
+#: Tokens in a sequence. Longer sequences keep long contexts better, and take more time and memory.
 _DEFAULT_LENGTH = {"cpu": 256, "cuda": 1024}
 #: A token of most text has fewer characters than the first, and of nearly all text fewer than the second.
 _CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN = 5, 8
-#: With few prompts, each is answered this many times at most.
+#: With few prompts, each is answered this many times at most. More would give more text, but all on the same topics.
 ANSWERS_PER_PROMPT = 4
-#: Twice as many prompts as rows are kept, within these bounds, since a row has room for several.
+#: Twice as many prompts as sequences are kept, within these bounds, since a sequence has room for several.
 _FEWEST_PROMPTS, _MOST_PROMPTS = 256, 16_384
-#: In data of several kinds, even the smallest kind gets this many rows, if it can fill them.
-_FEWEST_ROWS_OF_A_KIND = 4
+#: In data of several kinds, even the smallest gets this many sequences if it can fill them. The others lose them.
+_FEWEST_OF_A_KIND = 4
 
 
 @dataclass(frozen=True)
 class GivenRows:
-    """What a user's data gives: rows that are whole, and prompts for the dense model to answer. Either may be empty."""
+    """What a user's data gives: whole sequences, and prompts for the dense model to answer. Either may be empty."""
 
     rows: Rows
     origin: DataOrigin
     #: The tokens of the chats that have no answer.
     prompts: list[list[int]] = field(default_factory=list)
-    #: How many rows the model is to make of those.
+    #: How many sequences the model is to make of those.
     to_answer: int = 0
 
     @property
@@ -57,7 +57,7 @@ class GivenRows:
 
 
 def row_length(model_config: PreTrainedConfig, device: torch.device, seq_len: int | None, data: object) -> int:
-    """That of a table of token ids, or else `seq_len`, or else the device's default."""
+    """The tokens in a sequence: as in a table of token ids, or else `seq_len`, or else the device's default."""
     context = context_length(model_config)
     if kind_of(data) is SourceKind.TOKEN_IDS:
         length = as_id_table(data).shape[1]
@@ -65,7 +65,7 @@ def row_length(model_config: PreTrainedConfig, device: torch.device, seq_len: in
         default = _DEFAULT_LENGTH["cuda" if device.type == "cuda" else "cpu"]
         length = seq_len or min(default, context or default)
     if context and context < length:
-        raise LadderError(f"Rows of {length} tokens exceed the model's context: use at most {context}.")
+        raise LadderError(f"Sequences of {length} tokens exceed the model's context: use at most {context}.")
     return length
 
 
@@ -81,15 +81,15 @@ def read_rows(
     for_training: bool = False,
     can_answer: bool = True,
 ) -> GivenRows:
-    """Rows from any source but "self". Unless `exact`, `count` is the most that is wanted.
+    """Sequences from any source but "self". Unless `exact`, `count` is the most that is wanted.
 
-    Text, chats and prompts share the rows by their sizes. Unless the caller `can_answer` them, prompts count as chats.
+    Text, chats and prompts get shares by their sizes. Unless the caller `can_answer` them, prompts count as chats.
     """
     origin = DataOrigin(source=source_label(data))
     if kind_of(data) is SourceKind.TOKEN_IDS:
         return GivenRows(Rows.plain(as_id_table(data)), origin)
     if kind_of(data) is SourceKind.NAMED_CORPUS and data == "c4":
-        ids, origin = sample_c4(tokenizer, count, length, seed, not for_training)
+        ids, origin = sample_c4(require_tokenizer(tokenizer), count, length, seed, not for_training)
         return GivenRows(Rows.plain(ids), origin)
     source = open_source(data, column, seed, _CHARACTERS_PER_TOKEN * pool_tokens(count, length), read_as=read_as)
     most_prompts = min(max(2 * count, _FEWEST_PROMPTS), _MOST_PROMPTS)
@@ -101,9 +101,9 @@ def read_rows(
     prompts = _with_room_to_answer([encode_prompt(chat, tokenizer) for chat in waiting], length, is_mixed)
     cut, tokens = {}, 0
     for kind, each in documents.items():
-        cut[kind], found = cut_rows(each, tokenizer, count, length, draws, not (exact or is_mixed), is_mixed)
+        cut[kind], found = cut_sequences(each, tokenizer, count, length, draws, not (exact or is_mixed), is_mixed)
         tokens += found
-    available = {kind: len(rows) for kind, rows in cut.items()}
+    available = {kind: len(sequences) for kind, sequences in cut.items()}
     if prompts:
         available[DocumentKind.PROMPT] = len(prompts)
         sizes[DocumentKind.PROMPT] *= 2  # with their answers
@@ -113,10 +113,11 @@ def read_rows(
             f"Too little text: {tokens} tokens, but {fewest} × {length} are needed. "
             "Give more text, or lower num_samples or seq_len."
         )
-    rows = _as_rows([row for kind in cut for row in draws.sample(cut[kind], shares[kind])], length)
-    if can_answer and not prompts and rows.is_prompt.all():
-        raise LadderError(f"No answer begins within a row of {length} tokens: raise seq_len.")
-    return GivenRows(rows, origin, prompts, shares.get(DocumentKind.PROMPT, 0))
+    drawn = [sequence for kind in cut for sequence in draws.sample(cut[kind], shares[kind])]
+    sequences = Rows(*map(torch.tensor, zip(*drawn, strict=True))) if drawn else Rows.empty(length)
+    if can_answer and not prompts and sequences.is_prompt.all():
+        raise LadderError(f"No answer begins within a sequence of {length} tokens: raise seq_len.")
+    return GivenRows(sequences, origin, prompts, shares.get(DocumentKind.PROMPT, 0))
 
 
 def _by_kind(
@@ -127,7 +128,7 @@ def _by_kind(
     most_prompts: int,
     can_answer: bool,
 ) -> dict[DocumentKind, list[Document]]:
-    """All the documents of a list. Of a stream, which may have no end, enough for `tokens` or for `most_prompts`."""
+    """Sort documents by kind. A stream may have no end, so it is read only for `tokens` or for `most_prompts`."""
     documents: dict[DocumentKind, list[Document]] = defaultdict(list)
     size = 0.0
     for document in as_the_model_reads(source, tokenizer):
@@ -153,21 +154,14 @@ def _by_kind(
 def _shares(
     count: int, sizes: Mapping[DocumentKind, int], available: Mapping[DocumentKind, int], most_answered: int
 ) -> dict[DocumentKind, int]:
-    """How many of `count` rows each kind gets: a few each, and the rest by `sizes`, as far as it can fill them."""
-    shares = {kind: min(rows, _FEWEST_ROWS_OF_A_KIND, count // len(available)) for kind, rows in available.items()}
-    most = {kind: most_answered if kind is DocumentKind.PROMPT else rows for kind, rows in available.items()}
+    """How many of `count` sequences each kind gets: a few each, and the rest by `sizes`, as far as it can fill them."""
+    shares = {kind: min(own, _FEWEST_OF_A_KIND, count // len(available)) for kind, own in available.items()}
+    most = {kind: most_answered if kind is DocumentKind.PROMPT else own for kind, own in available.items()}
     for _ in range(count - sum(shares.values())):
         if not (with_more := [kind for kind in shares if shares[kind] < most[kind]]):
             break
         shares[max(with_more, key=lambda kind: sizes[kind] / (shares[kind] + 1))] += 1
     return shares
-
-
-def _as_rows(rows: list[Marked], length: int) -> Rows:
-    if not rows:
-        return Rows.plain(torch.zeros(0, length, dtype=torch.long))
-    ids, is_prompt = zip(*rows, strict=True)
-    return Rows(torch.tensor(ids), torch.tensor(is_prompt))
 
 
 def _with_room_to_answer(prompts: list[list[int]], length: int, has_other_data: bool) -> list[list[int]]:
@@ -185,9 +179,9 @@ def check_given(model: PreTrainedModel, given: GivenRows) -> None:
     check_vocabulary(model, torch.tensor(list(chain(*given.prompts))))
 
 
-def check_vocabulary(model: PreTrainedModel, rows: Tensor) -> None:
+def check_vocabulary(model: PreTrainedModel, ids: Tensor) -> None:
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    if len(outside := rows[(rows < 0) | (rows >= vocabulary)]):
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
         raise LadderError(
             f"Token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
             "Is the tokenizer the model's own?"

@@ -57,14 +57,14 @@ class Chat:
 
 
 def are_messages(value: object) -> bool:
-    """An object such as `{"from": "Oslo", "to": "Rome"}` may be one too, so some must have words or a call."""
+    """Whether it is a list of messages. One must have words or a call: `{"from": "Oslo", "to": "Rome"}` is data."""
     if not isinstance(value, list) or not all(isinstance(item, dict) and _role(item) for item in value):
         return False
     return any(item.keys() & {*_CONTENT_KEYS, *_CALL_KEYS} or _role(item) in {*ROLES, *_ROLE_OF} for item in value)
 
 
 def read_messages(given: list[Message], read_as: Mapping[str, str]) -> list[Message]:
-    """`read_as` says what the user means by a role, a key of a message, or a type of part."""
+    """The messages in the templates' layout. `read_as` says what a role, a key or a type of part means."""
     return [message for each in given if read_as.get(_role(each)) != "ignore" for message in _read(each, read_as)]
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ DataSource = str | os.PathLike[str] | Tensor | Iterable[object]
 class SourceKind(Enum):
     TOKEN_IDS = auto()
     RECORDS = auto()
-    #: "self": the model writes the rows.
+    #: "self": the model writes the sequences.
     SELF = auto()
     NAMED_CORPUS = auto()
     PATH = auto()
@@ -28,7 +29,7 @@ class SourceKind(Enum):
 
 
 def kind_of(data: object) -> SourceKind:
-    """A name that has a meaning keeps it, even beside a file or folder that is so named."""
+    """The kind of a source. A name such as "c4" keeps its meaning even beside a file or folder that is so named."""
     if not isinstance(data, str | os.PathLike):
         is_array = hasattr(data, "__array__") and hasattr(data, "dtype")
         return SourceKind.TOKEN_IDS if is_array else SourceKind.RECORDS
@@ -48,12 +49,8 @@ def source_label(data: object) -> str:
     return "token ids" if kind_of(data) is SourceKind.TOKEN_IDS else type(data).__name__
 
 
-def require_present(data: object) -> None:
-    if (
-        isinstance(data, str | os.PathLike)
-        and kind_of(data) is SourceKind.PATH
-        and not Path(data).expanduser().exists()
-    ):
+def require_present(data: Any) -> None:
+    if kind_of(data) is SourceKind.PATH and not Path(data).expanduser().exists():
         raise LadderError(f"The file {data} does not exist.")
 
 
@@ -64,8 +61,8 @@ def as_id_table(data: object) -> Tensor:
         raise LadderError("An array of data must hold token ids. Pass text as a list.") from None
     if table.ndim != 2 or table.is_floating_point() or table.dtype == torch.bool:
         raise LadderError(
-            f"Token ids must be integers of shape (rows, tokens), got {table.dtype} {tuple(table.shape)}."
+            f"Token ids must be integers of shape (sequences, tokens), got {table.dtype} {tuple(table.shape)}."
         )
     if len(table) < 1 or table.shape[1] < 2:
-        raise LadderError(f"The data needs at least one row of two tokens, got shape {tuple(table.shape)}.")
+        raise LadderError(f"The data needs at least one sequence of two tokens, got shape {tuple(table.shape)}.")
     return table.to("cpu", torch.long, copy=True).contiguous()

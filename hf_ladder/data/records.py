@@ -48,7 +48,7 @@ class DocumentKind(Enum):
 
 
 def to_document(record: object, column: str | None, read_as: Mapping[str, str]) -> Document:
-    """`column` holds the whole document, and `read_as` says which part a field is. Both come from the user."""
+    """A record's document. The user may name the `column` that holds it all, or give fields parts with `read_as`."""
     record = plain(record)
     if isinstance(record, dict):
         return _Record(record, column, read_as).document()
@@ -137,7 +137,7 @@ class _Record:
         if not self._left or {"input_ids", "messages", "text"} & set(self._parts.values()):
             return ""
         raise LadderError(
-            f"A row of the data has no column 'text', 'messages' or 'input_ids': set text_column to one of "
+            f"A record of the data has no column 'text', 'messages' or 'input_ids': set text_column to one of "
             f"{list(self._record)}, or name a prompt and its answer, as in --read-as NAME=prompt OTHER=answer. "
             "In a table, the first line must be the header."
         )
@@ -162,7 +162,7 @@ class _Record:
             for question, answer in history:
                 messages += self._turn("user", question) + self._turn("assistant", answer)
         else:
-            raise LadderError("A row's history must be a list of pairs, each a prompt and its answer.")
+            raise LadderError("A record's history must be a list of pairs, each a prompt and its answer.")
         if prompts and are_messages(prompts[0]):
             messages += self._turn("user", prompts[0])
             # Any other prompt is added to those messages as a context is.
@@ -186,7 +186,7 @@ class _Record:
             asked[-1]["content"] = paragraphs(asked[-1]["content"], *new)
 
     def _with_answer(self, chat: Chat) -> Chat:
-        """With the record's answer, unless the messages end in one."""
+        """Add the record's answer, unless the messages end in one."""
         if chat.messages and chat.is_answered and not (chat.reads_as_text and self._names("answer")):
             return chat
         solution, names = as_text(self._take("solution")), self._names("answer")
@@ -203,7 +203,7 @@ class _Record:
         return replace(chat, messages=turns if has_prompt else chat.messages + turns)
 
     def _turn(self, role: str, value: object) -> list[Message]:
-        """Text or messages as they are, and any other value as JSON text."""
+        """A value as the messages of one turn. One that is neither text nor messages is written as JSON."""
         given: Any = [value] if isinstance(value, dict) and "content" in value else value
         if given and are_messages(given):
             messages = read_messages(given, self._read_as)
@@ -212,7 +212,7 @@ class _Record:
         return [{"role": role, "content": as_text(value)}] if as_text(value).strip() else []
 
     def _with_extras(self, chat: Chat) -> Chat:
-        """With the system prompt, the tools and the template's switches, which some formats keep beside the chat."""
+        """Add the system prompt, the tools and the template's switches, which some formats keep beside the chat."""
         messages = chat.messages
         if messages and messages[0]["role"] != "system" and self._names("system"):
             messages = [{"role": "system", "content": paragraphs(*map(_passages, self._take_all("system")))}, *messages]
@@ -271,13 +271,13 @@ def _from_value(value: Any, read_as: Mapping[str, str]) -> Document:
     if are_messages(value):
         return Chat(messages) if (messages := read_messages(value, read_as)) else ""
     raise LadderError(
-        f"A row of the data holds a {type(value).__name__} that is not text, token ids, or chat messages with "
+        f"A record of the data holds a {type(value).__name__} that is not text, token ids, or chat messages with "
         "'role' and 'content'."
     )
 
 
 def _checked(chat: Chat) -> Chat:
-    """In a chat with no answer, a role that is not known may be the one that answers."""
+    """Refuse a chat that has no answer but has an unknown role, which may be the one that answers."""
     if _awaits_answer(chat):
         for role in (message["role"] for message in chat.messages if message["role"] not in ROLES):
             raise unused(f"A chat has no assistant, but has the role {role!r}.", role)
@@ -307,7 +307,7 @@ def _choices(value: object) -> str:
 
 
 def _one_answer(name: str, value: Any) -> object:
-    """Question sets list the accepted `answers`, or spans of the context, of which the first is taken."""
+    """The answer in a field: the first, where a question set lists the accepted `answers` or spans of the context."""
     is_span = isinstance(value, dict) and "text" in value and value.keys() <= {"text", "answer_start", "answer_end"}
     if is_span:
         return _one_answer("answers", value["text"])

@@ -1,4 +1,4 @@
-"""Rows of token ids with their prompts marked, and keeping them in a checkpoint or a file."""
+"""Sequences of token ids with their prompts marked, and saving them for people to read."""
 
 import hashlib
 import json
@@ -14,14 +14,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hf_ladder.errors import LadderError
-from hf_ladder.utils.tensor_store import Tensors
 
-_SAVED_ROW = re.compile(rb'\{"kind": "[a-z ]+", .*"input_ids": \[')
+_SAVED_LINE = re.compile(rb'\{"kind": "[a-z ]+", .*"input_ids": \[')
 
 
 @dataclass(frozen=True)
 class Rows:
-    #: Token ids, (rows, tokens), with no padding.
+    #: Token ids, (sequences, tokens), with no padding.
     ids: Tensor
     #: True at each token that the model is given and would not write itself: a user's words, a template, a seed.
     is_prompt: Tensor
@@ -29,6 +28,10 @@ class Rows:
     @classmethod
     def plain(cls, ids: Tensor) -> Self:
         return cls(ids, torch.zeros_like(ids, dtype=torch.bool))
+
+    @classmethod
+    def empty(cls, length: int) -> Self:
+        return cls.plain(torch.zeros(0, length, dtype=torch.long))
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> Self:
@@ -48,7 +51,7 @@ class Rows:
         return hashlib.sha256(self.ids.numpy().tobytes()).hexdigest()
 
 
-#: Rows by the kind of text that they hold, such as "chat".
+#: Sequences by the kind of text that they hold, such as "chat".
 Kinds = dict[str, Rows]
 
 
@@ -58,40 +61,25 @@ def is_among(ids: Tensor, others: Tensor) -> Tensor:
     return torch.tensor([sequence.numpy().tobytes() in theirs for sequence in ids], dtype=torch.bool)
 
 
-def kinds_to_tensors(kinds: Kinds) -> Tensors:
-    """For a safetensors file, which sorts its names: the numbers keep the order."""
-    return {
-        f"{number:02}/{kind}/{field}": tensor.clone()
-        for number, (kind, rows) in enumerate(kinds.items())
-        for field, tensor in vars(rows).items()
-    }
-
-
-def kinds_from_tensors(tensors: Tensors) -> Kinds:
-    stems = sorted({name.rpartition("/")[0] for name in tensors})
-    return {
-        stem.partition("/")[2]: Rows(tensors[f"{stem}/ids"].clone(), tensors[f"{stem}/is_prompt"].clone())
-        for stem in stems
-    }
-
-
 def check_rows_file(path: Path, data: object) -> None:
-    """Only a file of an earlier run's rows may be replaced."""
+    """Refuse a path at which saving would replace anything but an earlier run's sequences."""
     if path.suffix != ".jsonl":
-        raise LadderError(f"The rows are saved as JSON Lines, so {path} must end in .jsonl.")
+        raise LadderError(f"The sequences are saved as JSON Lines, so {path} must end in .jsonl.")
     if isinstance(data, str | os.PathLike) and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
-        raise LadderError(f"The rows would be saved over, or into, the data itself: choose another name than {path}.")
+        raise LadderError(
+            f"The sequences would be saved over, or into, the data itself: choose another name than {path}."
+        )
     if path.exists():
         with path.open("rb") as file:
-            if not _SAVED_ROW.match(file.readline()):
-                raise LadderError(f"{path} exists, and does not hold saved rows: choose another name.")
+            if not _SAVED_LINE.match(file.readline()):
+                raise LadderError(f"{path} exists, and does not hold saved sequences: choose another name.")
 
 
 def save_rows(path: Path, kinds: Kinds, tokenizer: PreTrainedTokenizerBase | None) -> None:
-    """As JSON Lines that people can read, and that can be given as data again."""
+    """Write JSON Lines that people can read, and that can be given as data again."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
-        for kind, rows in kinds.items():
-            for ids in rows.ids.tolist():
+        for kind, sequences in kinds.items():
+            for ids in sequences.ids.tolist():
                 text = {} if tokenizer is None else {"text": tokenizer.decode(ids)}
                 file.write(json.dumps({"kind": kind, **text, "input_ids": ids}, ensure_ascii=False) + "\n")

@@ -17,11 +17,11 @@ from hf_ladder.errors import LadderError
 
 logger = logging.getLogger(__name__)
 
-#: A larger source is sampled as it is read, so that only this much of it is held.
-_LEAST_HELD_CHARACTERS = 32_000_000
+#: A larger source is sampled as it is read, so that only this much of it is held: more costs memory, less variety.
+LEAST_HELD_CHARACTERS = 32_000_000
 #: What holding a document costs besides its text.
 _CHARACTERS_PER_DOCUMENT = 100
-#: Of a folder with more than this, only some files are read, chosen at random.
+#: Of a folder with more than this, only some files are read, chosen at random: to read them all would take minutes.
 _MOST_BYTES_READ = 2 << 30
 
 
@@ -45,7 +45,7 @@ def open_source(
     def documents_of(records: Iterable[object]) -> Iterator[Document]:
         return (to_document(record, column, read_as or {}) for record in records)
 
-    held = max(characters, _LEAST_HELD_CHARACTERS)
+    held = max(characters, LEAST_HELD_CHARACTERS)
     require_present(data)
     kind = kind_of(data)
     if kind is SourceKind.NAMED_CORPUS:  # its records are lines, so together they are one document
@@ -74,7 +74,7 @@ def open_source(
 
 
 def _shuffled(documents: Iterable[Document], seed: int, characters: int) -> list[Document]:
-    """All of them, or of each kind a fair sample of about that many `characters`. Blank ones change nothing."""
+    """Shuffle the documents, keeping of each kind a fair sample of about that many `characters`, and no blank one."""
     draws, sizes = random.Random(seed), Counter[DocumentKind]()
     kept: dict[DocumentKind, list[tuple[float, int, Document]]] = defaultdict(list)
     for place, document in enumerate(each for each in documents if not is_blank(each)):

@@ -1,4 +1,4 @@
-"""Cutting rows from documents, so that nothing is padded."""
+"""Cutting sequences from documents, so that nothing is padded."""
 
 import logging
 import random
@@ -11,7 +11,7 @@ from hf_ladder.data.chats import encode_chat, encode_text
 from hf_ladder.data.files import PIECE_CHARACTERS
 from hf_ladder.data.messages import Chat
 from hf_ladder.data.records import Document, is_blank
-from hf_ladder.data.rewrites import as_plain_text
+from hf_ladder.data.templates import as_plain_text
 from hf_ladder.data.vocabulary import start_tokens
 from hf_ladder.errors import LadderError
 
@@ -20,20 +20,22 @@ logger = logging.getLogger(__name__)
 #: Token ids, and for each whether it is part of a prompt.
 Marked = tuple[list[int], list[bool]]
 
-#: Rows are drawn from this many times the tokens needed, so that they come from many documents.
-_POOL_FACTOR = 16
-_MAX_SPARE_TOKENS = 16_000_000
-#: An endless stream of empty rows must not hang the run.
+#: Sequences are drawn from this many times the tokens needed, with at most so many to spare. A larger pool has more
+#: documents in it, but all of it is tokenized.
+_POOL_FACTOR, _MAX_SPARE_TOKENS = 16, 16_000_000
+#: A text of up to this many pieces is tokenized whole, which takes longer but cuts no word.
+_MOST_PIECES = 20
+#: An endless stream of empty records must not hang the run.
 _MAX_DOCUMENTS = 1_000_000
 
 
 def pool_tokens(count: int, length: int) -> int:
-    """How much is read, to draw `count` rows from."""
+    """How much is read, to draw `count` sequences from."""
     return min(_POOL_FACTOR * count * length, count * length + _MAX_SPARE_TOKENS)
 
 
 def as_the_model_reads(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase | None) -> Iterator[Document]:
-    """A model with no chat template reads a prompt and its answer as text."""
+    """The documents, with each prompt and its answer made into text if the model has no chat template."""
     has_template = bool(getattr(tokenizer, "chat_template", None))
     for document in islice(documents, _MAX_DOCUMENTS):
         if not isinstance(document, list) and not is_blank(document):
@@ -44,7 +46,7 @@ def as_the_model_reads(documents: Iterable[Document], tokenizer: PreTrainedToken
             yield document
 
 
-def cut_rows(
+def cut_sequences(
     documents: Iterable[Document],
     tokenizer: PreTrainedTokenizerBase | None,
     count: int,
@@ -53,11 +55,11 @@ def cut_rows(
     may_shorten: bool = False,
     must_fill_one: bool = False,
 ) -> tuple[list[Marked], int]:
-    """Rows that do not overlap, enough to draw `count` from if there is the text, and how many tokens were read.
+    """Sequences that do not overlap, enough to draw `count` from if there is the text, and how many tokens were read.
 
     Args:
-        may_shorten: whether too few tokens for a row may make a shorter one, unless they are of plain text.
-        must_fill_one: whether too few tokens for a row are repeated to fill one.
+        may_shorten: whether too few tokens for a sequence may make a shorter one, unless they are of plain text.
+        must_fill_one: whether too few tokens for a sequence are repeated to fill one.
     """
     pool, chats, is_text = _read_tokens(_passages(documents, draws), tokenizer, length, pool_tokens(count, length))
     found = len(pool) + sum(len(ids) for ids, _ in chats)
@@ -67,16 +69,16 @@ def cut_rows(
     body = length - len(start)
     if must_fill_one and 0 < len(pool) < body:
         pool = list(islice(cycle(pool), body))
-    rows = _packed(chats, length, fills_last=must_fill_one)
+    sequences = _packed(chats, length, fills_last=must_fill_one)
     for offset in range(0, len(pool) - body + 1, body):
-        rows.append((start + pool[offset : offset + body], [False] * length))
-    return rows, found
+        sequences.append((start + pool[offset : offset + body], [False] * length))
+    return sequences, found
 
 
 def _read_tokens(
     documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase | None, length: int, wanted: int
 ) -> tuple[list[int], list[Marked], bool]:
-    """One run of tokens that may be cut anywhere, the documents that must start a row, and whether any was text."""
+    """The tokens that may be cut anywhere, the documents that must start a sequence, and whether any was text."""
     pool: list[int] = []
     chats: list[Marked] = []
     size, cut_short, is_text = 0, 0, False
@@ -92,7 +94,7 @@ def _read_tokens(
                 pool += encode_text("\n\n", tokenizer)
             pool += encode_text(document, tokenizer)
             is_text = True
-        elif len(document) == length:  # a row already
+        elif len(document) == length:  # a sequence already
             chats.append((document, [False] * length))
             size += length
         else:
@@ -101,42 +103,40 @@ def _read_tokens(
             break
     if cut_short:
         logger.warning(
-            "%d chats are longer than a row of %d tokens. To use their ends too, raise seq_len.", cut_short, length
+            "%d chats are longer than a sequence of %d tokens. To use their ends too, raise seq_len.", cut_short, length
         )
     return pool, chats, is_text
 
 
 def _packed(chats: Iterable[Marked], length: int, fills_last: bool) -> list[Marked]:
-    """Rows that each start where a conversation does. One that a row's end cuts starts the next row again."""
-    rows: list[Marked] = []
+    """Sequences that each start where a chat does. A chat that is cut by the end of one starts the next again."""
+    sequences: list[Marked] = []
     ids: list[int] = []
     is_prompt: list[bool] = []
     for own_ids, own_marks in chats:
         if len(ids) + len(own_ids) > length:
-            rows.append(((ids + own_ids)[:length], (is_prompt + own_marks)[:length]))
+            sequences.append(((ids + own_ids)[:length], (is_prompt + own_marks)[:length]))
             ids, is_prompt = [], []
         ids, is_prompt = ids + own_ids, is_prompt + own_marks
         if len(ids) == length:
-            rows.append((ids, is_prompt))
+            sequences.append((ids, is_prompt))
             ids, is_prompt = [], []
     if ids and fills_last:
-        rows.append((list(islice(cycle(ids), length)), list(islice(cycle(is_prompt), length))))
-    return rows
+        sequences.append((list(islice(cycle(ids), length)), list(islice(cycle(is_prompt), length))))
+    return sequences
 
 
-def require_tokenizer(tokenizer: PreTrainedTokenizerBase | None) -> None:
+def require_tokenizer(tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
     if tokenizer is None:
         raise LadderError("Text needs a tokenizer, and the model's name leads to none: pass tokenizer=.")
+    return tokenizer
 
 
 def _passages(documents: Iterable[Document], draws: random.Random) -> Iterator[Document]:
-    """Drop blank documents, and take very long ones in shuffled pieces, so as not to tokenize them whole."""
+    """The documents, with each very long text in shuffled pieces, so as not to tokenize it whole."""
     for document in documents:
-        if not isinstance(document, str):
-            yield document
-        elif document.strip():
+        if isinstance(document, str) and len(document) > _MOST_PIECES * PIECE_CHARACTERS:
             starts = range(0, len(document), PIECE_CHARACTERS)
-            if len(starts) <= 20:
-                yield document
-            else:
-                yield from (document[at : at + PIECE_CHARACTERS] for at in draws.sample(starts, len(starts)))
+            yield from (document[at : at + PIECE_CHARACTERS] for at in draws.sample(starts, len(starts)))
+        else:
+            yield document

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerControl
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerControl
 from transformers.trainer_utils import TrainOutput
 
 from hf_ladder.attachment import attached
@@ -33,7 +33,6 @@ from hf_ladder.family.entries import DistillationEntry, DistilledRung
 from hf_ladder.family.manifest import MANIFEST_FILE
 from hf_ladder.family.report import with_distillation, with_held_out_kl
 from hf_ladder.losses.scores import IGNORED
-from hf_ladder.models.modes import swapped_generation_config
 from hf_ladder.models.origin import is_dense_origin
 from hf_ladder.models.sharding import check_strategy
 from hf_ladder.publishing.save import check_destination
@@ -165,7 +164,7 @@ class LadderDistiller(Trainer):
         return total
 
     def _backward(self, model: nn.Module, batch: Batch, share: float) -> Losses:
-        """A backward pass for each rung, finished before the next mask goes on: checkpointing runs the blocks again."""
+        """Run each rung forward and back before the next mask goes on, since checkpointing runs the blocks again."""
         session, update = self._active, self.state.global_step
         stage, weights = session.schedule.stage(update), session.schedule.weights(update)
         with self._bfloat16_products(forward=True):
@@ -214,7 +213,7 @@ class LadderDistiller(Trainer):
         super().log(logs, *args, **kwargs)
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
-        """Norms and biases get a rate of their own, unless the optimiser is the user's."""
+        """Make the optimiser, with a rate of their own for norms and biases, unless the user gave one."""
         if self.optimizer is not None:
             return self.optimizer
         if (way := self.plan.footprint).has_default_optimizer:
@@ -244,8 +243,9 @@ class LadderDistiller(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the family. Several families each go into a folder that is named after the rung."""
         folder = Path(output_dir or self.args.output_dir).expanduser()
-        if _internal_call:  # for a checkpoint
-            self._save_training_state(folder)
+        if _internal_call:  # For a checkpoint. Trainer's own saving would pickle the Hub token too.
+            if self.args.should_save:
+                self._active.save(folder)
             return
         for model, place in zip(self.models, family_folders(self.models, folder), strict=True):
             if self.args.should_save:
@@ -278,17 +278,6 @@ class LadderDistiller(Trainer):
 
         if checkpoints.write_whole(folder, write, tidy, self.plan.ranks, self.args.should_save, self.is_fsdp_enabled):
             self._last_checkpoint = folder.resolve()
-
-    def _save_training_state(self, checkpoint: Path) -> None:
-        """Write the session, and the weights under the names that resuming looks for.
-
-        Trainer's own saving would pickle the Hub token too. Under FSDP, it saves the weights along with the optimiser.
-        """
-        if self.args.should_save:
-            self._active.save(checkpoint)
-        if self.args.should_save and not self.is_fsdp_enabled:
-            with swapped_generation_config(self.model, GenerationConfig()):
-                self.model.save_pretrained(checkpoint, save_original_format=False)
 
     def _bfloat16_products(self, forward: bool) -> AbstractContextManager[object]:
         """Speed up a pass on a CPU. Any model survives bfloat16 going back, but only a bfloat16 one going forward."""

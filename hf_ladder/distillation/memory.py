@@ -38,7 +38,7 @@ _BACKWARD_FACTOR = 1.3
 
 @dataclass(frozen=True)
 class Footprint:
-    """One way to train. `print` shows what it needs."""
+    """One way to train, and the memory and disk that it needs, which `print` shows."""
 
     students: Sequence[PreTrainedModel]
     teacher: PreTrainedModel

@@ -25,7 +25,7 @@ from hf_ladder.errors import LadderError, require_same_run
 from hf_ladder.models.identity import identity_of
 from hf_ladder.models.memory import shortage
 from hf_ladder.models.sharding import is_sharded
-from hf_ladder.rung_names import find_rungs
+from hf_ladder.rung_names import find_rungs, show_rungs
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.hub_source import Name
 
@@ -42,7 +42,7 @@ _RECORDED = (
 
 
 class Plan:
-    """Making one finds the teacher, reads the data and chooses a way to train. It runs no model and writes no file."""
+    """A run's teacher, data, rungs and way to train, which `print` shows. Making one runs no model."""
 
     def __init__(
         self,
@@ -84,11 +84,25 @@ class Plan:
         self.footprint = self._ways[max(self.ranks.gather(_first_that_fits(self._ways)))]
         #: Whether only a shortage of memory makes the run lean.
         self.falls_back = self.footprint.is_lean and args.memory == "auto"
+        self._checkpoint: str | None = None
         self._fill_in_args()
+
+    def __str__(self) -> str:
+        args = self.args
+        values = "one set of values" if self.shares_values else "values of their own"
+        data = "text that it writes" if self.data.source == "self" else self.data.source
+        length = f"{args.max_steps} updates" if args.max_steps > 0 else f"up to {DEFAULT_UPDATES} updates"
+        if args.max_steps < 0 and self._given.num_train_epochs:
+            length = f"{args.num_train_epochs:g} passes"
+        resuming = f" It would go on from {self._checkpoint}." if self._checkpoint else ""
+        return (
+            f"Would train the rungs {show_rungs(self.rungs)}, with {values}, to imitate "
+            f"{self.teacher.config.name_or_path} on {data}, for {length} on {args.device}.{resuming}\n{self.footprint}"
+        )
 
     def go_on_from(self, checkpoint: str) -> None:
         """Take over a checkpoint's way to train, whatever is free now, unless the arguments name another."""
-        log = read_index(checkpoint)["log"]
+        self._checkpoint, log = checkpoint, read_index(checkpoint)["log"]
         self.footprint = max(
             self._ways, key=lambda way: (way.name == log["identity"]["memory"], way.recomputes == log["recomputes"])
         )

@@ -14,13 +14,13 @@ from hf_ladder.rung_names import RungName
 from hf_ladder.utils.linalg import apportion
 from hf_ladder.utils.seeds import keyed_generator
 
-#: With shared values, the share of the updates that goes to each rung's own norms and biases, and not to the matrices.
+#: With shared values, the share of the updates that goes to each rung's own norms and biases. The matrices lose it.
 _VECTOR_SHARE = 1 / 3
 #: A stage is validated at its end, and on the way at most this often, this far apart. More often would
 #: catch its best state more closely, but each time costs a pass for each rung.
 _MAX_CHECKS = 4
 _MIN_STEPS_BETWEEN_CHECKS = 50
-#: Keeps a rung that is almost the teacher from taking all the weight.
+#: Added to each KL. With less, a rung that is almost the teacher takes all the weight; with more, all count alike.
 _KL_FLOOR = 0.02
 #: A higher rate gains more on a damaged rung in a long stage, and harms a rung that is close or a stage that is short.
 #: So a stage gets all of it only from this KL, and this length, upwards.

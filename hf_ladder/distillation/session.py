@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState
+from transformers import GenerationConfig, PreTrainedModel, TrainerCallback, TrainerControl, TrainerState
 
 from hf_ladder.data.rows import Rows
 from hf_ladder.distillation.best_values import BestValues
@@ -35,7 +35,7 @@ from hf_ladder.losses.objective import Objective
 from hf_ladder.losses.scores import counted_positions, score_positions
 from hf_ladder.models.forward import run_to_head
 from hf_ladder.models.masking import Masker
-from hf_ladder.models.modes import without_autocast
+from hf_ladder.models.modes import swapped_generation_config, without_autocast
 from hf_ladder.models.placement import input_device
 from hf_ladder.models.sharding import assign, parameters_at_rest, whole
 from hf_ladder.rung_names import RungName
@@ -69,8 +69,8 @@ class Session(TrainerCallback):
     schedule: Schedule
 
     def __init__(self, plan: Plan, student: PreTrainedModel, own: Tensors, log: TrainingLog, is_sharded: bool) -> None:
-        """Call this before the student is wrapped or sharded. `own` has the tensors that it held before the copy."""
-        self._plan, self._student, self.log = plan, student, log
+        """`student` must not yet be wrapped or sharded. `own` has the tensors that it held before the copy."""
+        self._plan, self._student, self.log, self._is_sharded = plan, student, log, is_sharded
         self._args, self._teacher, self._ranks = plan.args, plan.teacher, plan.ranks
         args = plan.args
         self.best = best = BestValues(plan.students, list(plan.sparsities), own, args.device)
@@ -90,10 +90,13 @@ class Session(TrainerCallback):
         self._own_vectors = [] if args.start == "dense" else [name for name in self._vectors if best.differs(name)]
 
     def save(self, checkpoint: Path) -> None:
-        """Write into a checkpoint all that Trainer does not: the log, the best values and the teacher's text."""
+        """Write into a checkpoint the teacher's text, the best values, the log, and the student's weights."""
         self._plan.data.save(checkpoint / CHECKPOINT_FOLDER)
         index = {"log": asdict(self.log), "files": self.best.save(checkpoint / CHECKPOINT_FOLDER)}
         (checkpoint / INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
+        if not self._is_sharded:  # or Trainer saves them along with the optimiser
+            with swapped_generation_config(self._student, GenerationConfig()):
+                self._student.save_pretrained(checkpoint, save_original_format=False)  # the names that resuming needs
 
     def restore(self, checkpoint: str) -> None:
         index = read_index(checkpoint)

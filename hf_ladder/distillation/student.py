@@ -90,6 +90,7 @@ def _restore(settings: dict[str, object], earlier: dict[str, object]) -> None:
 
 
 def check_students(models: Sequence[PreTrainedModel]) -> None:
+    """Refuse models whose families cannot be distilled, or not together."""
     if not models or not all(isinstance(model, PreTrainedModel) and hasattr(model, "ladder") for model in models):
         raise LadderError("The model has no family to distil: prune it with apply_ladder, or use load_ladder.")
     for model in models:

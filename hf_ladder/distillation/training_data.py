@@ -64,7 +64,7 @@ class _Source(NamedTuple):
 
 
 class TrainingData:
-    """Making one reads and checks the user's data, and runs no model. `write` or `restore` adds the teacher's text.
+    """A run's sequences. Making one reads and checks the user's data; `write` or `restore` adds the teacher's text.
 
     Until then `held_out` is None, and if the teacher has a part in `training` or `validation`, both are empty.
     """
@@ -91,7 +91,7 @@ class TrainingData:
         self.source = given.origin["source"] if given else "self"
         #: The tokens in a training sequence. A table of token ids has its own number.
         self.length = given.rows.ids.shape[1] if given else self._text_length
-        self.training = self.validation = Rows.plain(torch.zeros(0, self.length, dtype=torch.long))
+        self.training = self.validation = Rows.empty(self.length)
         #: The teacher's own text of each kind, which measures what a rung is worth.
         self.held_out: Kinds | None = None
         self._needs_teacher = any(source.needs_teacher for source in self._sources)
@@ -174,7 +174,7 @@ class TrainingData:
         self.training, self.validation = training, validation
 
     def _sequences_of(self, source: _Source) -> tuple[Rows, Tensor]:
-        """Its sequences, and the numbers of those that may validate. No other is made from them or their prompts."""
+        """A source's sequences, and the numbers of those that may validate. No other is made from those."""
         given, count, spare, seed = source
         if given is not None and given.to_answer:
             return self._with_answers(given, count, spare, seed)

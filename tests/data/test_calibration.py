@@ -1,6 +1,3 @@
-import csv
-import json
-
 import datasets
 import pytest
 import torch
@@ -28,26 +25,13 @@ def test_token_ids_are_used_whole():
     assert torch.equal(calibrate(make_rows(7, 13)).rows, make_rows(7, 13))
 
 
-def test_rows_are_runs_of_the_text_after_the_start_token(tokenizer):
+def test_sequences_are_runs_of_the_text_after_the_start_token(tokenizer):
     text = " ".join(TEXTS)
-    rows = calibrate([text], tokenizer).rows
-    assert rows.shape == (4, 10)
-    assert (rows[:, 0] == tokenizer.bos_token_id).all()
-    assert all(tokenizer.decode(row[1:]) in text for row in rows)
-    assert not torch.equal(rows, calibrate([text], tokenizer, seed=1).rows)
-
-
-def test_every_container_gives_the_same_rows(tokenizer, tmp_path):
-    table = datasets.Dataset.from_dict({"text": TEXTS, "url": ["x"] * len(TEXTS)})
-    table.to_parquet(tmp_path / "a.parquet")
-    (tmp_path / "a[1].jsonl").write_text("".join(json.dumps(row) + "\r\n" for row in table), encoding="utf-8-sig")
-    (tmp_path / "a.json").write_text(json.dumps(list(table)))
-    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows([("text", "url"), *((text, "x") for text in TEXTS)])
-    expected = calibrate(TEXTS, tokenizer).rows
-    for data in (table, datasets.DatasetDict(train=table), *tmp_path.iterdir(), str(tmp_path / "a.csv")):
-        assert torch.equal(calibrate(data, tokenizer).rows, expected), data
-    assert torch.equal(calibrate(table.rename_column("text", "body"), tokenizer, text_column="body").rows, expected)
+    sequences = calibrate([text], tokenizer).rows
+    assert sequences.shape == (4, 10)
+    assert (sequences[:, 0] == tokenizer.bos_token_id).all()
+    assert all(tokenizer.decode(sequence[1:]) in text for sequence in sequences)
+    assert not torch.equal(sequences, calibrate([text], tokenizer, seed=1).rows)
 
 
 def test_a_text_file_is_one_document_whatever_its_line_endings(tmp_path):
@@ -86,12 +70,12 @@ def test_padding_is_dropped(tokenizer):
 def test_self_samples_the_models_own_distribution():
     model = make_model()
     model.generation_config.update(repetition_penalty=5.0, top_k=1, do_sample=True)
-    rows = calibrate(None, model=model, num_samples=1500, seq_len=3).rows
-    assert (rows[:, 0] == 1).all()
-    assert (rows[rows[:, 1] == 2, 2] != 0).any()
-    expected = model(rows[:1, :1].to(model.device)).logits[0, 0].softmax(-1).cpu()
-    assert (rows[:, 1].bincount(minlength=VOCABULARY) / 1500 - expected).abs().max() < 0.03
-    assert torch.equal(calibrate(None, model=model, num_samples=5, seq_len=3).rows, rows[:5])
+    sequences = calibrate(None, model=model, num_samples=1500, seq_len=3).rows
+    assert (sequences[:, 0] == 1).all()
+    assert (sequences[sequences[:, 1] == 2, 2] != 0).any()
+    expected = model(sequences[:1, :1].to(model.device)).logits[0, 0].softmax(-1).cpu()
+    assert (sequences[:, 1].bincount(minlength=VOCABULARY) / 1500 - expected).abs().max() < 0.03
+    assert torch.equal(calibrate(None, model=model, num_samples=5, seq_len=3).rows, sequences[:5])
 
 
 @pytest.mark.parametrize(("context", "length"), [(32, 32), (100_000, 256)])
@@ -148,23 +132,6 @@ def test_scarce_text_shrinks_only_a_default_size(tokenizer, caplog):
 def test_bad_data(data, message, tokenizer):
     with pytest.raises(LadderError, match=message):
         calibrate(data, tokenizer)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "w5 é".encode("utf-16")),
-        ("a.jsonl", b"{oops"),
-        ("a.csv", b""),
-        ("a.csv", b"text\nw5, w6\nw7\n"),
-        ("a.csv", b"text\nw7\nw5, w6\n"),
-        ("a.pdf", b"x"),
-    ],
-)
-def test_bad_files(name, content, tokenizer, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(LadderError, match=f"Cannot read .*{name}"):
-        calibrate(tmp_path / name, tokenizer)
 
 
 def test_text_needs_a_tokenizer():

@@ -39,10 +39,10 @@ def is_answer(ids):
 def test_without_prompts_the_gradient_is_that_of_the_answers_alone(model, dense, tmp_path):
     chats, found = exchanges(12), FirstGradient()
     settings = PLAIN | {"train_on_prompts": False, "max_steps": 1, "num_samples": 4, "precision": "full"}
-    rows = prepared(chats, tmp_path, TOKENIZER, **settings)[0].to(dense.device)
+    sequences = prepared(chats, tmp_path, TOKENIZER, **settings)[0].to(dense.device)
     student = copy.deepcopy(model).requires_grad_()
-    wanted, got = dense(rows).logits.detach().log_softmax(-1), student(rows).logits.log_softmax(-1)
-    counted = torch.stack([is_answer(row.tolist()) for row in rows])[:, 1:].to(dense.device)
+    wanted, got = dense(sequences).logits.detach().log_softmax(-1), student(sequences).logits.log_softmax(-1)
+    counted = torch.stack([is_answer(sequence.tolist()) for sequence in sequences])[:, 1:].to(dense.device)
     (wanted.exp() * (wanted - got)).sum(-1)[:, :-1][counted].mean().backward()
     masks = model.ladder.masks()
     expected = {n: p.grad * masks[n].to(p.device) if n in masks else p.grad for n, p in student.named_parameters()}
@@ -61,11 +61,11 @@ def test_eval_scores_the_answers_of_whole_conversations(batch_size, model, dense
         losses += (-got.gather(1, ids[0, 1:][counted, None])).flatten().tolist()
         divergences += (wanted.exp() * (wanted - got)).sum(-1).tolist()
         same += (wanted.argmax(-1) == got.argmax(-1)).tolist()
-    first, row = evaluate_ladder(model, chats, dense_model=dense, batch_size=batch_size).losses
-    assert [first["kl"], first["same_top_token"], row["tokens"]] == [0, 1, len(losses)]
+    first, sequence = evaluate_ladder(model, chats, dense_model=dense, batch_size=batch_size).losses
+    assert [first["kl"], first["same_top_token"], sequence["tokens"]] == [0, 1, len(losses)]
     means = [sum(values) / len(values) for values in (losses, divergences, same)]
-    assert [row["loss"], row["kl"], row["same_top_token"]] == pytest.approx(means, rel=1e-4)
-    assert row["worst_kl"] == pytest.approx(max(divergences), rel=1e-4)
+    assert [sequence["loss"], sequence["kl"], sequence["same_top_token"]] == pytest.approx(means, rel=1e-4)
+    assert sequence["worst_kl"] == pytest.approx(max(divergences), rel=1e-4)
     assert "kl" not in evaluate_ladder(model, chats, dense_model=False).losses[0]
 
 
@@ -80,10 +80,10 @@ def test_generate_counts_the_answers_that_end_and_loop(context):
         written = model.generate(**prompt.to(model.device), max_new_tokens=min(256, context - length))
         answers.append(written[0, length:].tolist())
     model.generation_config.repetition_penalty = 9.0
-    (row,) = evaluate_ladder(model, chats, tokenizer=TOKENIZER, generate=True).generations
-    assert row["ended"] == sum(answer[-1] == END for answer in answers) / 8
-    assert row["looped"] == sum(map(loops, answers)) / 8
-    assert [sample["answer"] for sample in row["samples"]] == [TOKENIZER.decode(answer) for answer in answers[:3]]
+    (sequence,) = evaluate_ladder(model, chats, tokenizer=TOKENIZER, generate=True).generations
+    assert sequence["ended"] == sum(answer[-1] == END for answer in answers) / 8
+    assert sequence["looped"] == sum(map(loops, answers)) / 8
+    assert [sample["answer"] for sample in sequence["samples"]] == [TOKENIZER.decode(answer) for answer in answers[:3]]
 
 
 def test_what_counts_as_a_loop():

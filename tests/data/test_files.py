@@ -1,4 +1,4 @@
-"""Data as people save it gives the clean file's rows, or an error that names the cause."""
+"""Data as people save it gives the clean file's sequences, or an error that names the cause."""
 
 import csv
 import gzip
@@ -20,22 +20,25 @@ from tests.support.tiny import make_tokenizer
 
 COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress}
 BOM = "\ufeff"
+WITH_NAN = [{"text": text} for text in [*TEXTS[:9], float("nan"), *TEXTS[9:]]]
 
 
 def lines(key="text", end="\n"):
     return "".join(json.dumps({key: text}) + end for text in TEXTS)
 
 
-def table(header="text", rows=TEXTS, **dialect):
+def table(header="text", texts=TEXTS, **dialect):
     output = io.StringIO()
-    csv.writer(output, **dialect).writerows([("id", header), *enumerate(rows)])
+    csv.writer(output, **dialect).writerows([("id", header), *enumerate(texts)])
     return output.getvalue()
 
 
 def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(COMPRESS.get(name.rpartition(".")[2], bytes)(content.encode()))
+        (folder / name).write_bytes(
+            COMPRESS.get(name.rpartition(".")[2], bytes)(content.encode(errors="surrogateescape"))
+        )
     return folder / next(iter(files)).partition("/")[0]
 
 
@@ -43,7 +46,7 @@ def write(folder, files):
     "files",
     [
         {"a.jsonl": BOM + lines(end="\r\n")},
-        {"a.jsonl": lines(end="\n\n")},
+        {"a[1].jsonl": lines(end="\n\n")},
         {"a.jsonl.gz": lines()},
         {"a.JSONL": lines("content")},
         {"a.json": json.dumps([{"text": text} for text in TEXTS], indent=2)},
@@ -55,30 +58,25 @@ def write(folder, files):
         {"a.csv": "sep=;\r\n" + table(delimiter=";")},
         {"a.tsv": table()},
         {"a.csv": table().replace(",", ", ")},
+        {"a.json": json.dumps(WITH_NAN)},
+        {"a.json": json.dumps(WITH_NAN, indent=2)},
         {"a.jsonl.zst": lines()},
         {"a.json": lines()},
         {"a.json": BOM + json.dumps([{"text": text} for text in TEXTS])},
         {"a.jsonl": "".join(json.dumps({"text": text}, indent=2) + "\n" for text in TEXTS)},
         {"a.jsonl": "".join(json.dumps({("text", "content")[n % 2]: text}) + "\n" for n, text in enumerate(TEXTS))},
         {"a.jsonl": lines()[:-2] + ', "added": {"in": "the last row"}}'},
-        {"data/a-blood-test.txt": TEXTS[0], "data/b-train-times.txt": TEXTS[1], "data/c.csv": table(rows=TEXTS[2:])},
-        {"a.csv": table(rows=[row for text in TEXTS for row in (text, "")])},
+        {"data/a-blood-test.txt": TEXTS[0], "data/b-train-times.txt": TEXTS[1], "data/c.csv": table(texts=TEXTS[2:])},
+        {"a.csv": table(texts=[cell for text in TEXTS for cell in (text, "")])},
         {"a.jsonl": '{"text": null}\n{"text": " "}\n' + lines()},
         {f"data/{number:02}.txt": text for number, text in enumerate(TEXTS)}
         | {"data/README.md": "w9", "data/.hidden.txt": "w9"},
-        {"data/0.txt.gz": TEXTS[0], "data/more/rest.csv": table(rows=TEXTS[1:]), "data/z.txt": ""},
+        {"data/0.txt.gz": TEXTS[0], "data/more/rest.csv": table(texts=TEXTS[1:]), "data/z.txt": ""},
     ],
     ids=lambda files: next(iter(files)),
 )
-def test_the_clean_files_rows(files, tokenizer, tmp_path):
+def test_the_clean_files_sequences(files, tokenizer, tmp_path):
     assert torch.equal(calibrate(write(tmp_path, files), tokenizer).rows, calibrate(TEXTS, tokenizer).rows)
-
-
-def test_chats_in_parquet_and_json_lines(tokenizer, tmp_path):
-    chats = [[{"role": "user", "content": text}] for text in TEXTS]
-    for suffix, save in (("parquet", datasets.Dataset.to_parquet), ("jsonl", datasets.Dataset.to_json)):
-        save(datasets.Dataset.from_dict({"messages": chats}), tmp_path / f"chats.{suffix}")
-        assert torch.equal(calibrate(tmp_path / f"chats.{suffix}", tokenizer).rows, calibrate(chats, tokenizer).rows)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +91,11 @@ def test_chats_in_parquet_and_json_lines(tokenizer, tmp_path):
         ({"a.jsonl": json.dumps({"messages": [{"role": "user", "utterance": "w5"}]})}, "needs its text in 'content'"),
         ({"a.csv": "text,text\nw5,w6\n"}, "'text' twice"),
         ({"a.csv": 'text\nw5\n"w6\nw7\n'}, "line 3 has a stray quote"),
-        ({"a.docx": "w5"}, "must end in"),
+        ({"a.csv": ""}, r"Cannot read .*a\.csv"),
+        ({"a.csv": "text\nw5, w6\nw7\n"}, r"a\.csv.* line 2 has 2 fields"),
+        ({"a.csv": "text\nw7\nw5, w6\n"}, r"a\.csv.* line 3 has 2 fields"),
+        ({"a.txt": "w5 é".encode("utf-16").decode(errors="surrogateescape")}, r"Cannot read .*a\.txt as a UTF-8"),
+        ({"a.docx": "w5"}, r"Cannot read .*a\.docx.* must end in"),
         ({"data/a.png": "w5"}, "holds no file"),
         ({"data/wiki.train.jsonl": lines(), "data/c4-validation.jsonl": lines()}, "several splits"),
         ({"data/a.txt": "w5", "data/b.jsonl": '{"text": "w5"}\n{oops\n'}, r"b\.jsonl"),
@@ -104,25 +106,32 @@ def test_an_error_names_the_cause(files, message, tokenizer, tmp_path):
         calibrate(write(tmp_path, files), tokenizer)
 
 
-def test_saved_data_sets_and_arrow_files(tokenizer, tmp_path):
-    rows = datasets.Dataset.from_dict({"text": TEXTS})
-    rows.save_to_disk(tmp_path / "one")
-    datasets.DatasetDict(train=rows, test=rows.select([0])).save_to_disk(tmp_path / "both")
-    pyarrow.feather.write_feather(rows.data.table, tmp_path / "indexed.arrow")
-    for path in (tmp_path / "one", tmp_path / "both", *tmp_path.glob("one/*.arrow"), tmp_path / "indexed.arrow"):
-        assert torch.equal(calibrate(path, tokenizer).rows, calibrate(TEXTS, tokenizer).rows), path
+@pytest.mark.parametrize("column", ["text", "messages"])
+def test_every_container_gives_the_same_sequences(column, tokenizer, tmp_path):
+    documents = TEXTS if column == "text" else [[turn("user", text)] for text in TEXTS]
+    data = datasets.Dataset.from_dict({column: documents, "url": ["x"] * len(TEXTS)})
+    splits = datasets.DatasetDict(train=data, test=data.select([0]))
+    data.to_parquet(tmp_path / "a.parquet")
+    data.to_json(tmp_path / "a.jsonl")
+    data.save_to_disk(tmp_path / "one")
+    splits.save_to_disk(tmp_path / "both")
+    pyarrow.feather.write_feather(data.data.table, tmp_path / "indexed.arrow")
+    expected = calibrate(documents, tokenizer).rows
+    for source in (data, splits, *tmp_path.iterdir(), *tmp_path.glob("one/*.arrow"), str(tmp_path / "a.jsonl")):
+        assert torch.equal(calibrate(source, tokenizer).rows, expected), source
+    assert torch.equal(calibrate(data.rename_column(column, "tale"), tokenizer, text_column="tale").rows, expected)
 
 
-@pytest.mark.parametrize("last", ['"Honey," she said.', 'It is five inches: 5"'])
-def test_a_stray_quote_does_not_join_a_tsvs_rows(last, tmp_path):
-    texts = ['"An open quote', "None at all", last]
-    path = write(tmp_path, {"a.tsv": "id\ttext\n" + "".join(f"0\t{text}\n" for text in texts)})
-    assert list(sources.open_source(path, None, None)) == texts
-
-
-def test_a_spreadsheets_tsv_keeps_its_quoted_lines(tmp_path):
-    texts = ['She said "no".', "Two\nlines"]
-    path = write(tmp_path, {"a.tsv": table(rows=texts, delimiter="\t")})
+@pytest.mark.parametrize(
+    ("texts", "quoting"),
+    [
+        (['"An open quote', "None at all", '"Honey," she said.'], {"quoting": csv.QUOTE_NONE, "quotechar": None}),
+        (['"An open quote', "None at all", 'It is five inches: 5"'], {"quoting": csv.QUOTE_NONE, "quotechar": None}),
+        (['She said "no".', "Two\nlines"], {}),
+    ],
+)
+def test_only_a_spreadsheets_quotes_join_the_lines_of_a_tsv(texts, quoting, tmp_path):
+    path = write(tmp_path, {"a.tsv": table(texts=texts, delimiter="\t", **quoting)})
     assert list(sources.open_source(path, None, None)) == texts
 
 
@@ -136,8 +145,8 @@ def test_a_csv_field_may_open_with_a_quoted_word(separator, tmp_path):
         'Five inches: 5"': 'Five inches: 5"',
     }
     for order in (1, -1):
-        rows = [["id", "text"], *(["7", field] for field in fields)]
-        path = write(tmp_path, {"a.csv": "".join(separator.join(row[::order]) + "\n" for row in rows)})
+        sequences = [["id", "text"], *(["7", field] for field in fields)]
+        path = write(tmp_path, {"a.csv": "".join(separator.join(sequence[::order]) + "\n" for sequence in sequences)})
         assert list(sources.open_source(path, None, None)) == list(fields.values())
 
 
@@ -148,35 +157,6 @@ def test_other_files_in_a_folder_are_named_and_passed_over(name, tokenizer, tmp_
     assert name in caplog.text
 
 
-@pytest.mark.parametrize("indent", [None, 2])
-def test_nan_in_a_json_array_is_an_empty_field(indent, tokenizer, tmp_path):
-    records = [{"text": text} for text in [*TEXTS[:9], float("nan"), *TEXTS[9:]]]
-    path = write(tmp_path, {"a.json": json.dumps(records, indent=indent)})
-    assert torch.equal(calibrate(path, tokenizer).rows, calibrate(TEXTS, tokenizer).rows)
-
-
-EXCHANGES = [(text[:19].strip(), text[-19:].strip()) for text in TEXTS]
-
-
-@pytest.mark.parametrize(
-    "record",
-    [
-        lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
-        lambda q, a: {"instruction": q, "input": "", "output": a},
-        lambda q, a: {"prompt": q, "completion": a},
-        lambda q, a: {"question": q, "answers": {"text": [a, "w9"]}},
-        lambda q, a: {"messages": [{"role": "user", "parts": [{"text": q}]}, {"role": "Model", "text": a}]},
-        lambda q, a: {"prompt": [turn("user", q)], "completion": [turn("assistant", a)]},
-        lambda q, a: {"messages": [turn(r, [{"type": "text", "text": t}]) for r, t in (("user", q), ("assistant", a))]},
-    ],
-    ids=["sharegpt", "alpaca", "strings", "squad", "parts", "prompt-completion", "content parts"],
-)
-def test_every_form_of_chat_gives_the_same_tokens(record, tokenizer, tmp_path):
-    path = write(tmp_path, {"a.jsonl": "".join(json.dumps(record(*pair)) + "\n" for pair in EXCHANGES)})
-    expected = calibrate([[turn("user", q), turn("assistant", a)] for q, a in EXCHANGES], tokenizer, seq_len=20).rows
-    assert torch.equal(calibrate(path, tokenizer, seq_len=20).rows, expected)
-
-
 def test_the_template_gets_the_tools_and_no_null_content():
     tokenizer = make_tokenizer()
     tokenizer.chat_template = (
@@ -184,19 +164,19 @@ def test_the_template_gets_the_tools_and_no_null_content():
         "{% if 'tool_calls' in m %}{{ m.tool_calls[0].name }} {% endif %}{% endfor %}"
     )
     messages = [turn("user", "w5"), turn("assistant", None) | {"tool_calls": [{"name": "w7"}]}]
-    rows = datasets.Dataset.from_list([{"tools": [{"name": "w9"}], "messages": messages}])
-    assert calibrate(rows, tokenizer, num_samples=1, seq_len=3).rows.tolist() == [[9, 5, 7]]
+    data = datasets.Dataset.from_list([{"tools": [{"name": "w9"}], "messages": messages}])
+    assert calibrate(data, tokenizer, num_samples=1, seq_len=3).rows.tolist() == [[9, 5, 7]]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["large.jsonl", "large.json", "large.txt", "large.csv"])
 def test_a_large_file_is_sampled_throughout_but_not_held(name, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_LEAST_HELD_CHARACTERS", 400_000)
+    monkeypatch.setattr(sources, "LEAST_HELD_CHARACTERS", 400_000)
     monkeypatch.setattr(reading, "WHOLE_TEXT_CHARACTERS", 200_000)
     texts = [f"w{10 + number // 100} " * 1000 for number in range(5000)]
     records = [{"text": text} for text in texts]
     forms = {"jsonl": "\n".join(map(json.dumps, records)), "json": json.dumps(records), "txt": "".join(texts)}
-    path = write(tmp_path, {name: forms.get(name.partition(".")[2]) or table(rows=texts)})
+    path = write(tmp_path, {name: forms.get(name.partition(".")[2]) or table(texts=texts)})
     tracemalloc.start()
     documents = list(sources.open_source(path, None, 0))
     peak = tracemalloc.get_traced_memory()[1]

@@ -64,6 +64,12 @@ def test_any_value_is_an_answer_or_a_context(fields, question, answer):
         {"chosen": CHAT, "rejected": [CHAT[0], turn("assistant", "No idea.")]},
         {"messages": CHAT, "text": "Q: Why so? A: It is so.", "turns": 1, "checked_by": "b7"},
         {"messages": CHAT[:1], "response": "It is so."},
+        {"conversations": [{"from": "human", "value": "Why so?"}, {"from": "gpt", "value": "It is so."}]},
+        {"instruction": "Why so?", "input": "", "output": "It is so."},
+        {"question": "Why so?", "answers": {"text": ["It is so.", "Just so."]}},
+        {"messages": [{"role": "user", "parts": [{"text": "Why so?"}]}, {"role": "Model", "text": "It is so."}]},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"messages": [each | {"content": [{"type": "text", "text": each["content"]}]} for each in CHAT]},
         {"text": "Why so?", "output": "It is so."},
         {"messages": [turn("Prompter", "Why so?", country="New Zealand"), turn("AI", "It is so.", weight=1)]},
     ],
@@ -98,7 +104,7 @@ def test_text_may_have_metadata_and_copies_beside_it(others):
         ({"text": "A long story.", "gist": "简而言之"}, "gist", "text", "简而言之"),
         ({"messages": [CHAT[0], turn("tutor", "Just so.")]}, "tutor", "answer", "[assistant]Just so.</s>"),
         ({"messages": [CHAT[0], CHAT[1] | {"aside": "Just so."}]}, "aside", "text", "It is so.\n\nJust so.</s>"),
-        ({"messages": [turn("user", [{"type": "row", "n": 7}, "Why?"]), CHAT[1]]}, "row", "text", '"n": 7}Why?'),
+        ({"messages": [turn("user", [{"type": "cell", "n": 7}, "Why?"]), CHAT[1]]}, "cell", "text", '"n": 7}Why?'),
     ],
 )
 def test_an_unknown_part_stops_the_run_until_it_is_used_or_ignored(record, name, part, words):
@@ -131,7 +137,7 @@ def test_every_command_and_function_takes_read_as(workspace, capsys):
     write_rows(Path("data.jsonl"), records)
     few = "--num-samples 2 --seq-len 12"
     for command in (
-        f"prune base --output family --sparsities 0.5 --seeded-rows 0 --save-rows rows.jsonl {few}",
+        f"prune base --output family --sparsities 0.5 --seeded-rows 0 --save-rows sequences.jsonl {few}",
         f"quantize family --output small --seeded-rows 0 {few}",
         f"distill family --output trained --max-steps 1 {few}",
         "eval family --no-dense",
@@ -139,7 +145,7 @@ def test_every_command_and_function_takes_read_as(workspace, capsys):
         assert run(f"{command} --data data.jsonl --read-as ask=prompt reply=answer") != 0
         assert "'aside'" in capsys.readouterr().err
         assert run(f"{command} --data data.jsonl --read-as ask=prompt reply=answer aside=ignore") == 0
-    assert all("w5 w66 </s>" in json.loads(line)["text"] for line in Path("rows.jsonl").read_text().splitlines())
+    assert all("w5 w66 </s>" in json.loads(line)["text"] for line in Path("sequences.jsonl").read_text().splitlines())
     read_as = {"ask": "prompt", "Reply": "answer", "aside": "ignore"}
     assert LadderPruningConfig.from_pretrained("family").read_as == LadderPruningConfig(read_as=read_as).read_as
     scores = evaluate_ladder(make_model(), records, tokenizer=chat_tokenizer(), read_as=read_as)
@@ -148,8 +154,8 @@ def test_every_command_and_function_takes_read_as(workspace, capsys):
         evaluate_ladder(make_model(), records, tokenizer=chat_tokenizer(), read_as=["ask=prompt", "reply=answer"])
 
 
-def holds(rows, tokens):
-    return bool((rows.unfold(1, len(tokens), 1) == rows.new_tensor(tokens)).all(-1).any())
+def holds(sequences, tokens):
+    return bool((sequences.unfold(1, len(tokens), 1) == sequences.new_tensor(tokens)).all(-1).any())
 
 
 @pytest.mark.parametrize("purpose", ["pruning", "distillation"])
@@ -161,23 +167,26 @@ def test_text_chats_and_prompts_are_all_used(words, chats, prompts, purpose, tmp
     answered = [{"prompt": "w62", "completion": "w63 w64 w65"}] * chats
     write_rows(tmp_path / "chats.jsonl", answered + [{"prompt": f"w{10 + n % 2} w66"} for n in range(prompts)])
     if purpose == "pruning":
-        rows = run_rows(tmp_path, chat_tokenizer(), seeded_rows=0, num_samples=8).fitted
+        sequences = run_rows(tmp_path, chat_tokenizer(), seeded_rows=0, num_samples=8).fitted
     else:
-        rows = prepared(tmp_path, tmp_path, chat_tokenizer(), num_samples=8, keep_best=False)[0]
-    assert len(rows) == 8
-    assert holds(rows, [60, 61, 60, 61]) == bool(words)
-    assert holds(rows, [USER, 62, END, ASSISTANT, 63, 64, 65, END]) == bool(chats)
-    assert [holds(rows, [USER, first, 66, END, ASSISTANT]) for first in (10, 11)] == [bool(prompts)] * 2
+        sequences = prepared(tmp_path, tmp_path, chat_tokenizer(), num_samples=8, keep_best=False)[0]
+    assert len(sequences) == 8
+    assert holds(sequences, [60, 61, 60, 61]) == bool(words)
+    assert holds(sequences, [USER, 62, END, ASSISTANT, 63, 64, 65, END]) == bool(chats)
+    assert [holds(sequences, [USER, first, 66, END, ASSISTANT]) for first in (10, 11)] == [bool(prompts)] * 2
 
 
 @pytest.mark.parametrize("container", [list, datasets.Dataset.from_list])
 def test_the_model_answers_only_the_records_that_have_no_answer(container):
     records = [{"prompt": f"w{10 + n}", "completion": "w63 w64" if n < 4 else None} for n in range(16)]
-    rows = run_rows(container(records), chat_tokenizer(), seeded_rows=0).main
-    assert all(holds(rows["given"].ids, [USER, 10 + n, END, ASSISTANT, 63, 64, END]) for n in range(4))
-    assert set(rows["answered"].ids[:, 1].tolist()) == set(range(14, 26))
+    sequences = run_rows(container(records), chat_tokenizer(), seeded_rows=0).main
+    assert all(holds(sequences["given"].ids, [USER, 10 + n, END, ASSISTANT, 63, 64, END]) for n in range(4))
+    starts = set(map(tuple, sequences["answered"].ids[:, :4].tolist()))
+    assert starts == {(USER, word, END, ASSISTANT) for word in range(14, 26)}
 
 
 def test_a_few_prompts_do_not_crowd_out_the_users_answers():
-    rows = run_rows([*exchanges(600), *[{"prompt": "w66"}] * 20], chat_tokenizer(), seeded_rows=0, num_samples=96).main
-    assert [len(rows["given"]), len(rows["answered"])] == [92, 4]
+    sequences = run_rows(
+        [*exchanges(600), *[{"prompt": "w66"}] * 20], chat_tokenizer(), seeded_rows=0, num_samples=96
+    ).main
+    assert [len(sequences["given"]), len(sequences["answered"])] == [92, 4]

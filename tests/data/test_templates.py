@@ -1,4 +1,4 @@
-"""Whatever a template accepts, every part of a chat shows in its rows, and its answers are found."""
+"""Whatever a template accepts, every part of a chat shows in its sequences, and its answers are found."""
 
 import json
 from itertools import groupby
@@ -126,8 +126,8 @@ def test_bad_switches(switches, cause):
 )
 def test_a_template_that_needs_another_form_gets_it(template, lead):
     data = [[turn("user", "w7"), turn("assistant", "w8")]] * 20 + [{"prompt": "w9"}]
-    rows = run_rows(data, chat_tokenizer(template), num_samples=4, seeded_rows=4)
-    starts = {kind: each.ids[0, : len(lead) + 6].tolist() for kind, each in (rows.main | rows.added).items()}
+    sequences = run_rows(data, chat_tokenizer(template), num_samples=4, seeded_rows=4)
+    starts = {kind: each.ids[0, : len(lead) + 6].tolist() for kind, each in (sequences.main | sequences.added).items()}
     assert starts["given"] == [*lead, USER, 7, END, ASSISTANT, 8, END]
     assert starts["answered"][:-2] == [*lead, USER, 9, END, ASSISTANT]
     assert starts["chat"][:-5] == [*lead, USER]
@@ -168,9 +168,10 @@ def test_the_work_on_a_chat_grows_with_its_length_alone(monkeypatch):
     "template",
     [
         *map(published, ["smollm2", "qwen3", "llama3_1", "gemma3", "mistral_7b_v0_3"]),
+        PLAIN.replace("{{ m.content }}", "{{ '(last) ' if loop.last }}{{ m.content }}"),
         PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ '.' if m.role == 'user' and m.content[-1] != '?' }}"),
     ],
-    ids=["smollm2", "qwen3", "llama3", "gemma3", "mistral", "goes by a message's end"],
+    ids=["smollm2", "qwen3", "llama3", "gemma3", "mistral", "marks the last", "goes by a message's end"],
 )
 def test_each_answer_of_a_long_chat_is_marked_with_its_ending(template):
     tokenizer = spelling_tokenizer(template)

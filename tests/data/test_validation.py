@@ -11,18 +11,18 @@ from tests.support.rows import ASSISTANT, END, TEXTS, USER, chat_tokenizer, exch
 from tests.support.tiny import log_probabilities, make_model, make_rows, make_texts
 
 
-def most_shared(rows, others):
-    """The largest share of places at which one of the rows equals one of the others."""
-    return (rows[:, None] == others).float().mean(-1).max().item()
+def most_shared(sequences, others):
+    """The largest share of places at which one of the sequences equals one of the others."""
+    return (sequences[:, None] == others).float().mean(-1).max().item()
 
 
-def test_a_repair_trains_on_no_copy_or_continuation_of_its_validation_rows(monkeypatch):
+def test_a_repair_trains_on_no_copy_or_continuation_of_its_validation_sequences(monkeypatch):
     states, own_steps = [], repair._own_steps
     monkeypatch.setattr(repair, "_own_steps", lambda state, passes: states.append(state) or own_steps(state, passes))
     config = LadderPruningConfig(sparsities=[0.7], seeded_rows=160)
     apply_ladder(make_model(vocab_size=512), config, make_rows(8, 32, vocabulary=512))
-    rows, numbers = states[0].runner.rows.cpu(), states[0].validation_rows
-    validation, training = rows[numbers], rows[~torch.isin(torch.arange(len(rows)), numbers)]
+    sequences, numbers = states[0].runner.rows.cpu(), states[0].validation_rows
+    validation, training = sequences[numbers], sequences[~torch.isin(torch.arange(len(sequences)), numbers)]
     assert most_shared(validation, training) < 0.3
     assert most_shared(validation.unfold(1, 5, 1).flatten(0, 1), training.unfold(1, 5, 1).flatten(0, 1)) < 1
 
@@ -83,7 +83,5 @@ def test_prompts_are_answered_by_the_teacher(tmp_path):
     assert {tuple(ids[:5]) for ids in trained.tolist()} == {(USER, 10 + n, 9, END, ASSISTANT) for n in range(12)}
     assert (trained[:, 5:] == END).any(1).all()
     first_words = trained[:, 5, None].to(teacher.device)
-    own, pruned = (
-        log_probabilities(each, trained)[:, 4].gather(1, first_words) for each in (teacher, family("shared"))
-    )
+    own, other = (log_probabilities(each, trained)[:, 4].gather(1, first_words) for each in (teacher, family("shared")))
     assert own.mean() > other.mean()

@@ -138,6 +138,7 @@ def test_another_trainers_checkpoint_under_a_name_that_was_ours_is_refused(unbro
     theirs = files_in(folder / "checkpoint-2")
     with pytest.raises(LadderError, match="checkpoint-2 is not from a distillation"):
         distilled(unbroken[0], folder, resume=True)
+    distilled(unbroken[0], folder, save_strategy="no")
     assert files_in(folder / "checkpoint-2") == theirs
 
 
@@ -147,17 +148,6 @@ def test_only_our_own_old_checkpoints_are_deleted(unbroken, tmp_path):
     os.utime(theirs.parent, (0, 0))
     distilled(unbroken[0], tmp_path)
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-4", "checkpoint-6", "checkpoint-best"}
-
-
-@pytest.mark.slow
-def test_another_trainers_checkpoints_are_left_alone(saved_family, capsys):
-    Path("out/checkpoint-1").mkdir(parents=True)
-    Path("out/checkpoint-1/trainer_state.json").write_text("{}")
-    command = "distill family --output out --max-steps 3 --num-samples 8 --save-steps 1"
-    assert run(command) == 1
-    assert "not from a distillation" in capsys.readouterr().err
-    assert run(f"{command} --save-strategy no") == 0
-    assert Path("out/checkpoint-1/trainer_state.json").read_text() == "{}"
 
 
 def test_a_run_that_resumes_has_the_teacher_write_nothing(tmp_path):
@@ -181,17 +171,17 @@ def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
     """Mixtral's checkpoints usually have other names than its parameters."""
     teacher, start = sharp_model(architecture), family(kind, sharp_model(architecture))
     start.generation_config.temperature = 0.6  # which transformers refuses to save
-    rows, saves = own_text(teacher), {"save_strategy": "steps", "save_steps": 1, "save_total_limit": None}
-    whole = distil(copy.deepcopy(start), teacher, rows, tmp_path, **saves).model
+    sequences, saves = own_text(teacher), {"save_strategy": "steps", "save_steps": 1, "save_total_limit": None}
+    whole = distil(copy.deepcopy(start), teacher, sequences, tmp_path, **saves).model
     for step in (1, 2, 7, 8, 11):
         model = copy.deepcopy(start)
-        distil(model, teacher, rows, tmp_path / "again", resume=str(tmp_path / f"checkpoint-{step}"))
+        distil(model, teacher, sequences, tmp_path / "again", resume=str(tmp_path / f"checkpoint-{step}"))
         assert same_rungs(model, whole)
         assert not same_rungs(model, start)
     with pytest.raises(LadderError, match="different temperature"):
-        distil(start, teacher, rows, tmp_path, resume=True, temperature=3)
+        distil(start, teacher, sequences, tmp_path, resume=True, temperature=3)
     with pytest.raises(LadderError, match="different data"):
-        distil(start, teacher, rows[1:], tmp_path, resume=True)
+        distil(start, teacher, sequences[1:], tmp_path, resume=True)
 
 
 @pytest.mark.slow

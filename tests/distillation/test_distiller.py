@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import datasets
 import pytest
@@ -46,43 +47,41 @@ def assert_masks_hold(model, masks):
     ("accumulation", "checkpointing", "everything"), [(1, False, False), (4, True, False), (2, True, True)]
 )
 def test_the_gradient_is_the_papers(architecture, accumulation, checkpointing, everything, tmp_path):
-    teacher, rows, spy = make_model(architecture), make_rows(8), FirstGradient()
+    teacher, sequences, spy = make_model(architecture), make_rows(8), FirstGradient()
     model = family(model=make_model(architecture))
     masks = [model.ladder.masks(rung) for rung in model.ladder.sparsities]
     settings = {"per_device_train_batch_size": 8 // accumulation, "gradient_accumulation_steps": accumulation}
     settings |= {"activation_checkpointing": checkpointing, "train_embeddings": everything, "max_steps": 1}
-    distil(model, teacher, rows, tmp_path, [spy], values="shared", start="dense", temperature=2, **PLAIN | settings)
+    distil(
+        model, teacher, sequences, tmp_path, [spy], values="shared", start="dense", temperature=2, **PLAIN | settings
+    )
     names = dict(teacher.named_parameters()) if everything else masks[0]
-    assert_gradients_match(spy.gradients, expected_gradient(teacher, teacher, masks, rows, 2), names)
+    assert_gradients_match(spy.gradients, expected_gradient(teacher, teacher, masks, sequences, 2), names)
 
 
 def test_a_rung_starts_from_its_own_values(tmp_path):
-    model, rows, spy = family(), make_rows(8), FirstGradient()
+    model, sequences, spy = family(), make_rows(8), FirstGradient()
     model.ladder.select(0.3)
-    expected = expected_gradient(model, sharp_model(), [model.ladder.masks()], rows, 1)
-    before = rung_snapshots(model)
-    distil(model, sharp_model(), rows, tmp_path, [spy], sparsities=[0.3], max_steps=1, **PLAIN)
+    expected = expected_gradient(model, sharp_model(), [model.ladder.masks()], sequences, 1)
+    distil(model, sharp_model(), sequences, tmp_path, [spy], sparsities=[0.3], max_steps=1, **PLAIN)
     assert_gradients_match(spy.gradients, expected, model.ladder.masks())
-    after = rung_snapshots(model)
-    assert same_bits(after[0.6], before[0.6])
-    assert not same_bits(after[0.3], before[0.3])
 
 
 @pytest.mark.slow
 def test_the_papers_recipe_is_a_plain_adamw_loop_on_masks_that_do_not_nest(tmp_path):
-    teacher, row = make_model(), make_rows(1)
+    teacher, sequence = make_model(), make_rows(1)
     models = [family(model=make_model(), sparsities=0.3), family("shared", make_model(), sparsities=0.4)]
     masks = [model.ladder.masks() for model in models]
     assert any((masks[1][name] & ~masks[0][name]).any() for name in masks[0])
     settings = LadderDistillationArguments.paper(str(tmp_path), use_cpu=DEVICE == "cpu", save_strategy="no")
-    distiller = LadderDistiller(models, teacher, settings, row)
+    distiller = LadderDistiller(models, teacher, settings, sequence)
     distiller.train()
     distiller.save_model()
 
     student = make_model()
     optimizer = torch.optim.AdamW(student.parameters(), lr=1e-4, weight_decay=0)
     for _ in range(5):
-        for name, gradient in expected_gradient(student, teacher, masks, row, 2).items():
+        for name, gradient in expected_gradient(student, teacher, masks, sequence, 2).items():
             student.get_parameter(name).grad = gradient
         optimizer.step()
     for kept, rung in zip(masks, (0.3, 0.4), strict=True):
@@ -95,9 +94,9 @@ def test_the_papers_recipe_is_a_plain_adamw_loop_on_masks_that_do_not_nest(tmp_p
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_default_improves_a_family_of_the_same_kind(kind, dtype, tmp_path):
     teacher = sharp_model(dtype=dtype)
-    model, (rows, unseen) = family(kind, sharp_model(dtype=dtype)), own_text(teacher, 256).split(128)
+    model, (sequences, unseen) = family(kind, sharp_model(dtype=dtype)), own_text(teacher, 256).split(128)
     masks, before = {rung: model.ladder.masks(rung) for rung in (0.3, 0.6)}, log_loss(model, unseen)
-    distiller = distil(model, teacher, rows, tmp_path, max_steps=40, weight_decay=0.1, logging_steps=5)
+    distiller = distil(model, teacher, sequences, tmp_path, max_steps=40, weight_decay=0.1, logging_steps=5)
     assert log_loss(model, unseen) < before - 0.05
     assert {"loss_0.6", "eval_loss_0.6", *["loss_0.3"] * (kind == "shared")} <= {
         key for entry in distiller.state.log_history for key in entry
@@ -208,7 +207,7 @@ def test_a_stage_for_norms_computes_no_matrix_gradients(settings, tmp_path):
     assert dimensions == [{1, 2}] * 8 + [{1}] * 4
 
 
-def test_rungs_are_trained_and_reported_by_name(tmp_path):
+def test_only_the_named_rungs_are_trained_and_all_are_reported_by_name(tmp_path):
     model = prune(sharp_model(), sparsities=("3:4", "2:4"))
     before = rung_snapshots(model)
     distil(model, sharp_model(), make_rows(16), tmp_path, sparsities=["2:4"], keep_best=False, save_strategy="steps")
@@ -228,9 +227,9 @@ class Poison(transformers.TrainerCallback):
     [
         ({"teacher": lambda: make_model(vocab_size=70)}, "vocabulary of 70"),
         ({"teacher": lambda: None}, "Name the dense model"),
-        ({"rows": []}, "Too little text"),
-        ({"rows": make_rows(1)}, "No sequence is left"),
-        ({"rows": datasets.Dataset.from_dict({"input_ids": []})}, "Too little text"),
+        ({"data": []}, "Too little text"),
+        ({"data": make_rows(1)}, "No sequence is left"),
+        ({"data": datasets.Dataset.from_dict({"input_ids": []})}, "Too little text"),
         ({"callbacks": [Poison()]}, "not finite at update 10"),
         ({"sparsities": [0.5]}, "not a rung"),
         ({"train_embeddings": True}, "needs values='shared'"),
@@ -239,7 +238,7 @@ class Poison(transformers.TrainerCallback):
     ],
 )
 def test_an_error_leaves_the_family_whole(changes, message, tmp_path):
-    model, settings = family(), {"teacher": sharp_model, "rows": make_rows(16)} | changes
+    model, settings = family(), {"teacher": sharp_model, "data": make_rows(16)} | changes
     before = copy.deepcopy(model)
     with pytest.raises(LadderError, match=message):
         distil(model, settings.pop("teacher")(), folder=tmp_path, **settings)
@@ -257,6 +256,10 @@ def test_the_command_finds_the_base_model_and_no_namesake(workspace, capsys):
     for flags, message in (("", "already holds a family"), ("--overwrite --nonsense 1", "unrecognized arguments")):
         assert main(f"{command} {flags}".split()) == 1
         assert message in capsys.readouterr().err
+    Path("theirs/checkpoint-1").mkdir(parents=True)
+    Path("theirs/checkpoint-1/trainer_state.json").write_text("{}")
+    assert main(f"{command} --output theirs --dry-run".split()) == 1
+    assert "not from a distillation" in capsys.readouterr().err
     assert main("distill family --output paper --preset paper --data text.txt --seq-len 12 --max-steps 2".split()) == 0
     assert load_ladder("paper").ladder.report["distillations"][0]["settings"]["temperature"] == 2
     make_model("qwen3", torch.bfloat16, seed=1).save_pretrained("base")

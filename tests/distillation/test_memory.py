@@ -69,12 +69,12 @@ def test_experts_are_not_copied_for_each_token_and_their_setting_comes_back():
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "per_rung"), (torch.float16, "shared")])
 def test_a_lean_run_gains_about_what_a_full_one_does(dtype, kind, tmp_path):
     teacher, gains = sharp_model(dtype=dtype), {}
-    rows, own = own_text(teacher), snapshot(teacher)
+    sequences, own = own_text(teacher), snapshot(teacher)
     for way in ("full", "lean"):
         student = family(kind, sharp_model(dtype=dtype))
-        masks, before = student.ladder.masks(), divergence(teacher, student, rows)
-        distil(student, teacher, rows, tmp_path, memory=way, activation_checkpointing=True, keep_best=False)
-        gains[way] = before - divergence(teacher, student, rows)
+        masks, before = student.ladder.masks(), divergence(teacher, student, sequences)
+        distil(student, teacher, sequences, tmp_path, memory=way, activation_checkpointing=True, keep_best=False)
+        gains[way] = before - divergence(teacher, student, sequences)
         assert student.ladder.report["distillations"][0]["settings"]["memory"] == way
         assert same_bits(student.ladder.masks(), masks)
         assert all(each.dtype == each.grad_dtype == dtype for each in student.parameters())
@@ -105,13 +105,13 @@ def test_the_best_way_that_fits_is_chosen(tmp_path, monkeypatch):
 
 def test_a_run_resumes_in_its_own_way_whatever_is_free_by_then(tmp_path, monkeypatch, caplog):
     teacher = sharp_model(dtype=torch.bfloat16)
-    rows, settings = own_text(teacher), {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
+    sequences, settings = own_text(teacher), {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
     unbroken, resumed = (family(model=sharp_model(dtype=torch.bfloat16), sparsities=[0.6]) for _ in range(2))
     with monkeypatch.context() as patch:
         patch.setattr(memory, "capacity", lambda device: 1)
-        distil(unbroken, teacher, rows, tmp_path, check_memory=False, **settings)
+        distil(unbroken, teacher, sequences, tmp_path, check_memory=False, **settings)
     assert "this run is lean" in caplog.text
-    distiller = LadderDistiller(resumed, teacher, arguments(tmp_path, **settings), rows)
+    distiller = LadderDistiller(resumed, teacher, arguments(tmp_path, **settings), sequences)
     assert distiller.args.memory == "full"
     distiller.train(str(tmp_path / "checkpoint-4"))
     assert distiller.args.activation_checkpointing
@@ -125,6 +125,7 @@ def test_a_dry_run_shows_the_plan_of_the_run_and_writes_nothing(saved_family, ca
     for flags in ("--memory lean", "--resume-from-checkpoint out/checkpoint-2"):
         assert run(f"{command} --output new --dry-run {flags}") == 0
         shown = capsys.readouterr().out
+        assert "on text.txt, for 2 updates" in shown
         assert "memory       lean" in shown
         assert "each checkpoint" in shown
     assert run(f"{command} --output new --dry-run {flags} --temperature 3") == 1

@@ -25,12 +25,12 @@ def arguments(folder, **settings):
 
 def own_text(model, count=48, length=12):
     """Samples from the model, on which being closer to it means a lower loss."""
-    generator, rows = torch.Generator().manual_seed(1), torch.ones(count, 1, dtype=torch.long)
+    generator, sequences = torch.Generator().manual_seed(1), torch.ones(count, 1, dtype=torch.long)
     with torch.no_grad():
         for _ in range(length - 1):
-            chances = model(rows.to(model.device)).logits[:, -1].float().softmax(-1).cpu()
-            rows = torch.cat([rows, torch.multinomial(chances, 1, generator=generator)], 1)
-    return rows
+            chances = model(sequences.to(model.device)).logits[:, -1].float().softmax(-1).cpu()
+            sequences = torch.cat([sequences, torch.multinomial(chances, 1, generator=generator)], 1)
+    return sequences
 
 
 def sharp_model(architecture="llama", dtype=torch.float32, **overrides):
@@ -67,15 +67,15 @@ class FirstGradient(TrainerCallback):
             }
 
 
-def expected_gradient(start, teacher, masks, rows, temperature):
+def expected_gradient(start, teacher, masks, sequences, temperature):
     """Of T² times the mean KL over tokens and masks, with a fresh masked copy of the model for each mask."""
     total = {name: torch.zeros_like(parameter) for name, parameter in start.named_parameters()}
-    wanted = (teacher(rows.to(teacher.device)).logits.detach() / temperature).log_softmax(-1)
+    wanted = (teacher(sequences.to(teacher.device)).logits.detach() / temperature).log_softmax(-1)
     for kept in masks:
         student = copy.deepcopy(start).requires_grad_()
         for name, mask in kept.items():
             student.get_parameter(name).data *= mask.to(student.device)
-        got = (student(rows.to(student.device)).logits / temperature).log_softmax(-1)
+        got = (student(sequences.to(student.device)).logits / temperature).log_softmax(-1)
         (temperature**2 * (wanted.exp() * (wanted - got)).sum(-1).mean()).backward()
         for name, parameter in student.named_parameters():
             total[name] += parameter.grad * kept.get(name, torch.tensor(True)).to(student.device) / len(masks)

@@ -1,4 +1,4 @@
-"""A tokenizer with a token for each byte, so that the rows made of some records can be read back as text."""
+"""A tokenizer with a token for each byte, so that the sequences made of some records can be read back as text."""
 
 import pytest
 import transformers
@@ -24,10 +24,10 @@ def spelling_tokenizer(template=PLAIN):
 
 
 def read_back(record, template=PLAIN, **options):
-    """A row that is filled with copies of the record or, if that awaits an answer, its prompt."""
+    """A sequence that is filled with copies of the record or, if that awaits an answer, its prompt."""
     tokenizer = spelling_tokenizer(template)
     given = read_rows([record] * 200, tokenizer, 1, 400, 0, **options)
-    return tokenizer.decode(given.rows.ids[0] if getattr(given, "rows", None) else given.prompts[0])
+    return tokenizer.decode(given.rows.ids[0] if len(given.rows) else given.prompts[0])
 
 
 def refusal(record, template=PLAIN, **options):

@@ -1,1 +1,1 @@
-"""Rows that a model writes for itself."""
+"""Sequences that a model writes for itself."""

@@ -1,5 +1,6 @@
 """The kinds of text that a model writes for itself: plain text, chats, and samples seeded across its vocabulary."""
 
+import logging
 import math
 import random
 from collections.abc import Sequence
@@ -35,19 +36,24 @@ from hf_ladder.utils.linalg import fast_matmuls
 from hf_ladder.utils.progress import Meter
 from hf_ladder.utils.seeds import keyed_random, keyed_uniforms
 
-#: A seeded sample soon drifts back to the model's usual text, so a row is made of several short ones.
+logger = logging.getLogger(__name__)
+
+#: A seeded sample soon drifts back to the model's usual text, so a sequence is made of several short ones.
 _SEEDED_TOKENS = 64
 #: Added to the logits of the seed's group, which delays that drift. With much more, samples are no longer text.
 _GROUP_FAVOUR = 2.0
-#: Samples in a row of plain text. Short ones are quicker to write and more varied, but teach less of long contexts.
+#: Samples in a sequence of plain text. Short ones are quicker and more varied, but teach less of long contexts.
 _TEXT_PIECES = 2
 #: One in so many samples of plain text opens a block of code, which a model seldom does unasked.
 _SAMPLES_PER_CODE_BLOCK = 6
-#: A model with fewer parameters has a small cache, and writes more rows at once.
+#: A model with fewer parameters has a small cache, and writes more sequences at once.
 _SMALL_MODEL = 500_000_000
 #: A continuation starts from this many tokens of the user's data.
 _SNIPPET_TOKENS = 16
 _CHARACTERS_PER_RARE_TOKEN = 2
+#: Whoever asks for shorter sequences than this expects no chats in them, and is not warned.
+_SHORTEST_CHAT = 128
+#: Held-out samples of each kind, and the lengths to try. More would measure a rung better, but every rung runs them.
 _HELD_OUT_SAMPLES = 8
 _HELD_OUT_LENGTHS = (128, 256, 512)
 #: About, for planning: the held-out tokens of one kind, which are scored together, and those of all the kinds.
@@ -56,7 +62,7 @@ HELD_OUT_TOKENS = 4 * SCORED_AT_ONCE
 
 
 class Author:
-    """Each kind's rows depend on the seed and the `purpose`, so rows for one purpose never serve another."""
+    """Has a model write each kind of text. That depends on the seed and the `purpose`, so no text serves two."""
 
     def __init__(
         self,
@@ -74,22 +80,9 @@ class Author:
         self._ranks = ranks
         self._meter = meter or Meter()
         self._writer = Writer(model, seed, ranks, lambda tokens: self._meter.count("write", tokens * ranks.count))
+        self._has_chat_template = bool(getattr(tokenizer, "chat_template", None))
         # Some models read a few more tokens than they write.
         self._vocabulary = min(len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings()))
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._tokenizer is not None and bool(self._tokenizer.chat_template)
-
-    def chat_format(self, length: int) -> ChatFormat | None:
-        """None unless the model can write chats in rows of this length."""
-        form = find_chat_format(self._model, self._tokenizer)
-        fitting = [each for each in (form, form and form.switched) if each and each.fits(length)]
-        return replace(fitting[0], switched=fitting[1] if fitting[1:] else None) if fitting else None
-
-    def require_chat_format(self) -> ChatFormat:
-        """The form of a chat of any length. If there is none, the error gives the template's reason."""
-        return read_chat_format(self._model, self._tokenizer)
 
     def from_start_token(self, count: int, length: int) -> Rows:
         """Plain samples, as other pruners' self-calibration has them. Stock products keep them the same bit for bit."""
@@ -107,19 +100,30 @@ class Author:
                 scripts[place] = self._go_on_from(fence)
         return self._write_in_pieces(scripts, count, length, kind)
 
-    def chats(self, form: ChatFormat, count: int, length: int) -> Rows:
-        return self._write(_chat_scripts(form, count, length), length, "chat")
+    def chats(self, count: int, length: int) -> Kinds:
+        """Whole exchanges, as the kind "chat". If the template allows none, there is no kind, and a warning."""
+        if form := self._chat_format(length):
+            return {"chat": self._write(_chat_scripts(form, count, length), length, "chat")} if count else {}
+        if self._has_chat_template:
+            try:
+                read_chat_format(self._model, self._tokenizer)
+            except LadderError as error:
+                logger.warning("The model writes no chats for itself. %s", error)
+            else:
+                if length >= _SHORTEST_CHAT:
+                    logger.warning("The model writes no chats for itself: no exchange fits in %d tokens.", length)
+        return {}
 
     def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int, kind: str = "answers") -> Rows:
-        """Each row starts with a prompt of its own, while there are enough, and goes on with those left over."""
+        """Answer prompts. Each sequence starts with its own, while there are enough, and goes on with spare ones."""
         try:
-            form = self.require_chat_format()
+            form = read_chat_format(self._model, self._tokenizer)
         except LadderError as error:
             raise LadderError(f"The model cannot answer the data's prompts: give the answers too. {error}") from None
         spare = prompts[count:] or prompts
         scripts = []
-        for row in range(count):
-            own = [prompts[row % len(prompts)], *(spare[(row + 1) % len(spare) :: count])]
+        for number in range(count):
+            own = [prompts[number % len(prompts)], *(spare[(number + 1) % len(spare) :: count])]
             scripts.append(converse(form, length, cycle(own)))
         return self._write(scripts, length, kind)
 
@@ -130,7 +134,7 @@ class Author:
         return self._write_in_pieces(self._seeded_scripts(groups, count * pieces, "seeded"), count, length, "seeded")
 
     def continuations(self, given: Tensor, count: int) -> Rows:
-        """More text like the `given` rows, each sample going on from a few of their tokens."""
+        """More text like the `given` sequences, each sample going on from a few of their tokens."""
         draws, length = self._draws("continued"), given.shape[1]
         size = max(1, min(_SNIPPET_TOKENS, length // (2 * _TEXT_PIECES)))
         scripts = []
@@ -140,7 +144,7 @@ class Author:
         return self._write_in_pieces(scripts, count, length, "continued")
 
     def rare_tokens(self, length: int, scanned_tokens: int) -> Tensor:
-        """The tokens on which the model is most unusual, found in rows of this length."""
+        """The tokens on which the model is most unusual, found in sequences of this length."""
 
         def run(ids: Tensor) -> Tensor:
             self._meter.count("scan", ids.numel() * self._ranks.count)
@@ -152,7 +156,7 @@ class Author:
             return find_rare_tokens(tokens, self._start, length, run, self._ranks)
 
     def with_rare_tokens(self, text: Tensor, rare: Tensor, count: int) -> Rows:
-        """Copies of some rows of `text`, with `rare` tokens and characters of several tokens put in."""
+        """Copies of some sequences of `text`, with `rare` tokens and characters of several tokens put in."""
         draws = self._draws("rare rows")
         pieces = rare[:, None].tolist()
         if self._tokenizer is not None:
@@ -160,22 +164,22 @@ class Author:
             pieces += [tokens for tokens in characters if max(tokens) < self._vocabulary]
         return with_pieces(text, pieces, count, draws)
 
-    def starting_with(self, rare: Tensor, rows: Rows, kind: str) -> Rows:
-        """Every other row starts with a `rare` token. A first token has a part of its own, and a row has only one."""
-        ids = rows.ids.clone()
+    def starting_with(self, rare: Tensor, sequences: Rows, kind: str) -> Rows:
+        """Start every other sequence with a `rare` token, since a model treats its first token unlike any other."""
+        ids = sequences.ids.clone()
         if not self._start:
             ids[::2, 0] = rare[self._draws(f"{kind} starts").choices(range(len(rare)), k=len(ids[::2]))]
-        return Rows(ids, rows.is_prompt)
+        return Rows(ids, sequences.is_prompt)
 
     def held_out(self) -> Kinds:
         """A few samples of each kind of text that a user may care about, to measure a rung on."""
         count, groups = _HELD_OUT_SAMPLES, self._groups
         # They are as short as the chat template allows.
-        length = next((each for each in _HELD_OUT_LENGTHS if self.chat_format(each)), _HELD_OUT_LENGTHS[0])
+        length = next((each for each in _HELD_OUT_LENGTHS if self._chat_format(each)), _HELD_OUT_LENGTHS[0])
         # Some models count their positions from two, and so take two tokens fewer than their config says.
         length = max(2, min(length, (context_length(self._model.config) or length + 2) - 2))
         scripts = {"plain text": self._text_scripts(count, "text")}
-        if form := self.chat_format(length):
+        if form := self._chat_format(length):
             scripts["chat"] = _chat_scripts(form, count, length)
         others = {name: tokens for name, tokens in groups.items() if name not in (WORDS, SIGNS)}
         if SIGNS in groups:
@@ -183,8 +187,8 @@ class Author:
         if others:
             kind = "seeded text" if self._tokenizer is None else "other scripts"
             scripts[kind] = self._seeded_scripts(others, count, "scripts")
-        rows = self._write([script for kind in scripts.values() for script in kind], length, "all")
-        return {kind: rows[place * count : (place + 1) * count] for place, kind in enumerate(scripts)}
+        sequences = self._write([script for kind in scripts.values() for script in kind], length, "all")
+        return {kind: sequences[place * count : (place + 1) * count] for place, kind in enumerate(scripts)}
 
     @cached_property
     def _groups(self) -> Groups:
@@ -214,18 +218,24 @@ class Author:
             return ()
         return tuple(sorted({form.closing[0], *form.end_tokens} & special_tokens(self._tokenizer)))
 
+    def _chat_format(self, length: int) -> ChatFormat | None:
+        """The form of the chats that fit in `length` tokens, if any do."""
+        form = find_chat_format(self._model, self._tokenizer)
+        fitting = [each for each in (form, form and form.switched) if each and each.fits(length)]
+        return replace(fitting[0], switched=fitting[1] if fitting[1:] else None) if fitting else None
+
     def _go_on_from(self, tokens: list[int], favoured: Tensor | None = None) -> Script:
         # Left to itself, a chat model would soon end the text as if it were a turn, and chat from there on.
         sample = Sample(banned=self._turn_endings, favoured=favoured, favour=_GROUP_FAVOUR)
         return go_on_from(self._start + tokens, sample)
 
     def _text_scripts(self, count: int, kind: str) -> list[Script]:
-        """Every other sample starts from a word. A chat model's all do, since its start token leads to a chat."""
+        """Scripts for plain text. Half start from a word; all do if the start token would lead to a chat."""
         words = self._groups.get(WORDS) or range(self._vocabulary)
         draws, first = self._draws(kind), first_token(self._model, self._tokenizer)
         scripts = []
-        for row in range(count):
-            if first is None or self.has_chat_template or row % 2 == 1:
+        for number in range(count):
+            if first is None or self._has_chat_template or number % 2 == 1:
                 scripts.append(self._go_on_from([draws.choice(words)]))
             else:
                 scripts.append(go_on_from([first]))
@@ -242,7 +252,7 @@ class Author:
         return keyed_random(self._seed, self._purpose, kind)
 
     def _write_in_pieces(self, scripts: Sequence[Script], count: int, length: int, kind: str) -> Rows:
-        """`count` rows, each of several samples side by side."""
+        """`count` sequences, each of several samples side by side."""
         pieces = len(scripts) // count
         samples = self._write(scripts, max(2, math.ceil(length / pieces)), kind, pieces)
         return Rows(samples.ids.view(count, -1), samples.is_prompt.view(count, -1))[:, :length]
@@ -259,7 +269,7 @@ class Author:
 
 
 def _chat_scripts(form: ChatFormat, count: int, length: int) -> list[Script]:
-    """If the template can switch thinking on and off, every other chat has it the other way."""
+    """Scripts for chats. If the template can switch thinking on and off, every other one has it the other way."""
     forms = cycle([form, form.switched or form])
     return [converse(next(forms), length) for _ in range(count)]
 
@@ -267,5 +277,5 @@ def _chat_scripts(form: ChatFormat, count: int, length: int) -> list[Script]:
 def held_out_rows(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, ranks: Ranks = ALONE, meter: Meter | None = None
 ) -> Kinds:
-    """They do not depend on a run's settings, so that the figures of different runs can be compared."""
+    """The text that measures a rung. It does not depend on a run's settings, so that runs can be compared."""
     return Author(model, tokenizer, 0, "held out", ranks, meter).held_out()

@@ -6,16 +6,13 @@ from dataclasses import replace
 from hf_ladder.data.chat_format import ChatFormat, Thoughts
 from hf_ladder.data.self_written.writer import Sample, Script, give
 
-#: A self-written question takes at most this share of a row, which leaves room for the answer.
+#: A self-written question takes at most this share of a sequence, which leaves room for the answer.
 _QUESTION_SHARE = 1 / 3
-
 #: What is added to the ending's logit by the end of a turn's room. A turn then stops at a place where the model
 #: finds an ending plausible, where it would otherwise be cut off with none.
 _FINAL_BONUS = 16.0
-
 #: The end of a thought is favoured in the same way, by this share of the turn's room. The answer has the rest.
 _THOUGHT_SHARE = 2 / 3
-
 #: Answers drawn at 1 ramble, unlike those that users see.
 _ANSWER_TEMPERATURE = 0.8
 
@@ -34,7 +31,7 @@ def converse(form: ChatFormat, length: int, prompts: Iterator[Sequence[int]] | N
             yield from give(prompt)
             room -= len(prompt)
             header = _header(prompt, form)
-        # An answer with hardly any room is left to be cut by the row's end: a forced ending would be a false one.
+        # An answer with hardly any room is left to be cut by the sequence's end: a forced ending would be a false one.
         limit = max(room - len(form.closing), length // 4)
         room -= yield from _turn(Sample(_ANSWER_TEMPERATURE), limit, header, form.closing, form)
 
@@ -74,7 +71,7 @@ def _turn(
 
 
 def _think(sample: Sample, room: float, tokens: list[int], endings: tuple[int, ...], thoughts: Thoughts) -> Script:
-    """Add to `tokens` until the model closes its thought. If it never does, the row's end cuts it."""
+    """Add to `tokens` until the model closes its thought. If it never does, the sequence's end cuts it."""
     closing = thoughts.closing_tokens
     banned = tuple(token for token in endings if token not in closing)
     # The first of several tokens, such as `</`, has other uses, so only a mark of one token is favoured.

@@ -26,7 +26,7 @@ _LONGEST_GAP = 6
 #: Unicode's first plane past ASCII, and the emoji.
 _CODE_POINTS = (range(0xA1, 0xD800), range(0xF900, 0x10000), range(0x1F000, 0x1FB00))
 
-#: Gives the head's input for some rows of token ids.
+#: Gives the head's input for some sequences of token ids.
 HeadInputs = Callable[[Tensor], Tensor]
 
 
@@ -41,17 +41,17 @@ def tokens_to_scan(groups: Groups, limit: int, draws: random.Random) -> list[int
 
 def find_rare_tokens(tokens: list[int], start: list[int], length: int, run: HeadInputs, ranks: Ranks) -> Tensor:
     """The tokens after which the head's input lies furthest from its usual place."""
-    # A row's first token acts as a sink for attention, and is unusual whatever it is.
+    # A sequence's first token acts as a sink for attention, and is unusual whatever it is.
     lead = start or tokens[:1]
-    width = length - len(lead)
-    # The last row is filled up from the first tokens again.
-    places = torch.arange(math.ceil(len(tokens) / width) * width) % len(tokens)
-    table = torch.tensor(tokens)[places].view(-1, width)
-    rows = torch.cat([torch.tensor(lead).expand(len(table), -1), table], 1)
-    usual = run(rows[:1])[0, len(lead) :].float().cpu().median(0).values
+    room = length - len(lead)
+    # The last sequence is filled up from the first tokens again.
+    places = torch.arange(math.ceil(len(tokens) / room) * room) % len(tokens)
+    table = torch.tensor(tokens)[places].view(-1, room)
+    ids = torch.cat([torch.tensor(lead).expand(len(table), -1), table], 1)
+    usual = run(ids[:1])[0, len(lead) :].float().cpu().median(0).values
     distances = torch.zeros(table.shape)
-    for number in ranks.share(torch.arange(len(rows))):
-        distances[number] = (run(rows[number, None])[0, len(lead) :].float().cpu() - usual).norm(dim=-1)
+    for number in ranks.share(torch.arange(len(ids))):
+        distances[number] = (run(ids[number, None])[0, len(lead) :].float().cpu() - usual).norm(dim=-1)
     furthest = ranks.sum(distances).flatten().argsort(descending=True, stable=True)
     return table.flatten()[furthest[:_KEPT_TOKENS]]
 
@@ -71,13 +71,13 @@ def _characters() -> tuple[list[str], list[str]]:
 
 
 def with_pieces(text: Tensor, pieces: list[list[int]], count: int, draws: random.Random) -> Rows:
-    """Copies of `count` rows of `text`, with the `pieces` written over them here and there, each in turn."""
+    """Copies of `count` sequences of `text`, with the `pieces` written over them here and there, each in turn."""
     ids, length = text[draws.choices(range(len(text)), k=count)], text.shape[1]
     upcoming = cycle(draws.sample(pieces, len(pieces)))
-    for row in ids:
+    for sequence in ids:
         place = min(length - 1, draws.randint(1, _LONGEST_GAP))
         while place < length:
             piece = next(upcoming)[: length - place]
-            row[place : place + len(piece)] = torch.tensor(piece)
+            sequence[place : place + len(piece)] = torch.tensor(piece)
             place += len(piece) + draws.randint(0, _LONGEST_GAP)
     return Rows.plain(ids)

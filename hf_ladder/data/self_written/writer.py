@@ -1,4 +1,4 @@
-"""Having a model write rows of tokens, each by a script that mixes given tokens with sampled ones."""
+"""Having a model write sequences of tokens, each by a script that mixes given tokens with sampled ones."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.linalg import require_finite
 from hf_ladder.utils.seeds import draw, keyed_uniforms
 
-#: More rows at once use the processor better, but each holds a cache of keys and values.
-_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}
+#: More sequences at once use the processor better, but each holds a cache of keys and values.
+_AT_ONCE = {"cpu": 32, "cuda": 128}
 #: All but cuDNN's, which is planned anew for each length, and so for each token.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 #: Those caches may take this share of a device's free memory.
@@ -50,11 +50,11 @@ Script = Generator[int | Sample, int, None]
 
 
 class CannotWrite(LadderError):
-    """The model runs on whole rows, but its `generate` fails."""
+    """The model runs on whole sequences, but its `generate` fails."""
 
 
 def rows_at_once(device: torch.device) -> int:
-    return _ROWS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"]
+    return _AT_ONCE["cuda" if device.type == "cuda" else "cpu"]
 
 
 def give(tokens: Sequence[int]) -> Script:
@@ -63,7 +63,7 @@ def give(tokens: Sequence[int]) -> Script:
 
 
 def go_on_from(prompt: Sequence[int], sample: Sample = _PLAIN) -> Script:
-    """Samples that run on past an end token, so no row needs padding."""
+    """A script that gives the prompt and then samples, even past an end token, so that nothing needs padding."""
     yield from give(prompt)
     while True:
         yield sample
@@ -78,24 +78,24 @@ class Writer:
     on_tokens: Callable[[int], None] = lambda count: None
 
     def write(self, scripts: Sequence[Script], length: int, *key: str, at_once: int | None = None) -> Rows:
-        """One row for each script. The samples are decided by the seed, the `key`, the row and the position alone."""
-        rows = torch.zeros(len(scripts), length, dtype=torch.long)
-        is_prompt = torch.zeros_like(rows)
+        """One sequence for each script. Only the seed, the `key` and its place decide a sample's random draw."""
+        ids = torch.zeros(len(scripts), length, dtype=torch.long)
+        is_prompt = torch.zeros_like(ids)
         own = self.ranks.share(torch.arange(len(scripts)))
-        row_bytes = length * cache_values(self.model) * self.model.dtype.itemsize
+        cache_bytes = length * cache_values(self.model) * self.model.dtype.itemsize
         room = int(CACHE_SHARE * free_bytes(input_device(self.model)))
-        at_once = max(1, min(at_once or rows_at_once(input_device(self.model)), room // max(1, row_bytes)))
+        at_once = max(1, min(at_once or rows_at_once(input_device(self.model)), room // max(1, cache_bytes)))
         for start in range(0, len(own), at_once):
             numbers = own[start : start + at_once]
             uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))
             drafts = [_Draft(scripts[number]) for number in numbers]
             self._finish(drafts, uniforms, length)
-            rows[numbers] = torch.tensor([draft.tokens for draft in drafts])
+            ids[numbers] = torch.tensor([draft.tokens for draft in drafts])
             is_prompt[numbers] = torch.tensor([draft.is_prompt for draft in drafts]).long()
-        return Rows(self.ranks.sum(rows), self.ranks.sum(is_prompt).bool())
+        return Rows(self.ranks.sum(ids), self.ranks.sum(is_prompt).bool())
 
     def _finish(self, drafts: Sequence["_Draft"], uniforms: Tensor, length: int) -> None:
-        """If a GPU runs out of memory, each half of the rows goes on alone from where they were."""
+        """Write the drafts to their end. If a GPU runs out of memory, each half goes on alone from where it was."""
         try:
             self._generate(_Director(drafts, uniforms, self.on_tokens), length)
             return
@@ -121,7 +121,7 @@ class Writer:
 
 
 class _Draft:
-    """A row as far as it is written, and what its script asks for next."""
+    """A sequence as far as it is written, and what its script asks for next."""
 
     def __init__(self, script: Script) -> None:
         self._script = script
@@ -136,42 +136,39 @@ class _Draft:
 
 
 class _Director:
-    """A logits processor that makes greedy decoding follow the scripts. Rows thus differ without any padding."""
+    """A logits processor that makes greedy decoding follow the scripts. Sequences thus differ without any padding."""
 
     def __init__(self, drafts: Sequence[_Draft], uniforms: Tensor, on_tokens: Callable[[int], None]) -> None:
         self._drafts = drafts
         self._uniforms = uniforms
         self._on_tokens = on_tokens
 
-    @property
-    def _requests(self) -> list[int | Sample]:
-        return [draft.request for draft in self._drafts]
-
     def prompt(self, longest: int) -> Tensor:
         """The positions so far, and more until a script asks for a sample. They take one pass together."""
         while len(self._drafts[0].tokens) < longest:
-            given = [request for request in self._requests if isinstance(request, int)]
-            if len(given) < len(self._requests):
+            given = [draft.request for draft in self._drafts if isinstance(draft.request, int)]
+            if len(given) < len(self._drafts):
                 break
             self._advance(given)
         return torch.tensor([draft.tokens for draft in self._drafts])
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         uniforms = self._uniforms[:, ids.shape[1]].to(scores.device)
-        samples = {row: request for row, request in enumerate(self._requests) if isinstance(request, Sample)}
-        for row, sample in samples.items():
+        for draft, logits in zip(self._drafts, scores, strict=True):
+            if not isinstance(sample := draft.request, Sample):
+                continue
             if sample.temperature != 1:
-                scores[row] /= sample.temperature
+                logits /= sample.temperature
             for token in sample.endings:
-                scores[row, token] += sample.bonus
+                logits[token] += sample.bonus
             for token in sample.banned:
-                scores[row, token] = -torch.inf
+                logits[token] = -torch.inf
             if sample.favoured is not None:
-                scores[row, sample.favoured] += sample.favour
+                logits[sample.favoured] += sample.favour
         probabilities = scores.softmax(-1)
         require_finite(probabilities, "The model's predictions")
         drawn = draw(probabilities, uniforms).tolist()
-        picks = [_pick(request, token) for request, token in zip(self._requests, drawn, strict=True)]
+        picks = [_pick(draft.request, token) for draft, token in zip(self._drafts, drawn, strict=True)]
         self._advance(picks)
         return scores.zero_().scatter_(1, torch.tensor(picks, device=scores.device)[:, None], 1.0)
 
