@@ -27,9 +27,9 @@ def run(job: dict[str, Any], data: Path, split: str, family: Path) -> dict[str, 
     rows = protocol.calibration_rows(data, tokenizer, job["rows"], job["seed"]) if job["rows"] else None
     model = load(job)
     if job["splits_inputs"]:
-        from hf_ladder.pruning import settings  # which 0.2.0 lacks
+        from hf_ladder.curvature import moments  # which older versions lack
 
-        settings._BLOCK_LIMITS = 0, settings._BLOCK_LIMITS[1]
+        moments.BLOCK_LIMITS = 0, moments.BLOCK_LIMITS[1]
     result: dict[str, Any] = {}
     if job["start"]:
         with protocol.cost(result):

@@ -2,14 +2,18 @@ import pytest
 import torch
 
 from hf_ladder.models.targets import Target
-from hf_ladder import repair
+from hf_ladder.pruning.backends.fisher import Fisher
 from tests.support.tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
 
 
-def test_a_repair_that_hurts_is_undone(monkeypatch):
-    wrong = torch.tensor(-1e6), torch.tensor(1.0)
-    monkeypatch.setattr(repair, "_inverse_curvatures", lambda state: dict.fromkeys(state.targets, wrong))
-    model = prune()
+class Uphill(Fisher):
+    def inverse_curvatures(self, inputs, outputs):
+        by_output, by_input = super().inverse_curvatures(inputs, outputs)
+        return -1e6 * by_output, by_input
+
+
+def test_a_repair_that_hurts_is_undone():
+    model = prune(backend=Uphill)
     repairs = model.ladder.report["runs"][0]["repairs"]
     assert repairs
     assert not any(entry["kept"] for entry in repairs)

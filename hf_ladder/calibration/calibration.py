@@ -19,10 +19,10 @@ from hf_ladder.config import LadderPruningConfig
 from hf_ladder.losses.cheap_heads import (
     BFLOAT16_TOLERANCE,
     VocabularySampler,
-    first_rows,
     head_survives_bfloat16,
     in_bfloat16,
     sample_size,
+    trial_sequences,
 )
 from hf_ladder.losses.comparison import Predictions
 from hf_ladder.losses.heads import LinearHead, find_head, pinned
@@ -217,7 +217,7 @@ def _try_bfloat16(runner: Runner) -> Precision:
     if not has_fast_bfloat16(runner.ids.device):
         return Precision()
     everywhere, going_back = Precision(torch.bfloat16, torch.bfloat16), Precision(backward=torch.bfloat16)
-    batch = first_rows(runner.ids)
+    batch = trial_sequences(runner.ids)
     ids = runner.ids[batch]
     exact = Predictions(find_head(runner.model), runner.hidden(ids))
     if exact.hidden.dtype != torch.float32:

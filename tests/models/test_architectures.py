@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderPruningConfig, apply_ladder
+from hf_ladder.calibration.runner import Cursor, Runner
+from hf_ladder.calibration.working_mode import working_mode
+from hf_ladder.curvature.moments import input_moments
 from hf_ladder.models.memory import cache_values
 from hf_ladder.models.targets import find_targets
-from hf_ladder.calibration.runner import Cursor, Runner
-from hf_ladder.curvature.moments import input_moments
-from hf_ladder.calibration.working_mode import working_mode
 from tests.support.tiny import BACKENDS, divergence, make_model, make_rows, prune
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -50,7 +50,9 @@ def moments(model, rows):
     targets = find_targets(model)
     with working_mode(model, targets):
         runner = Runner(model, targets, rows, 2)
-        return {target.name: h for target, h in input_moments(Cursor(runner), runner.targets_in(0), False).items()}
+        return {
+            target.name: h for target, h in input_moments(Cursor(runner), runner.targets_by_block()[0], False).items()
+        }
 
 
 @pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss"])

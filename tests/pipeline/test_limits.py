@@ -4,6 +4,8 @@ import copy
 import gc
 import shutil
 import weakref
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,10 +16,12 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks.shapes import SHAPES
-from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
+from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, apply_ladder, estimate_pruning, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.models import memory
 from hf_ladder.pipeline.cost.memory import peak_memory
+from hf_ladder.pipeline.plan import Setup, plan_pruning
+from hf_ladder.pruning.allocation.fast import FastSearch
 from hf_ladder.utils.tensor_store import Store
 from tests.support.tiny import (
     BACKENDS,
@@ -76,28 +80,45 @@ def test_the_estimate_for_8b_fits_the_promised_cards():
     assert estimate_pruning(model, device="cuda").memory["cuda"] < 72e9
 
 
-def test_the_estimate_counts_the_stores_that_a_run_fills(monkeypatch):
-    from hf_ladder.pruning.allocation import fast
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_the_estimate_counts_the_stores_that_a_run_fills(architecture, monkeypatch):
+    def weigh(stage):
+        stores = [value for value in stage.state_dict().values() if isinstance(value, Store)]
+        return sum(tensor.nbytes for store in stores for bundle in store.values() for tensor in bundle.values())
 
-    held, probe = [], fast.estimate_damage
+    def weigh_as_the_first_sweep_ranks(*args):
+        search, pruning = searches[0], searches[0].pruning
+        held.update(candidates=weigh(search), statistics=weigh(pruning.curvature), masks=weigh(pruning.masks))
+        raise KeyboardInterrupt
 
-    def measure(state, *args):
-        held.append(
-            {
-                name: sum(t.nbytes for each in store.values() for t in each.values())
-                for name, store in state.stores.by_name().items()
-            }
-        )
-        return probe(state, *args)
-
-    monkeypatch.setattr(fast, "estimate_damage", measure)
-    model = make_model(hidden_size=64, intermediate_size=160, head_dim=32)
-    parts = peak_memory(estimate_pruning(model, None, make_rows())._run)[model.device]
-    prune(model, sparsities=0.1)
-    assert parts["candidates"] == held[0]["fast_candidates"]
-    assert parts["statistics"] == pytest.approx(
-        sum(held[0][name] for name in ("input_factors", "output_factors", "fisher_sums")), rel=0.1
+    held, searches, advance = {}, [], FastSearch.advance
+    model, config = make_model(architecture, hidden_size=64, intermediate_size=160, head_dim=32), LadderPruningConfig()
+    parts = peak_memory(plan_pruning(model, config, Setup(make_rows())))[model.device]
+    monkeypatch.setattr(
+        FastSearch, "advance", lambda search, budget: searches.append(search) or advance(search, budget)
     )
+    monkeypatch.setattr("hf_ladder.pruning.allocation.fast.priority", weigh_as_the_first_sweep_ranks)
+    with pytest.raises(KeyboardInterrupt):
+        apply_ladder(model, config, make_rows())
+    assert (parts["candidates"], parts["masks"]) == (held["candidates"], held["masks"])
+    assert parts["statistics"] == pytest.approx(held["statistics"], rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"sizes": ["3bpw"]}, {"allocation": "uniform", "backend": "sparsegpt"}])
+def test_the_estimate_is_near_the_peak_that_torchs_profiler_sees(settings):
+    model = make_model(hidden_size=256, intermediate_size=768, head_dim=128, num_hidden_layers=3).cpu()
+    config, ids = replace(LadderPruningConfig(sparsities=[0.2, 0.3], seeded_rows=0), **settings), make_rows(24, 24)
+    parts = peak_memory(plan_pruning(model, config, Setup(ids)))[torch.device("cpu")]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        apply_ladder(model, config, ids)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    # The weights were there before, and the backup that undoes a failure is no tensor.
+    expected = (
+        parts.total() - parts["libraries"] - parts["weights"] - sum(m.nbytes for m in block_matrices(model).values())
+    )
+    assert peak < expected < 2 * peak
 
 
 def test_the_estimate_counts_the_copy_that_each_of_several_processes_keeps(monkeypatch):
@@ -218,16 +239,16 @@ def test_a_killed_runs_offloaded_files_are_deleted_and_no_others(tmp_path):
 def test_a_command_that_runs_out_of_memory_resumes_as_it_advises(workspace, monkeypatch, capsys):
     command = "prune base --sparsities 0.3 0.6 --num-samples 4 --batch-size 1 --output".split()
 
-    def fail_at_the_second_rung(state):
-        if state.log.rungs:
+    def fail_at_the_second_rung(repairer, rung, *args):
+        if rung.name == 0.6:
             raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
 
     with monkeypatch.context() as patch:
-        patch.setattr("hf_ladder.pruning.climb.repair", fail_at_the_second_rung)
+        patch.setattr("hf_ladder.repair.Repairer.repair", fail_at_the_second_rung)
         assert main([*command, "out"]) == 1
     assert "again with --offload cpu" in capsys.readouterr().err
     repaired = []
-    monkeypatch.setattr("hf_ladder.pruning.climb.repair", repaired.append)
+    monkeypatch.setattr("hf_ladder.repair.Repairer.repair", lambda *args: repaired.append(args))
     assert main([*command, "out", "--offload", "cpu"]) == 0
     assert len(repaired) == 1
     assert load_ladder("out").ladder.sparsity == 0.6
@@ -239,7 +260,7 @@ def test_an_offload_folder_that_cannot_be_written_is_refused(workspace):
 
 
 def test_a_large_models_backup_is_counted_on_disk_only_where_that_has_room(monkeypatch):
-    monkeypatch.setattr("hf_ladder.pruning.settings._LARGE_FOR_A_CPU", 0)
+    monkeypatch.setattr("hf_ladder.calibration.working_mode.LARGE_FOR_A_CPU", 0)
     found, estimate = [], estimate_pruning(make_model().cpu())
     for free in (10**12, 0):
         monkeypatch.setattr(shutil, "disk_usage", lambda place, free=free: SimpleNamespace(free=free))

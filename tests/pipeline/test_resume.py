@@ -105,7 +105,7 @@ def test_the_same_command_goes_on_after_kill_9(tmp_path, request, caplog, monkey
     killed_in_second_rung = (
         "import os, sys, torch, hf_ladder.cli, hf_ladder.pipeline.reporter\n"
         "torch.set_num_threads(1)\n"
-        "hf_ladder.pipeline.reporter.Reporter.notify = lambda at, *args: at.sparsity > 0.4 and os.kill(os.getpid(), 9)\n"
+        "hf_ladder.pipeline.reporter.Reporter.notify = lambda *args: args[2] > 0.4 and os.kill(os.getpid(), 9)\n"
         "hf_ladder.cli.main(sys.argv[1:])"
     )
     arguments = [sys.executable, "-c", killed_in_second_rung, *command, str(tmp_path / "broken")]
@@ -171,7 +171,7 @@ def test_pruning_resumes_with_its_own_rows(tmp_path, monkeypatch):
 
 
 def test_slow_checkpoints_are_spaced_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_QUICK_SECONDS", 1e-9)
+    monkeypatch.setattr(checkpoint, "QUICK_SECONDS", 1e-9)
     run(tmp_path, sparsities=(0.2, 0.3, 0.4, 0.5), allocation="uniform")
     index = json.loads((tmp_path / "checkpoint.json").read_text())
     assert (index["serial"], len(index["rung_files"])) == (2, 4)  # the first rung's and the last's
@@ -209,7 +209,7 @@ def test_running_out_of_memory_halves_the_batch(has_checkpoints, tmp_path):
 @pytest.mark.parametrize(
     ("place", "retries"),
     [
-        ("hf_ladder.curvature.damage.row_dots", 2),
+        ("hf_ladder.curvature.damage.token_dots", 2),
         ("hf_ladder.losses.objective.draw", 2),
         ("torch.linalg.eigh", 0),
         ("hf_ladder.family.builder.picked", 0),

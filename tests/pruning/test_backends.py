@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_ladder import LadderError
-from hf_ladder.pruning.backends import backend_class, selection
+from hf_ladder.pruning.backends import selection
 from hf_ladder.pruning.backends.admm import Admm, Schedule
 from hf_ladder.pruning.backends.cholesky import cholesky, invert_upper
 from hf_ladder.pruning.backends.fisher import Fisher
@@ -11,7 +11,7 @@ from hf_ladder.pruning.backends.selection import Lowest, drop_lowest
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from hf_ladder.pruning.backends.wanda import Wanda
 from hf_ladder.utils.linalg import Gram, apportion, square_blocks
-from tests.support.check_values import INPUTS, WEIGHT, factors_for
+from tests.support.check_values import INPUTS, WEIGHT, backend_named, factors_for
 from tests.support.tiny import BACKENDS, block_matrices, make_model, prune
 
 
@@ -21,7 +21,7 @@ from tests.support.tiny import BACKENDS, block_matrices, make_model, prune
         # The references for magnitude and SparseGPT remove one weight too many from each group.
         (Magnitude(), 49, 203.784),
         (Wanda(), 48, 197.708),
-        (SparseGpt(group_width=8), 50, 177.664),
+        (SparseGpt(group_size=8), 50, 177.664),
         (Admm(0.1, Schedule(20, 15, ramp=False)), 48, 122.495),
     ],
 )
@@ -40,7 +40,7 @@ def test_counts_are_exact_and_nothing_revives(name, seed):
     rows, columns, tokens = (int(torch.randint(1, top, ())) for top in (40, 300, 80))
     weight = torch.randn(rows, columns).round(decimals=seed % 3)  # many ties, and survivors that are zero
     inputs = torch.randn(tokens, columns) * (torch.rand(columns) > 0.1) * (torch.rand(columns) * 6).exp()
-    backend = backend_class(name)()
+    backend = backend_named(name)()
     factors = factors_for(backend, inputs, torch.randn(tokens, rows))
     mask = torch.ones(rows, columns, dtype=torch.bool)
     while survivors := int(mask.sum()):
@@ -90,6 +90,35 @@ def test_fisher_does_less_two_sided_damage_than_admm(dtype):
         return (gradients @ change @ inputs.T).square().sum()
 
     assert damage(Fisher(matmul_dtype=dtype)) < 0.5 * damage(Admm())
+
+
+@pytest.mark.parametrize("outputs_per_block", [12, 4])
+def test_fisher_finds_the_least_damage_that_its_mask_allows(outputs_per_block):
+    """With G ⊗ H written out, the best survivors are the solution of one linear system."""
+    torch.manual_seed(0)
+    weight, inputs, gradients = torch.randn(12, 10), *(torch.randn(300, n) @ torch.randn(n, n) for n in (10, 12))
+    hessian, blocks = inputs.T @ inputs, torch.stack([each.T @ each for each in gradients.split(outputs_per_block, 1)])
+
+    def floored(moments, usual):
+        return moments.double() + 0.01 * usual * torch.eye(len(moments))
+
+    right = floored(hessian, hessian.diagonal().quantile(0.5))
+    left = floored(torch.block_diag(*blocks), blocks.diagonal(0, 1, 2).mean())
+    curvature = torch.kron(0.7 * left + 0.3 * left.diagonal().diag(), right + 0.05 * right.diagonal().diag())
+
+    def solve(backend):
+        factors = backend.factor_inputs(hessian), backend.factor_outputs(blocks)
+        found, mask = backend.prune(weight, torch.ones(12, 10, dtype=torch.bool), Lowest(60), *factors)
+        kept, start = mask.flatten(), weight.double().flatten()
+        best = torch.zeros_like(start)
+        best[kept] = torch.linalg.solve(curvature[kept][:, kept], (curvature @ start)[kept])
+        changes = (found.double().flatten() - start, best - start)
+        return found.flatten().double(), best, [change @ curvature @ change for change in changes]
+
+    found, best, _ = solve(Fisher(schedule=Schedule(iterations=400, mask_iterations=4)))
+    torch.testing.assert_close(found, best, atol=2e-3, rtol=0)
+    damage, least = solve(Fisher())[2]
+    assert least <= damage < 1.25 * least
 
 
 def test_ties_go_to_the_lower_index():

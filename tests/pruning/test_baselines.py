@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_ladder.pruning.allocation.baselines import dsa, lsa, owl
-from hf_ladder.pruning.allocation.baselines.budget import exact_counts
+from hf_ladder.pruning.allocation.baselines.fixed import exact_counts
 from hf_ladder.pruning.allocation.baselines.scores import centred_spread
 from hf_ladder.pruning.backends.selection import Lowest
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
@@ -13,7 +13,7 @@ HESSIAN = 2 * INPUTS.T @ INPUTS
 
 
 def test_scores_match_the_check_values():
-    assert lsa.half_removal_error(WEIGHT, HESSIAN, group_width=8) == pytest.approx(337.747, abs=2e-3)
+    assert lsa.half_removal_error(WEIGHT, HESSIAN, group_size=8) == pytest.approx(337.747, abs=2e-3)
     variance = dsa.log_variance([(WEIGHT, HESSIAN.diagonal())])
     assert variance == pytest.approx(0.681072, abs=1e-5)
     assert dsa.importances([variance]).item() == pytest.approx(0.640891, abs=1e-5)
@@ -30,7 +30,7 @@ def test_mappings_match_the_check_values(caplog):
 
 
 def test_lsa_takes_half_of_a_narrow_last_group():
-    assert lsa.half_removal_error(torch.ones(1, 11), torch.eye(11), group_width=8) == 5
+    assert lsa.half_removal_error(torch.ones(1, 11), torch.eye(11), group_size=8) == 5
 
 
 @pytest.mark.parametrize("seed", range(30))

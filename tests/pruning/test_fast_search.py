@@ -3,10 +3,10 @@ import copy
 import pytest
 import torch
 
-from hf_ladder.pruning.allocation.candidates import as_candidate, change_of
-from hf_ladder.curvature.damage import estimate_damage
 from hf_ladder.calibration.runner import Runner
-from tests.support.searching import start_search
+from hf_ladder.curvature.damage import estimate_damage
+from hf_ladder.pruning.allocation.fast import as_candidate, change_of
+from tests.support.searching import calibrated
 from tests.support.tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
 
 
@@ -16,10 +16,10 @@ from tests.support.tiny import divergence, log_loss, make_model, make_rows, prun
 def test_estimated_damage_is_the_measured_damage(architecture, criterion, size, tolerance):
     """At the dense model, the loss has only a first-order term to speak of, and the KL only a second-order one."""
     dense, rows = make_model(architecture), make_rows(96, 24)
-    state = start_search(copy.deepcopy(dense), rows, criterion=criterion)
-    changes = {target: size * torch.randn_like(target.read()) for target in state.targets}
+    calibration = calibrated(copy.deepcopy(dense), rows, criterion=criterion)
+    changes = {target: size * torch.randn_like(target.read()) for target in calibration.targets}
     with torch.no_grad():
-        estimates = estimate_damage(state, torch.arange(len(rows)), changes.get)[1]
+        estimates = estimate_damage(calibration, torch.arange(len(rows)), changes.get)[1]
     measure = {"perplexity": lambda m: log_loss(m, rows), "kl": lambda m: divergence(dense, m, rows)}[criterion]
     measured = []
     for target, change in changes.items():

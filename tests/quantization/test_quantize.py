@@ -21,7 +21,7 @@ from hf_ladder import (
     quantize_ladder,
 )
 from hf_ladder.family.worth import recommended
-from hf_ladder.quantization import rung as rung_module
+from hf_ladder.quantization import quantizer
 from tests.support.distilling import distil, own_text, sharp_model
 from tests.support.quantizing import NO_SEEDED_ROWS, held_bytes, quantize, quantized_family, wide_model
 from tests.support.tiny import (
@@ -88,7 +88,7 @@ def test_more_bits_and_two_sided_rounding_each_do_less_damage(monkeypatch):
 
     three, four, eight = map(damage, (3, 4, 8))
     assert eight < 0.002 < four < three / 2
-    monkeypatch.setattr(rung_module, "ITERATIONS", 0)  # which leaves each weight at its nearest level
+    monkeypatch.setattr(quantizer, "ITERATIONS", 0)  # which leaves each weight at its nearest level
     assert three < 0.8 * damage(3)
 
 

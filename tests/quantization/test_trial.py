@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from hf_ladder.quantization.trial import rounding_damages
-from tests.support.searching import start_search
+from hf_ladder.quantization.widths import rounding_damages
+from tests.support.searching import calibrated
 from tests.support.tiny import divergence, make_model, make_rows
 
 ROWS = make_rows(96, 24)
@@ -13,10 +13,10 @@ ROWS = make_rows(96, 24)
 def damages(model):
     """With the errors that they are of."""
     model.set_experts_implementation("eager")
-    state, generator = start_search(model, ROWS), torch.Generator().manual_seed(0)
-    errors = {target: 1e-2 * torch.randn(target.matrix.shape, generator=generator) for target in state.targets}
+    calibration, generator = calibrated(model, ROWS), torch.Generator().manual_seed(0)
+    errors = {target: 1e-2 * torch.randn(target.matrix.shape, generator=generator) for target in calibration.targets}
     with torch.no_grad():
-        return list(rounding_damages(state, errors.get).values()), errors
+        return list(rounding_damages(calibration, errors.get).values()), errors
 
 
 def test_a_trials_damage_is_the_kl_that_the_error_adds():

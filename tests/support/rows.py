@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 
 from hf_ladder import LadderPruningConfig
+from hf_ladder.calibration.text import read_given, write_text
 from hf_ladder.data.self_written import writer
-from hf_ladder.calibration.text import complete_rows, given_rows
 from tests.support.tiny import make_model, make_texts, make_tokenizer
 
 USER, ASSISTANT, END = 4, 5, 2
@@ -40,16 +40,16 @@ def calibrate(data, tokenizer=None, model=None, **settings):
     """The calibration set alone, as a baseline gets it."""
     config = LadderPruningConfig(**{"num_samples": 4, "seq_len": 10, "allocation": "uniform"} | settings)
     model = model or make_model()
-    if given := given_rows(model, config, data, tokenizer):
+    if given := read_given(model, config, data, tokenizer):
         return SimpleNamespace(rows=given.rows.ids, provenance=given.origin)
-    return SimpleNamespace(rows=complete_rows(model, config, None, tokenizer).calibration.ids)
+    return SimpleNamespace(rows=write_text(model, config, None, tokenizer).calibration.ids)
 
 
 def run_rows(data=None, tokenizer=None, model=None, **settings):
     """All the rows of a run of the default method."""
     config, model = LadderPruningConfig(**settings), model or make_model()
     with torch.no_grad():
-        return complete_rows(model, config, given_rows(model, config, data, tokenizer), tokenizer)
+        return write_text(model, config, read_given(model, config, data, tokenizer), tokenizer)
 
 
 def turn(role, content, **others):

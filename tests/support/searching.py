@@ -1,20 +1,18 @@
-"""A search as it stands before its first step."""
+"""The first stage of a run, for tests of the stages after it."""
 
 import torch
 
 from hf_ladder import LadderPruningConfig
+from hf_ladder.calibration.calibration import Calibration
+from hf_ladder.calibration.text import RunText
 from hf_ladder.data.rows import Rows
 from hf_ladder.models.targets import find_targets
-from hf_ladder.pruning.prepare import prepare_search
-from hf_ladder.calibration.text import RunRows
 from hf_ladder.utils.tensor_store import Workspace
 
 
-def start_search(model, rows, **settings):
-    config = LadderPruningConfig(precision="full", **settings)
-    workspace = Workspace(None, {target.name: target.device for target in find_targets(model)})
+def calibrated(model, ids, **settings):
+    config, targets = LadderPruningConfig(precision="full", **settings), find_targets(model)
+    workspace = Workspace(None, {target.name: target.device for target in targets})
     with torch.no_grad():
         model.requires_grad_(False)
-        return prepare_search(
-            model, None, find_targets(model), RunRows({"given": Rows.plain(rows)}, {}, {}, {}), config, workspace
-        )
+        return Calibration(model, targets, None, RunText({"given": Rows.plain(ids)}, {}, {}, {}), config, workspace)

@@ -1,29 +1,34 @@
-"""A backend and an allocation of the kind that docs/development.md shows how to add."""
+"""Methods of a user's own, which need nothing but the public names."""
 
-from typing import TypedDict
-
-from torch import Tensor
-
-from hf_ladder.pruning.allocation.baselines.fixed import FixedAllocation
-from hf_ladder.pruning.allocation.baselines.scores import centred_spread
-from hf_ladder.pruning.backends.base import Backend, NoFactors
+from hf_ladder import Allocation, Backend, FixedAllocation
 
 
-class Variances(TypedDict):
-    values: Tensor
+class Largest(Backend):
+    def prune(self, weight, mask, select, inputs, outputs):
+        return weight, select(-weight.abs(), mask)
 
 
-class BrainDamage(Backend[Variances, NoFactors]):
+class BrainDamage(Backend):
     input_statistic = "diagonal"
 
-    def factor_inputs(self, hessian):
-        return {"values": hessian}
-
     def prune(self, weight, mask, select, inputs, outputs):
-        mask = select(weight.square() * inputs["values"], mask)
-        return weight * mask, mask
+        return weight, select(weight.square() * inputs["hessian"], mask)
 
 
 class LaterIsSparser(FixedAllocation):
     def offsets(self, blocks):
-        return centred_spread([number for number, block in enumerate(blocks) for _ in block])
+        return [0.16 * target.block for target in self.pruning.targets]
+
+
+class InTurn(Allocation):
+    """Each rung takes half of the next few matrices."""
+
+    saved = ("turn",)
+    turn = 0
+
+    def advance(self, budget):
+        masks = self.pruning.masks
+        while masks.masked < budget:
+            target = masks.targets[self.turn % len(masks.targets)]
+            self.turn += 1
+            yield from self.pruning.remove_by_block({target: min(budget - masks.masked, masks.survivors(target) // 2)})

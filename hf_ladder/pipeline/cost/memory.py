@@ -9,7 +9,7 @@ from hf_ladder.calibration.working_mode import changed_in_place
 from hf_ladder.curvature.moments import output_blocks
 from hf_ladder.data.self_written.author import SCORED_AT_ONCE
 from hf_ladder.data.self_written.writer import CACHE_SHARE, rows_at_once
-from hf_ladder.losses.cheap_heads import sampled_width
+from hf_ladder.losses.cheap_heads import sampled_vocabulary_size
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.losses.heads import logit_cap
 from hf_ladder.models.memory import (
@@ -186,7 +186,7 @@ def _pass_bytes(plan: Plan, targets: Sequence[Target]) -> int:
     device, head = targets[0].device, plan.model.get_output_embeddings().weight
     value_bytes = working_dtype(targets[0].dtype, device).itemsize
     blocks = saved_bytes_by_block(plan.model, targets, value_bytes, plan.length, device)
-    sampled = sampled_width(head, sum(target.size for target in plan.targets))
+    sampled = sampled_vocabulary_size(head, sum(target.size for target in plan.targets))
     vocabulary = sampled if plan.config.allows_approximation else len(head)
     logits = logits_bytes(_batch_tokens(plan), vocabulary, device, logit_cap(plan.model))
     goes_backward = _keeps_all_blocks(plan) or plan.backend.needs_output_statistic
