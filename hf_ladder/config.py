@@ -118,8 +118,8 @@ class LadderPruningConfig:
     seq_len: int | None = flag_field(None, "tokens in a calibration sequence (256 on a CPU, 1024 on a GPU)", type=int)
     seeded_rows: int | None = flag_field(
         None,
-        "with fast search and kl, sequences that the model adds so that no kind of text is forgotten; 0 for none (a third "
-        "as many as the calibration sequences, and more for a small set)",
+        "with fast search and kl, sequences that the model adds so that no kind of text is forgotten; 0 for none "
+        "(a third as many as the calibration sequences, and more for a small set)",
         type=int,
     )
     batch_size: int | None = flag_field(None, "sequences in one forward pass (about 1024 tokens' worth)", type=int)
