@@ -86,7 +86,7 @@ class OwnCount(Backend):
 
 class Reviving(Backend):
     def prune(self, weight, mask, select, inputs, outputs):
-        return weight, select(weight.abs(), mask).roll(1, 1)
+        return weight, select(torch.ones_like(weight), mask.flip(0))
 
 
 class Idle(Allocation):
