@@ -25,7 +25,7 @@ if [ ! -d "$folder/packages" ]; then
   # Later Arm wheels of torch need CUDA's libraries. The checks use only its oldest operations.
   pip=(pip install --quiet --target "$folder/packages" --only-binary :all: --python-version 3.13
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64)
-  "${pip[@]}" numba safetensors sympy typing_extensions
+  "${pip[@]}" filelock numba safetensors sympy typing_extensions
   "${pip[@]}" --no-deps torch==2.10.0
 fi
 
