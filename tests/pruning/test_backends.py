@@ -125,12 +125,13 @@ def test_sparsegpt_leaves_no_extra_zeros_where_inputs_are_dead():
 
 def test_wide_inputs_are_factorised_in_blocks_as_if_h_were_zero_outside_them():
     torch.manual_seed(0)
-    weight, inputs = torch.randn(6, 22), torch.randn(90, 22) @ torch.randn(22, 22)
+    # Products of whole numbers add up exactly, in whichever order a library takes them.
+    weight, inputs = torch.randn(6, 22), (torch.randn(90, 22) @ torch.randn(22, 22)).round()
     gram = Gram((22,), inputs.device, widest_block=8)
     gram.add(inputs)
     blocks, whole = gram.total(), torch.block_diag(*(each.T @ each for each in inputs.split(8, 1)))
     assert blocks.shape == (22, 8)
-    torch.testing.assert_close(torch.block_diag(*square_blocks(blocks)), whole)
+    assert torch.equal(torch.block_diag(*square_blocks(blocks)), whole)
     outputs = factors_for(Fisher(), inputs, torch.randn(90, 6))[1]
 
     def pruned(hessian):
