@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 import torch
 from accelerate import PartialState
@@ -12,6 +12,9 @@ from torch import Tensor, distributed
 
 from hf_ladder.errors import LadderError
 from hf_ladder.utils.tensor_store import Bundle, as_tensors
+
+Task = TypeVar("Task")
+Value = TypeVar("Value")
 
 #: Results wait to be sent until each process has done about this many tasks. More would even out the work better.
 _TASKS_PER_WAVE = 12
@@ -59,7 +62,7 @@ class Ranks:
         for first in range(0, tasks, self.count):
             yield (first + self.index) % tasks, first + self.index < tasks
 
-    def deal[Task](self, costs: Mapping[Task, float]) -> dict[Task, int]:
+    def deal(self, costs: Mapping[Task, float]) -> dict[Task, int]:
         """Give each task, the costliest first, to the process that has least to do."""
         loads, owners = [0.0] * self.count, {}
         for task in sorted(costs, key=lambda task: -costs[task]):
@@ -75,7 +78,7 @@ class Ranks:
             tensor.copy_(total)
         return tensor
 
-    def gather[Value](self, value: Value) -> list[Value]:
+    def gather(self, value: Value) -> list[Value]:
         values = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value)
@@ -104,9 +107,7 @@ class Ranks:
             distributed.broadcast(received[key].view(-1).view(torch.uint8), owner)
         return cast(Bundle, received)
 
-    def compute[Task](
-        self, costs: Mapping[Task, float], work: Callable[[Task], Bundle]
-    ) -> Iterator[tuple[Task, Bundle]]:
+    def compute(self, costs: Mapping[Task, float], work: Callable[[Task], Bundle]) -> Iterator[tuple[Task, Bundle]]:
         """Have each task done by one process, and its result given to all."""
         tasks = list(costs)
         size = 1 if self.count == 1 else _TASKS_PER_WAVE * self.count
