@@ -142,7 +142,8 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
         assert run(f"{command} {folder}") == 0
         return len(list(Path(folder).glob("checkpoint-*")))
 
-    command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --output"
+    # The estimate is for a checkpoint that holds trained values, which two updates need not earn.
+    command = "distill family --data text.txt --seq-len 12 --max-steps 2 --save-steps 1 --keep-best False --output"
     expected = LadderDistiller(load_ladder("family"), "base", arguments("out")).plan.footprint
     family_bytes, checkpoint = expected.family_bytes, expected.checkpoint_bytes
     # An old checkpoint goes only once the new one is whole.
@@ -158,7 +159,7 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
     assert family_bytes == pytest.approx(saved_bytes("none/*/*.safetensors"), rel=0.1)
     moments = torch.load("one/checkpoint-2/optimizer.pt")["state"].values()
     optimizer = sum(each["exp_avg"].nbytes + each["exp_avg_sq"].nbytes for each in moments)
-    assert checkpoint == pytest.approx(optimizer + saved_bytes("one/checkpoint-2/**/*.safetensors"), rel=0.15)
+    assert checkpoint == pytest.approx(optimizer + saved_bytes("one/checkpoint-2/**/*.safetensors"), rel=0.05)
     monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=family_bytes - 1))
     assert run(f"{command} full") == 1
     assert "for the family" in capsys.readouterr().err
