@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy
 from safetensors.torch import load, save
+from torch import Tensor
 
 from hf_ladder.data.given import GivenRows
 from hf_ladder.data.rows import Kinds, Rows
@@ -26,7 +27,7 @@ def key_of(given: GivenRows | None) -> bytes:
 
 
 def write_sealed(path: Path, kinds: Kinds, key: bytes) -> None:
-    tensors, nonce = {}, secrets.token_bytes(_NONCE_BYTES)
+    tensors, nonce = dict[str, Tensor](), secrets.token_bytes(_NONCE_BYTES)
     for number, (kind, sequences) in enumerate(kinds.items()):  # safetensors sorts its names, so numbers keep the order
         tensors |= {f"{number:02}/{kind}/{field}": tensor.clone() for field, tensor in vars(sequences).items()}
     path.write_bytes(nonce + _xor_with_keystream(save(tensors), nonce + key))

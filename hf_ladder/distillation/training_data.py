@@ -5,9 +5,10 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,8 @@ _MOST_IN_AN_EPOCH = 100_000
 _SEQUENCES_FILE = "sequences.sealed"
 
 
-class _Source(NamedTuple):
+@dataclass(frozen=True)
+class _Source:
     """A source that has been read, and that is to give at most `count` sequences, and `spare` more to validate on."""
 
     #: None if the teacher is to write them all.
@@ -175,7 +177,7 @@ class TrainingData:
 
     def _sequences_of(self, source: _Source) -> tuple[Rows, Tensor]:
         """A source's sequences, and the numbers of those that may validate. No other is made from those."""
-        given, count, spare, seed = source
+        given, count, spare, seed = source.given, source.count, source.spare, source.seed
         if given is not None and given.to_answer:
             return self._with_answers(given, count, spare, seed)
         if given is not None:
@@ -220,11 +222,12 @@ class TrainingData:
         return ProgressBar(meter, not self._args.disable_tqdm and self._ranks.is_first, leave=False)
 
 
-def as_dataset(sequences: Rows) -> StackDataset[dict[str, Tensor]]:
+def as_dataset(sequences: Rows) -> StackDataset[Any]:
     """The sequences as Trainer takes them. Any prompts are marked in `labels`."""
+    columns: dict[str, Any] = {"input_ids": sequences.ids}
     if sequences.is_prompt.any():
-        return StackDataset(input_ids=sequences.ids, labels=sequences.ids.masked_fill(sequences.is_prompt, IGNORED))
-    return StackDataset(input_ids=sequences.ids)
+        columns["labels"] = sequences.ids.masked_fill(sequences.is_prompt, IGNORED)
+    return StackDataset(**columns)
 
 
 def _validating_count(count: int, most: int) -> int:

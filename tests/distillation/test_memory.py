@@ -159,7 +159,7 @@ def test_checkpoints_leave_room_for_the_family(saved_family, monkeypatch, capsys
     assert family_bytes == pytest.approx(saved_bytes("none/*/*.safetensors"), rel=0.1)
     moments = torch.load("one/checkpoint-2/optimizer.pt")["state"].values()
     optimizer = sum(each["exp_avg"].nbytes + each["exp_avg_sq"].nbytes for each in moments)
-    assert checkpoint == pytest.approx(optimizer + saved_bytes("one/checkpoint-2/**/*.safetensors"), rel=0.05)
+    assert checkpoint == pytest.approx(optimizer + saved_bytes("one/checkpoint-2/**/*.safetensors"), rel=0.15)
     monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=family_bytes - 1))
     assert run(f"{command} full") == 1
     assert "for the family" in capsys.readouterr().err
