@@ -48,12 +48,14 @@ def main() -> None:
         print(f"{rows} × {columns}: dense {microseconds(dense)}")
         for layout in LAYOUTS:
             matrices, times = [random_matrix((rows, columns), *layout) for _ in range(COPIES)], {}
-            for rows_at_once, run_bytes in product((2, 4, 8), (2, 4)):
+            for sequences_at_once, run_bytes in product((2, 4, 8), (2, 4)):
                 held = [GpuProducts(parts, columns) for parts in matrices]
                 for each in held:
-                    each.tiling = Tiling(rows_at_once, run_bytes, 1 << (columns // 8 // run_bytes - 1).bit_length())
+                    each.tiling = Tiling(
+                        sequences_at_once, run_bytes, 1 << (columns // 8 // run_bytes - 1).bit_length()
+                    )
                 calls = [partial(each.multiply_directly, inputs, outputs, 1, range(rows)) for each in held]
-                times[rows_at_once, run_bytes] = microseconds(calls)
+                times[sequences_at_once, run_bytes] = microseconds(calls)
             print(f"  {layout}: {times}")
 
 

@@ -14,8 +14,8 @@ from hf_ladder.models.memory import LIBRARY_BYTES
 from tests.support.distilling import arguments, distil
 from tests.support.operands import LargestOperands
 from tests.support.quantizing import wide_model
-from tests.support.rows import chat_tokenizer, exchanges
-from tests.support.tiny import QUICK, make_model, make_rows, prune, same_rungs
+from tests.support.sequences import chat_tokenizer, exchanges
+from tests.support.tiny import QUICK, make_ids, make_model, prune, same_rungs
 
 assert torch.cuda.is_available()
 
@@ -88,9 +88,9 @@ def test_a_model_with_a_device_map_is_pruned_and_scored_the_same(name):
 def test_offloading_runs_the_blocks_again_for_the_same_family(architecture):
     # The last rung is damaged enough for every one of these models to be repaired.
     config = LadderPruningConfig(sparsities=[0.5, 0.9], batch_size=4)
-    offloaded = LadderPruner(config, offload="cpu").prune(make_model(architecture), make_rows())
+    offloaded = LadderPruner(config, offload="cpu").prune(make_model(architecture), make_ids())
     assert offloaded.ladder.report["runs"][0]["repairs"]
-    assert same_rungs(offloaded, LadderPruner(config).prune(make_model(architecture), make_rows()))
+    assert same_rungs(offloaded, LadderPruner(config).prune(make_model(architecture), make_ids()))
 
 
 def test_offloading_fetches_the_state_for_a_batch_and_not_for_each_row():
@@ -100,7 +100,7 @@ def test_offloading_fetches_the_state_for_a_batch_and_not_for_each_row():
         model = make_model(hidden_size=128, intermediate_size=256)
         config = LadderPruningConfig(sparsities=[0.3], seeded_rows=0, repair_passes=0)
         simulated.counts()
-        LadderPruner(config, offload="cpu").prune(model, make_rows()[:1, :4].repeat(rows, 1))
+        LadderPruner(config, offload="cpu").prune(model, make_ids()[:1, :4].repeat(rows, 1))
         return sum(size for name, (_, size) in simulated.counts().items() if name.startswith(("H2D", "D2H")))
 
     # The rows are so short that their own activations are small beside the state.
@@ -109,7 +109,7 @@ def test_offloading_fetches_the_state_for_a_batch_and_not_for_each_row():
 
 def test_no_logits_are_kept_for_a_backward_pass_that_never_comes(tmp_path):
     student, saved = prune(make_model("granite"), **QUICK), []
-    distiller = LadderDistiller(student, make_model("granite"), arguments(tmp_path), make_rows(16))
+    distiller = LadderDistiller(student, make_model("granite"), arguments(tmp_path), make_ids(16))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda packed: packed):
         distiller.evaluate()
     assert not saved
@@ -151,8 +151,8 @@ def test_our_own_loaders_fetch_no_kernels_and_a_distilled_model_runs_where_it_wa
     assert main("prune base --output family --sparsities 0.5 --num-samples 4".split()) == 0
     assert not has_kernels(load_ladder("family", device_map="cuda"))
     for model in (load_ladder("family"), load_ladder("family", use_kernels=True)):
-        distil(model, None, make_rows(16), workspace / "out", max_steps=2)
-        assert model(make_rows()).logits.is_cpu
+        distil(model, None, make_ids(16), workspace / "out", max_steps=2)
+        assert model(make_ids()).logits.is_cpu
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -166,7 +166,7 @@ def test_sizes_patterns_and_quantizing(dtype, workspace, capsys):
         assert main(command.split()) == 0, capsys.readouterr().err
     assert load_ladder("sized").ladder.report["runs"][0]["device"] != "cpu"
     held, plain = (load_ladder("quantized", runtime=each, device_map="cuda") for each in ("sparse", "dense"))
-    torch.testing.assert_close(held(make_rows().cuda()).logits, plain(make_rows().cuda()).logits)
+    torch.testing.assert_close(held(make_ids().cuda()).logits, plain(make_ids().cuda()).logits)
 
 
 def test_quantized_embeddings_are_packed_and_counted_a_piece_at_a_time(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from hf_ladder.cli import main
 from tests.support.quantizing import wide_model
-from tests.support.rows import chat_tokenizer, exchanges
+from tests.support.sequences import chat_tokenizer, exchanges
 from tests.support.tasks import write_paper_tasks, write_rows
 from tests.support.tiny import make_texts, run
 

@@ -16,8 +16,8 @@ from tests.support.tiny import (
     DEVICE,
     QUICK,
     block_matrices,
+    make_ids,
     make_model,
-    make_rows,
     make_texts,
     prune,
     same_bits,
@@ -25,7 +25,7 @@ from tests.support.tiny import (
     snapshot,
 )
 
-DATA = [{"input_ids": ids, "labels": ids} for ids in make_rows(16)]
+DATA = [{"input_ids": ids, "labels": ids} for ids in make_ids(16)]
 SETTINGS = {"max_steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1, "save_steps": 1, "disable_tqdm": True}
 SETTINGS |= {"use_cpu": DEVICE == "cpu", "dataloader_pin_memory": False, "per_device_train_batch_size": 4}
 
@@ -90,7 +90,7 @@ def test_a_climb_brings_the_new_rungs_own_values(tmp_path):
 @pytest.mark.parametrize("mixed", [False, True])
 def test_pruning_as_training_goes(mixed, tmp_path):
     def callback():
-        return LadderCallback([2, 4], LadderPruningConfig(sparsities=(0.3, 0.6)), make_rows())
+        return LadderCallback([2, 4], LadderPruningConfig(sparsities=(0.3, 0.6)), make_ids())
 
     whole = train(make_model(), tmp_path, callback(), bf16=mixed)
     kept = [

@@ -3,7 +3,7 @@ import torch
 
 from hf_ladder.models.targets import Target
 from hf_ladder.pruning.backends.fisher import Fisher
-from tests.support.tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
+from tests.support.tiny import divergence, log_loss, make_ids, make_model, prune, same_bits, snapshot
 
 
 class Uphill(Fisher):
@@ -36,7 +36,7 @@ def test_changes_finer_than_bfloat16_are_not_lost():
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [{"allocation": "uniform"}, {"allocation": "lsa"}, {"search": "exact"}])
 def test_any_allocation_is_repaired_but_only_on_request(method):
-    rows, unseen = make_rows(64, 24), make_rows(64, 24, seed=1)
+    rows, unseen = make_ids(64, 24), make_ids(64, 24, seed=1)
     settings = {"sparsities": (0.8, 0.9), "step_fraction": 0.5, "target_modules": ["up_proj", "down_proj"]} | method
     plain, repaired = (prune(rows=rows, repair_passes=passes, **settings) for passes in (None, 2))
     assert not plain.ladder.report["runs"][0]["repairs"]

@@ -26,7 +26,7 @@ from tests.support.distilling import (
     sharp_model,
 )
 from tests.support.quantizing import wide_model
-from tests.support.tiny import divergence, make_model, make_rows, prune, rung_snapshots, same_bits, same_rungs
+from tests.support.tiny import divergence, make_ids, make_model, prune, rung_snapshots, same_bits, same_rungs
 
 FOLDER, RANKS = Path(sys.argv[1]), Ranks.launched(on_cpu=True)
 
@@ -44,10 +44,10 @@ def assert_agreed(model):
 
 def pruning_gives_one_family_that_is_as_good():
     for architecture, rows, settings in [
-        ("llama", make_rows(7), {}),
-        ("mixtral", make_rows(7), {}),
-        ("gpt2", make_rows(1), {}),
-        ("llama", make_rows(7), {"allocation": "owl", "backend": "wanda"}),
+        ("llama", make_ids(7), {}),
+        ("mixtral", make_ids(7), {}),
+        ("gpt2", make_ids(1), {}),
+        ("llama", make_ids(7), {"allocation": "owl", "backend": "wanda"}),
     ]:
         shared, single = (
             prune(make_model(architecture), rows, **settings),
@@ -63,21 +63,21 @@ def pruning_gives_one_family_that_is_as_good():
 
 def without_repair_the_masks_are_those_of_one_process():
     for settings in ({"repair_passes": 0, "precision": "full"}, {"allocation": "uniform", "backend": "sparsegpt"}):
-        assert same_bits(prune(**settings).ladder.masks(), alone(make_model(), make_rows(), **settings).ladder.masks())
+        assert same_bits(prune(**settings).ladder.masks(), alone(make_model(), make_ids(), **settings).ladder.masks())
 
 
 def quantizing_gives_one_family_that_is_as_good():
     settings = {"sparsities": (), "sizes": "2.6bpw", "seeded_rows": 0}
-    shared, single = prune(wide_model(), **settings), alone(wide_model(), make_rows(), **settings)
+    shared, single = prune(wide_model(), **settings), alone(wide_model(), make_ids(), **settings)
     assert_agreed(shared)
-    assert divergence(wide_model(), shared, make_rows()) < 1.4 * divergence(wide_model(), single, make_rows())
+    assert divergence(wide_model(), shared, make_ids()) < 1.4 * divergence(wide_model(), single, make_ids())
 
 
 def exact_search_shares_its_solves():
     solves, original = [], SparseGpt.prune
     SparseGpt.prune = lambda *args: solves.append(1) or original(*args)
     settings = {"search": "exact", "backend": "sparsegpt", "sparsities": (0.1, 0.2), "step_fraction": 0.5}
-    single = alone(make_model(), make_rows(), **settings)
+    single = alone(make_model(), make_ids(), **settings)
     all_of_them = len(solves)
     assert same_rungs(prune(**settings), single)
     assert len(solves) - all_of_them < 0.7 * all_of_them
@@ -101,7 +101,7 @@ def pruning_resumes_and_one_process_writes():
 
 
 def different_inputs_are_refused():
-    for build in (lambda: prune(rows=make_rows(seed=RANKS.index)), lambda: prune(make_model(seed=RANKS.index))):
+    for build in (lambda: prune(rows=make_ids(seed=RANKS.index)), lambda: prune(make_model(seed=RANKS.index))):
         try:
             build()
         except LadderError as error:
@@ -128,7 +128,7 @@ def the_gradient_is_the_papers():
         ("qwen3", True, True),
         ("granite", True, False),
     ]:
-        teacher, rows, spy = make_model(architecture), make_rows(8), FirstGradient()
+        teacher, rows, spy = make_model(architecture), make_ids(8), FirstGradient()
         model = prune(make_model(architecture), allocation="uniform", backend="wanda")
         masks = [model.ladder.masks(rung) for rung in (0.3, 0.6)]
         settings = {
@@ -176,7 +176,7 @@ def a_checkpoint_is_whole_only_with_the_part_of_every_process():
     save, folder = torch.save, FOLDER / "partly written"
     settings = arguments(folder, save_strategy="steps", save_steps=1, max_steps=2, save_total_limit=1)
     with mock.patch("torch.save", save_but_for_one):
-        LadderDistiller(prune(allocation="uniform", backend="magnitude"), make_model(), settings, make_rows(16)).train()
+        LadderDistiller(prune(allocation="uniform", backend="magnitude"), make_model(), settings, make_ids(16)).train()
     assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-1"]
 
 
@@ -185,7 +185,7 @@ def the_callback_climbs_under_fsdp():
     settings = transformers.TrainingArguments(
         str(FOLDER), max_steps=4, use_cpu=True, save_strategy="no", disable_tqdm=True
     )
-    data = [{"input_ids": row, "labels": row} for row in make_rows(16)]
+    data = [{"input_ids": row, "labels": row} for row in make_ids(16)]
     shard(
         transformers.Trainer(model, settings, train_dataset=data, callbacks=[LadderCallback({0: 0.3, 2: 0.6})])
     ).train()

@@ -83,7 +83,9 @@ class Taps(TorchFunctionMode):
             return self._multiply(target, parts[0], inputs, bias)
         if inputs.shape[:-2] != weight.shape[:1]:
             return None
-        return torch.stack([self._multiply(target, part, rows, None) for part, rows in zip(parts, inputs, strict=True)])
+        return torch.stack(
+            [self._multiply(target, part, tokens, None) for part, tokens in zip(parts, inputs, strict=True)]
+        )
 
     def _multiply(self, target: Target, part: Part, inputs: Tensor, bias: Tensor | None) -> Tensor:
         if self._on_input:
@@ -103,10 +105,10 @@ class _Product(torch.autograd.Function):
         ctx: Any, inputs: Tensor, bias: Tensor | None, anchor: Tensor, target: Target, part: Part, taps: Taps
     ) -> Tensor:
         dtype = taps.precision.forward or inputs.dtype
-        rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+        tokens = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
         ctx.target, ctx.part, ctx.taps, ctx.shape = target, part, taps, inputs.shape
-        ctx.save_for_backward(rows)
-        outputs = matmul(rows, target.matrix[part].to(rows.device).to(dtype).T).to(inputs.dtype)
+        ctx.save_for_backward(tokens)
+        outputs = matmul(tokens, target.matrix[part].to(tokens.device).to(dtype).T).to(inputs.dtype)
         if bias is not None:
             outputs += bias
         return outputs.view(*inputs.shape[:-1], outputs.shape[1]).detach()
@@ -114,10 +116,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         dtype = ctx.taps.precision.backward or gradient.dtype
-        rows = gradient.reshape(-1, gradient.shape[-1]).to(dtype)
+        tokens = gradient.reshape(-1, gradient.shape[-1]).to(dtype)
         upstream = None
         if ctx.needs_input_grad[0]:
-            weight = ctx.target.matrix[ctx.part].to(rows.device).to(dtype)
-            upstream = matmul(rows, weight).to(gradient.dtype).view(ctx.shape)
-        ctx.taps.on_gradient(ctx.target, ctx.part, ctx.saved_tensors[0].to(dtype), rows)
+            weight = ctx.target.matrix[ctx.part].to(tokens.device).to(dtype)
+            upstream = matmul(tokens, weight).to(gradient.dtype).view(ctx.shape)
+        ctx.taps.on_gradient(ctx.target, ctx.part, ctx.saved_tensors[0].to(dtype), tokens)
         return upstream, None, torch.zeros(()), None, None, None

@@ -10,17 +10,16 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import LadderPruningConfig
-from hf_ladder.data.given import GivenRows, check_given, read_rows, row_length
+from hf_ladder.data.given import GivenSequences, check_given, read_sequences, sequence_length
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of
-from hf_ladder.data.rows import Kinds, Rows
-from hf_ladder.data.self_written.author import Author, held_out_rows
-from hf_ladder.data.self_written.mixture import added_rows, default_added_count, own_text
+from hf_ladder.data.self_written.author import Author, held_out_sequences
+from hf_ladder.data.self_written.mixture import added_sequences, default_added_count, own_text
 from hf_ladder.data.self_written.writer import CannotWrite
+from hf_ladder.data.sequences import Kinds, Sequences, validation_order
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import DataEntry, DataOrigin
 from hf_ladder.models.placement import head_device
 from hf_ladder.utils.distributed import ALONE, Ranks
-from hf_ladder.utils.seeds import keyed_generator
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +47,13 @@ class RunText:
     origin: DataOrigin
 
     @property
-    def calibration(self) -> Rows:
-        return Rows.join(list(self.main.values()))
+    def calibration(self) -> Sequences:
+        return Sequences.join(list(self.main.values()))
 
     @property
     def fitted(self) -> Tensor:
         """The token ids of the calibration set, and then of the added sequences."""
-        return Rows.join([*self.main.values(), *self.added.values()]).ids
+        return Sequences.join([*self.main.values(), *self.added.values()]).ids
 
     @property
     def entry(self) -> DataEntry:
@@ -85,7 +84,7 @@ def calibration_size(
     model: PreTrainedModel, device: torch.device, config: LadderPruningConfig, data: object
 ) -> tuple[int, int]:
     """Choose how many sequences the calibration set should have, and their length."""
-    length = row_length(model.config, device, config.seq_len, data)
+    length = sequence_length(model.config, device, config.seq_len, data)
     if kind_of(data) is SourceKind.TOKEN_IDS:
         return len(as_id_table(data)), length
     count = DEFAULT_COUNT["cuda" if device.type == "cuda" else "cpu"]
@@ -103,16 +102,18 @@ def added_count(config: LadderPruningConfig, count: int, length: int) -> int:
 
 def read_given(
     model: PreTrainedModel, config: LadderPruningConfig, data: object, tokenizer: PreTrainedTokenizerBase | None
-) -> GivenRows | None:
+) -> GivenSequences | None:
     """Read and check the user's data. None means that the model is to write all the sequences."""
     data = config.calibration if data is None else data
     count, length = calibration_size(model, head_device(model), config, data)
     if kind_of(data) is SourceKind.SELF:
         return None
     fields, exact = (config.text_column, config.field_parts), config.num_samples is not None
-    given = read_rows(data, tokenizer, count, length, config.seed, *fields, exact, can_answer=config.covers_all_text)
+    given = read_sequences(
+        data, tokenizer, count, length, config.seed, *fields, exact, can_answer=config.covers_all_text
+    )
     check_given(model, given)
-    if (found := len(given.rows)) < count and not given.prompts and kind_of(data) is not SourceKind.TOKEN_IDS:
+    if (found := len(given.sequences)) < count and not given.prompts and kind_of(data) is not SourceKind.TOKEN_IDS:
         logger.warning("The data fills only %d of %d calibration sequences; more would prune better.", found, count)
     return given
 
@@ -120,7 +121,7 @@ def read_given(
 def write_text(
     model: PreTrainedModel,
     config: LadderPruningConfig,
-    given: GivenRows | None,
+    given: GivenSequences | None,
     tokenizer: PreTrainedTokenizerBase | None,
     ranks: Ranks = ALONE,
     on_tokens: Callable[[float], None] = lambda tokens: None,
@@ -128,42 +129,40 @@ def write_text(
     """Have `model`, which should be the dense one, write whatever the user has not given."""
     author = Author(model, tokenizer, config.seed, "calibration", ranks, on_tokens)
     try:
-        held_out = held_out_rows(model, tokenizer, ranks, on_tokens)
+        held_out = held_out_sequences(model, tokenizer, ranks, on_tokens)
     except CannotWrite as error:
-        if given is None or not len(given.rows):
+        if given is None or not len(given.sequences):
             raise LadderError(f"{error} Give it data instead.") from error
         logger.warning("%s It gets no seeded sequences, and its rungs no held-out KL.", error)
         if given.prompts:
             logger.warning("The data's %d prompts get no answers, and are left out.", len(given.prompts))
-        return RunText({_GIVEN: given.rows}, {}, {}, given.origin)
+        return RunText({_GIVEN: given.sequences}, {}, {}, given.origin)
     main = _own_set(author, model, config) if given is None else _users_set(author, given)
-    joined = Rows.join(list(main.values()))
+    joined = Sequences.join(list(main.values()))
     count, length = joined.ids.shape
     validation = validation_numbers(count, length, config.seed)
-    added = added_rows(author, joined, added_count(config, count, length), validation, given is not None)
+    added = added_sequences(author, joined, added_count(config, count, length), validation, given is not None)
     return RunText(main, added, held_out, {"source": "self"} if given is None else given.origin)
 
 
 def validation_numbers(count: int, length: int, seed: int) -> Tensor:
     """Pick the sequences of a calibration set that validate a repair."""
-    return _shuffled(count, seed)[: math.ceil(min(count * _VALIDATION_SHARE, max(2, _MOST_VALIDATION_TOKENS / length)))]
+    return validation_order(count, seed)[
+        : math.ceil(min(count * _VALIDATION_SHARE, max(2, _MOST_VALIDATION_TOKENS / length)))
+    ]
 
 
 def scored_numbers(count: int, length: int, config: LadderPruningConfig) -> Tensor:
     """Pick the sequences of a calibration set that its reported loss is on."""
     if not config.uses_fast_search or config.group:
         return torch.arange(count)
-    return _shuffled(count, config.seed)[: math.ceil(SCORED_TOKENS / length)].sort().values
+    return validation_order(count, config.seed)[: math.ceil(SCORED_TOKENS / length)].sort().values
 
 
-def _shuffled(count: int, seed: int) -> Tensor:
-    return torch.randperm(count, generator=keyed_generator(seed, "held out"))
-
-
-def _users_set(author: Author, given: GivenRows) -> Kinds:
-    kinds = {_GIVEN: given.rows} if len(given.rows) else {}
+def _users_set(author: Author, given: GivenSequences) -> Kinds:
+    kinds = {_GIVEN: given.sequences} if len(given.sequences) else {}
     if given.to_answer:
-        kinds["answered"] = author.answers(given.prompts, given.to_answer, given.rows.ids.shape[1])
+        kinds["answered"] = author.answers(given.prompts, given.to_answer, given.sequences.ids.shape[1])
     return kinds
 
 

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from hf_ladder.cli.disk import warn_of_no_checkpoints
 from hf_ladder.cli.flags import (
     FAMILY_HELP,
     add_device_flag,
@@ -18,13 +17,13 @@ from hf_ladder.cli.flags import (
     require_output,
     source_options,
 )
-from hf_ladder.cli.results import save_or_rescue
+from hf_ladder.cli.results import save_or_rescue, warn_of_no_checkpoints
 from hf_ladder.errors import LadderError
 
 if TYPE_CHECKING:
     from hf_ladder.distillation.arguments import LadderDistillationArguments
     from hf_ladder.distillation.distiller import LadderDistiller
-    from hf_ladder.distillation.plan import Plan
+    from hf_ladder.distillation.plan import DistillationPlan
 
 HELP = "train a family's rungs to imitate the dense model, and save the family"
 
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     from hf_ladder.data.names import require_present
     from hf_ladder.distillation import checkpoints
     from hf_ladder.distillation.distiller import LadderDistiller, family_folders
-    from hf_ladder.distillation.plan import Plan
+    from hf_ladder.distillation.plan import DistillationPlan
     from hf_ladder.loading.rungs import load_ladder
     from hf_ladder.publishing.save import check_destination
 
@@ -78,7 +77,9 @@ def run(args: argparse.Namespace) -> None:
         checkpoint = checkpoints.unfinished_checkpoint(args.output)
     if args.output and settings.save_strategy != "no":
         checkpoints.require_no_foreign_checkpoints(args.output)
-    plan = Plan(models, args.dense_model, settings, validation=args.eval_data, trust_remote_code=args.trust_remote_code)
+    plan = DistillationPlan(
+        models, args.dense_model, settings, validation=args.eval_data, trust_remote_code=args.trust_remote_code
+    )
     if checkpoint:
         plan.go_on_from(checkpoint)
     if args.output and settings.check_memory:
@@ -99,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
         distiller.push_to_hub()
 
 
-def _check_disk(output: Path, plan: "Plan") -> None:
+def _check_disk(output: Path, plan: "DistillationPlan") -> None:
     """Refuse a disk with no room for the family, and have the plan keep no more checkpoints than fit beside it."""
     from transformers.trainer_utils import SaveStrategy
 

@@ -1,6 +1,7 @@
 """Where the commands put what they have made: a JSON file, a family's report, or a folder."""
 
 import argparse
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING
 
 from hf_ladder.cli.flags import add_overwrite_flag, path
 from hf_ladder.errors import LadderError
+from hf_ladder.utils.sizes import show_bytes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from hf_ladder.family.entries import Report
     from hf_ladder.family.manifest import Manifest
+
+logger = logging.getLogger(__name__)
 
 #: How a file of results begins, unless it is empty.
 _RESULTS = re.compile(rb'\Z|\{\s*"(losses|speed)": \[')
@@ -73,3 +77,12 @@ def save_or_rescue(model: "PreTrainedModel", folder: Path, overwrite: bool) -> N
         model.ladder.save_pretrained(rescue)
         raise LadderError(f"{error} The family was saved to {rescue} instead.") from error
     print(f"Saved the family to {folder}")
+
+
+def warn_of_no_checkpoints(needed: int, output: Path, spare: int) -> None:
+    logger.warning(
+        "Checkpoints would need %s, and the disk of %s has %s to spare. The run makes none, and cannot resume.",
+        show_bytes(needed),
+        output,
+        show_bytes(spare),
+    )

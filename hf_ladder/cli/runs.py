@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from hf_ladder.cli.disk import warn_of_no_checkpoints
 from hf_ladder.cli.flags import (
     add_dense_model_flags,
     add_device_flag,
@@ -19,7 +18,7 @@ from hf_ladder.cli.flags import (
     path,
     require_output,
 )
-from hf_ladder.cli.results import save_or_rescue
+from hf_ladder.cli.results import save_or_rescue, warn_of_no_checkpoints
 from hf_ladder.config import OWN_CLASSES, LadderPruningConfig
 from hf_ladder.errors import LadderError
 from hf_ladder.utils.sizes import parse_size

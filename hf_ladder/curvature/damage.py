@@ -124,7 +124,7 @@ def probes(calibration: Calibration, runner: Runner, numbers: Tensor) -> Iterato
     for batch in runner.batches(numbers):
         taps = runner.taps(calibration.precision)
         hidden = runner.recorded(batch, taps)
-        uniforms = keyed_uniforms(*key, rows=batch, length=calibration.length - 1)
+        uniforms = keyed_uniforms(*key, numbers=batch, length=calibration.length - 1)
         yield taps, hidden, objective.gradients(batch, hidden, uniforms, _KL_CAP)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_ladder.calibration.runner import Cursor
 from hf_ladder.models.targets import Part, Target
-from hf_ladder.utils.linalg import Gram, block_width, nonzero_quantile, require_finite
+from hf_ladder.utils.linalg import Gram, block_size, nonzero_quantile, require_finite
 
 #: G is kept as diagonal blocks of at most this size, so it grows with the outputs and not their square.
 FISHER_BLOCK = 512
@@ -67,7 +67,7 @@ def input_moments(
 
 def output_blocks(outputs: int) -> tuple[int, int]:
     """Choose how many diagonal blocks of G are kept, and their size."""
-    return math.ceil(outputs / FISHER_BLOCK), block_width(outputs, FISHER_BLOCK)
+    return math.ceil(outputs / FISHER_BLOCK), block_size(outputs, FISHER_BLOCK)
 
 
 def output_moments(gradient: Tensor) -> Tensor:

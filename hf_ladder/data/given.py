@@ -17,7 +17,7 @@ from hf_ladder.data.hub_datasets import sample_c4
 from hf_ladder.data.messages import Chat
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of, source_label
 from hf_ladder.data.records import Document, DocumentKind, document_kind, is_blank
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.data.sources import open_source
 from hf_ladder.data.windows import as_the_model_reads, cut_sequences, pool_tokens, require_tokenizer
 from hf_ladder.errors import LadderError
@@ -39,10 +39,10 @@ _FEWEST_OF_A_KIND = 4
 
 
 @dataclass(frozen=True)
-class GivenRows:
+class GivenSequences:
     """What a user's data gives: whole sequences, and prompts for the dense model to answer. Either may be empty."""
 
-    rows: Rows
+    sequences: Sequences
     origin: DataOrigin
     #: The tokens of the chats that have no answer.
     prompts: list[list[int]] = field(default_factory=list)
@@ -52,11 +52,11 @@ class GivenRows:
     @property
     def digest(self) -> str:
         if not self.prompts:
-            return self.rows.digest
-        return hashlib.sha256(repr([self.rows.digest, self.prompts]).encode()).hexdigest()
+            return self.sequences.digest
+        return hashlib.sha256(repr([self.sequences.digest, self.prompts]).encode()).hexdigest()
 
 
-def row_length(model_config: PreTrainedConfig, device: torch.device, seq_len: int | None, data: object) -> int:
+def sequence_length(model_config: PreTrainedConfig, device: torch.device, seq_len: int | None, data: object) -> int:
     """The tokens in a sequence: as in a table of token ids, or else `seq_len`, or else the device's default."""
     context = context_length(model_config)
     if kind_of(data) is SourceKind.TOKEN_IDS:
@@ -69,7 +69,7 @@ def row_length(model_config: PreTrainedConfig, device: torch.device, seq_len: in
     return length
 
 
-def read_rows(
+def read_sequences(
     data: object,
     tokenizer: PreTrainedTokenizerBase | None,
     count: int,
@@ -80,17 +80,17 @@ def read_rows(
     exact: bool = False,
     for_training: bool = False,
     can_answer: bool = True,
-) -> GivenRows:
+) -> GivenSequences:
     """Sequences from any source but "self". Unless `exact`, `count` is the most that is wanted.
 
     Text, chats and prompts get shares by their sizes. Unless the caller `can_answer` them, prompts count as chats.
     """
     origin = DataOrigin(source=source_label(data))
     if kind_of(data) is SourceKind.TOKEN_IDS:
-        return GivenRows(Rows.plain(as_id_table(data)), origin)
+        return GivenSequences(Sequences.plain(as_id_table(data)), origin)
     if kind_of(data) is SourceKind.NAMED_CORPUS and data == "c4":
         ids, origin = sample_c4(require_tokenizer(tokenizer), count, length, seed, not for_training)
-        return GivenRows(Rows.plain(ids), origin)
+        return GivenSequences(Sequences.plain(ids), origin)
     source = open_source(data, column, seed, _CHARACTERS_PER_TOKEN * pool_tokens(count, length), read_as=read_as)
     most_prompts = min(max(2 * count, _FEWEST_PROMPTS), _MOST_PROMPTS)
     documents = _by_kind(source, tokenizer, pool_tokens(count, length), length, most_prompts, can_answer)
@@ -114,10 +114,10 @@ def read_rows(
             "Give more text, or lower num_samples or seq_len."
         )
     drawn = [sequence for kind in cut for sequence in draws.sample(cut[kind], shares[kind])]
-    sequences = Rows(*map(torch.tensor, zip(*drawn, strict=True))) if drawn else Rows.empty(length)
+    sequences = Sequences(*map(torch.tensor, zip(*drawn, strict=True))) if drawn else Sequences.empty(length)
     if can_answer and not prompts and sequences.is_prompt.all():
         raise LadderError(f"No answer begins within a sequence of {length} tokens: raise seq_len.")
-    return GivenRows(sequences, origin, prompts, shares.get(DocumentKind.PROMPT, 0))
+    return GivenSequences(sequences, origin, prompts, shares.get(DocumentKind.PROMPT, 0))
 
 
 def _by_kind(
@@ -174,8 +174,8 @@ def _with_room_to_answer(prompts: list[list[int]], length: int, has_other_data: 
     return fitting
 
 
-def check_given(model: PreTrainedModel, given: GivenRows) -> None:
-    check_vocabulary(model, given.rows.ids)
+def check_given(model: PreTrainedModel, given: GivenSequences) -> None:
+    check_vocabulary(model, given.sequences.ids)
     check_vocabulary(model, torch.tensor(list(chain(*given.prompts))))
 
 

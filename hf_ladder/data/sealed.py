@@ -13,17 +13,17 @@ import numpy
 from safetensors.torch import load, save
 from torch import Tensor
 
-from hf_ladder.data.given import GivenRows
-from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.given import GivenSequences
+from hf_ladder.data.sequences import Kinds, Sequences
 
 _NONCE_BYTES = 16
 
 
-def key_of(given: GivenRows | None) -> bytes:
+def key_of(given: GivenSequences | None) -> bytes:
     """The key: the user's tokens themselves. Their digest would not do, since checkpoints and reports show it."""
     if given is None:
         return b""
-    return given.rows.ids.numpy().tobytes() + repr(given.prompts).encode()
+    return given.sequences.ids.numpy().tobytes() + repr(given.prompts).encode()
 
 
 def write_sealed(path: Path, kinds: Kinds, key: bytes) -> None:
@@ -37,7 +37,7 @@ def read_sealed(path: Path, key: bytes) -> Kinds:
     content = path.read_bytes()
     tensors = load(_xor_with_keystream(content[_NONCE_BYTES:], content[:_NONCE_BYTES] + key))
     stems = sorted({name.rpartition("/")[0] for name in tensors})
-    return {stem.partition("/")[2]: Rows(tensors[f"{stem}/ids"], tensors[f"{stem}/is_prompt"]) for stem in stems}
+    return {stem.partition("/")[2]: Sequences(tensors[f"{stem}/ids"], tensors[f"{stem}/is_prompt"]) for stem in stems}
 
 
 def _xor_with_keystream(content: bytes, seed: bytes) -> bytes:

@@ -22,7 +22,7 @@ from hf_ladder.data.names import DataSource
 from hf_ladder.distillation import checkpoints
 from hf_ladder.distillation.arguments import LadderDistillationArguments
 from hf_ladder.distillation.optimizer import LeanAdafactor
-from hf_ladder.distillation.plan import Plan
+from hf_ladder.distillation.plan import DistillationPlan
 from hf_ladder.distillation.session import Session, TrainingLog
 from hf_ladder.distillation.splitting import Batch, BatchSplitter, Losses
 from hf_ladder.distillation.student import check_students, training_copy
@@ -53,7 +53,7 @@ class LadderDistiller(Trainer):
     it, `model.ladder` is the distilled family, with the same masks. After an error, it is as it was.
 
     Args:
-        model: a model with a family, or a list of one-rung families of one base model. Or a `Plan`, which has the
+        model: a model with a family, or a list of one-rung families of one base model. Or a `DistillationPlan`, which has the
             teacher, the arguments and the data in it.
         teacher: a model, or its name. By default, the family's base model.
         train_dataset: anything that `apply_ladder` takes as calibration data. By default, `args.data`.
@@ -68,7 +68,7 @@ class LadderDistiller(Trainer):
 
     def __init__(
         self,
-        model: PreTrainedModel | Sequence[PreTrainedModel] | Plan,
+        model: PreTrainedModel | Sequence[PreTrainedModel] | DistillationPlan,
         teacher: PreTrainedModel | str | os.PathLike[str] | None = None,
         args: LadderDistillationArguments | None = None,
         train_dataset: DataSource | None = None,
@@ -80,13 +80,13 @@ class LadderDistiller(Trainer):
             raise LadderError(f"args must be LadderDistillationArguments, got {type(args).__name__}.")
         if refused := [name for name in _UNSUPPORTED if kwargs.get(name) is not None]:
             raise LadderError(f"LadderDistiller takes no {refused[0]}: its loss and its validation are its own.")
-        if isinstance(model, Plan):
+        if isinstance(model, DistillationPlan):
             plan = model
         else:
             models = list(model) if isinstance(model, list | tuple) else [model]
             own = kwargs.get("optimizer_cls_and_kwargs") or kwargs.get("optimizers", (None, None)) != (None, None)
             args = args or LadderDistillationArguments()
-            plan = Plan(models, teacher, args, train_dataset, eval_dataset, processing_class, bool(own))
+            plan = DistillationPlan(models, teacher, args, train_dataset, eval_dataset, processing_class, bool(own))
         self.plan, self.models, self.teacher = plan, plan.students, plan.teacher
         if plan.args.push_to_hub and len(self.models) > 1:
             raise LadderError(_ONE_REPO_EACH)

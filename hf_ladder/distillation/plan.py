@@ -41,7 +41,7 @@ _RECORDED = (
 )
 
 
-class Plan:
+class DistillationPlan:
     """A run's teacher, data, rungs and way to train, which `print` shows. Making one runs no model."""
 
     def __init__(

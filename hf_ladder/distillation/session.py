@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig, PreTrainedModel, TrainerCallback, TrainerControl, TrainerState
 
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.distillation.best_values import BestValues
 from hf_ladder.distillation.checkpoints import CHECKPOINT_FOLDER, INDEX_FILE, read_index
-from hf_ladder.distillation.plan import Plan
+from hf_ladder.distillation.plan import DistillationPlan
 from hf_ladder.distillation.schedule import Schedule, Stage
 from hf_ladder.distillation.splitting import Batch
 from hf_ladder.errors import LadderError
@@ -68,7 +68,9 @@ class Session(TrainerCallback):
     #: Set by `make_schedule`.
     schedule: Schedule
 
-    def __init__(self, plan: Plan, student: PreTrainedModel, own: Tensors, log: TrainingLog, is_sharded: bool) -> None:
+    def __init__(
+        self, plan: DistillationPlan, student: PreTrainedModel, own: Tensors, log: TrainingLog, is_sharded: bool
+    ) -> None:
         """`student` must not yet be wrapped or sharded. `own` has the tensors that it held before the copy."""
         self._plan, self._student, self.log, self._is_sharded = plan, student, log, is_sharded
         self._args, self._teacher, self._ranks = plan.args, plan.teacher, plan.ranks
@@ -294,7 +296,7 @@ class Session(TrainerCallback):
         assert logits is not None
         return Predictions(head, hidden), 0 * logits.flatten()[0]
 
-    def _batches(self) -> Iterator[tuple[Rows, bool]]:
+    def _batches(self) -> Iterator[tuple[Sequences, bool]]:
         """This process's validation sequences, and whether they count."""
         batches = torch.arange(len(self._validation)).split(self._args.per_device_eval_batch_size)
         return ((self._validation[batches[index]], counts) for index, counts in self._ranks.equal_share(len(batches)))

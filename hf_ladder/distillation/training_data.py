@@ -16,14 +16,14 @@ from torch.utils.data import StackDataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.config import field_parts
-from hf_ladder.data.given import ANSWERS_PER_PROMPT, GivenRows, check_given, read_rows, row_length
+from hf_ladder.data.given import ANSWERS_PER_PROMPT, GivenSequences, check_given, read_sequences, sequence_length
 from hf_ladder.data.hub_datasets import choose_split
 from hf_ladder.data.names import SourceKind, kind_of
-from hf_ladder.data.rows import Kinds, Rows, is_among
 from hf_ladder.data.sealed import key_of, read_sealed, write_sealed
-from hf_ladder.data.self_written.author import HELD_OUT_TOKENS, Author, held_out_rows
+from hf_ladder.data.self_written.author import HELD_OUT_TOKENS, Author, held_out_sequences
 from hf_ladder.data.self_written.mixture import training_text
 from hf_ladder.data.self_written.writer import CannotWrite
+from hf_ladder.data.sequences import Kinds, Sequences, is_among, validation_order
 from hf_ladder.data.sources import open_source
 from hf_ladder.distillation.arguments import DEFAULT_UPDATES, LadderDistillationArguments
 from hf_ladder.errors import LadderError
@@ -31,7 +31,6 @@ from hf_ladder.family.entries import DataEntry
 from hf_ladder.losses.scores import IGNORED
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.progress import counting_bar
-from hf_ladder.utils.seeds import keyed_generator
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class _Source:
     """A source that has been read, and that is to give at most `count` sequences, and `spare` more to validate on."""
 
     #: None if the teacher is to write them all.
-    given: GivenRows | None
+    given: GivenSequences | None
     count: int
     spare: int
     seed: int
@@ -81,7 +80,7 @@ class TrainingData:
         ranks: Ranks,
     ) -> None:
         self._teacher, self._tokenizer, self._args, self._ranks = teacher, tokenizer, args, ranks
-        self._text_length = args.seq_len or row_length(teacher.config, args.device, None, None)
+        self._text_length = args.seq_len or sequence_length(teacher.config, args.device, None, None)
         #: False only if nothing depends on the validation sequences, which are then the first training sequences.
         self.validates_apart = validation is not None or args.keep_best
         train = args.data if train is None else train
@@ -92,8 +91,8 @@ class TrainingData:
         given = self._sources[0].given
         self.source = given.origin["source"] if given else "self"
         #: The tokens in a training sequence. A table of token ids has its own number.
-        self.length = given.rows.ids.shape[1] if given else self._text_length
-        self.training = self.validation = Rows.empty(self.length)
+        self.length = given.sequences.ids.shape[1] if given else self._text_length
+        self.training = self.validation = Sequences.empty(self.length)
         #: The teacher's own text of each kind, which measures what a rung is worth.
         self.held_out: Kinds | None = None
         self._needs_teacher = any(source.needs_teacher for source in self._sources)
@@ -119,7 +118,7 @@ class TrainingData:
             self._split()
         try:
             with self._bar(HELD_OUT_TOKENS) as on_tokens:
-                self.held_out = held_out_rows(self._teacher, self._tokenizer, self._ranks, on_tokens)
+                self.held_out = held_out_sequences(self._teacher, self._tokenizer, self._ranks, on_tokens)
         except CannotWrite as error:
             logger.warning("%s The rungs get no held-out KL.", error)
             self.held_out = {}
@@ -142,11 +141,13 @@ class TrainingData:
         args = self._args
         table = _as_table(choose_split(source, "train"), args, count + spare)
         source = source if table is None else table
-        row_length(self._teacher.config, args.device, args.seq_len, source)  # refuses more than the context holds
+        sequence_length(self._teacher.config, args.device, args.seq_len, source)  # refuses more than the context holds
         if kind_of(source) is SourceKind.SELF:
             return _Source(None, count, spare, seed)
         fields = args.text_column, field_parts(args.read_as)
-        given = read_rows(source, self._tokenizer, count + spare, self._text_length, seed, *fields, for_training=True)
+        given = read_sequences(
+            source, self._tokenizer, count + spare, self._text_length, seed, *fields, for_training=True
+        )
         check_given(self._teacher, given)
         self._ranks.require_same(given.digest, "their data")
         return _Source(given, count, spare, seed)
@@ -170,44 +171,42 @@ class TrainingData:
                     "No sequence is left to train on once some are held out: give more data, or keep_best=False."
                 )
         if self._args.train_on_prompts:
-            training, validation = Rows.plain(training.ids), Rows.plain(validation.ids)
+            training, validation = Sequences.plain(training.ids), Sequences.plain(validation.ids)
         if training.is_prompt[:, 1:].all() or validation.is_prompt[:, 1:].all():
             raise LadderError(f"No answer begins within a sequence of {self._text_length} tokens: raise seq_len.")
         self.training, self.validation = training, validation
 
-    def _sequences_of(self, source: _Source) -> tuple[Rows, Tensor]:
+    def _sequences_of(self, source: _Source) -> tuple[Sequences, Tensor]:
         """A source's sequences, and the numbers of those that may validate. No other is made from those."""
         given, count, spare, seed = source.given, source.count, source.spare, source.seed
         if given is not None and given.to_answer:
             return self._with_answers(given, count, spare, seed)
         if given is not None:
-            return given.rows, self._order(len(given.rows))[: _validating_count(len(given.rows), spare)]
+            return given.sequences, validation_order(len(given.sequences), self._args.seed)[
+                : _validating_count(len(given.sequences), spare)
+            ]
         count += spare
-        order, spare = self._order(count), _validating_count(count, spare)
+        order, spare = validation_order(count, self._args.seed), _validating_count(count, spare)
         with self._writing(count, seed) as author:
             if self._args.varied_text:
                 return training_text(author, count, self._text_length, order, spare)
             return author.from_start_token(count, self._text_length), order[:spare]
 
-    def _with_answers(self, given: GivenRows, count: int, spare: int, seed: int) -> tuple[Rows, Tensor]:
+    def _with_answers(self, given: GivenSequences, count: int, spare: int, seed: int) -> tuple[Sequences, Tensor]:
         """As `_sequences_of`, for data with prompts: its whole sequences, and then the answered ones."""
-        whole, prompts = len(given.rows), given.prompts
+        whole, prompts = len(given.sequences), given.prompts
         # A lone sequence or prompt is trained on. If both kinds can validate, each has half the room.
         spare_prompts = spare // 2 if whole > 1 else spare
         apart = _validating_count(len(prompts), spare_prompts) if len(prompts) > 1 else 0
-        chosen = self._order(whole)[: _validating_count(whole, spare - apart) if whole > 1 else 0]
+        chosen = validation_order(whole, self._args.seed)[: _validating_count(whole, spare - apart) if whole > 1 else 0]
         others = prompts[apart:]
         room = max(1, count - whole + len(chosen))
         count = min(self._args.num_samples or max(_MOST_WRITTEN, len(others)), room, ANSWERS_PER_PROMPT * len(others))
         with self._writing(apart + count, seed) as author:
             parts = [author.answers(prompts[:apart], apart, self._text_length, "judged")] if apart else []
-            sequences = Rows.join([given.rows, *parts, author.answers(others, count, self._text_length)])
+            sequences = Sequences.join([given.sequences, *parts, author.answers(others, count, self._text_length)])
         validation = torch.cat([chosen, whole + torch.arange(apart)])
-        return sequences, validation if len(validation) else self._order(len(sequences))[:1]
-
-    def _order(self, count: int) -> Tensor:
-        """The order in which sequences are chosen to validate."""
-        return torch.randperm(count, generator=keyed_generator(self._args.seed, "held out"))
+        return sequences, validation if len(validation) else validation_order(len(sequences), self._args.seed)[:1]
 
     @contextmanager
     def _writing(self, count: int, seed: int) -> Iterator[Author]:
@@ -221,7 +220,7 @@ class TrainingData:
         return counting_bar("Writing text", tokens, not self._args.disable_tqdm and self._ranks.is_first)
 
 
-def as_dataset(sequences: Rows) -> StackDataset[Any]:
+def as_dataset(sequences: Sequences) -> StackDataset[Any]:
     """The sequences as Trainer takes them. Any prompts are marked in `labels`."""
     columns: dict[str, Any] = {"input_ids": sequences.ids}
     if sequences.is_prompt.any():

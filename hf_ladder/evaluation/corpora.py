@@ -18,7 +18,7 @@ from hf_ladder.data.hub_datasets import NAMED_CORPORA, stream_corpus
 from hf_ladder.data.messages import Chat
 from hf_ladder.data.names import SourceKind, as_id_table, kind_of, source_label
 from hf_ladder.data.records import Document, is_blank
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.data.sources import open_source
 from hf_ladder.data.vocabulary import start_tokens
 from hf_ladder.data.windows import as_the_model_reads
@@ -72,14 +72,14 @@ class Cutting:
 class Corpus:
     name: str
     #: Windows, or conversations whose ends are filled with prompt tokens. A file of prompts alone has none.
-    sequences: Rows
+    sequences: Sequences
     #: What `generate` goes on from.
     prompts: list[list[int]] = field(default_factory=list)
     is_chat: bool = False
     #: What the report says in place of a `name` that has a folder in it.
     public_name: str = ""
 
-    def batches(self, size: int) -> Iterator[Rows]:
+    def batches(self, size: int) -> Iterator[Sequences]:
         for start in range(0, len(self.sequences), size):
             batch = self.sequences[start : start + size]
             yield batch[:, : int((~batch.is_prompt).any(0).nonzero().max()) + 1]
@@ -165,7 +165,7 @@ def _windows(documents: list[Document], separator: str, name: str, cutting: Cutt
 
 def _of_windows(name: str, windows: torch.Tensor) -> Corpus:
     prompt = min(_TEXT_PROMPT_TOKENS, windows.shape[1] // 2)
-    return Corpus(name, Rows.plain(windows), windows[:PROMPTS, :prompt].tolist())
+    return Corpus(name, Sequences.plain(windows), windows[:PROMPTS, :prompt].tolist())
 
 
 def _of_chats(name: str, chats: list[Chat], cutting: Cutting) -> Corpus:
@@ -179,7 +179,7 @@ def _of_chats(name: str, chats: list[Chat], cutting: Cutting) -> Corpus:
     if encoded and not scored:
         raise LadderError(f"No answer in {name} begins within {length} tokens: raise seq_len.")
     shape = len(scored), max((len(ids) for ids, _ in scored), default=2)
-    padded = Rows(torch.zeros(shape, dtype=torch.long), torch.ones(shape, dtype=torch.bool))
+    padded = Sequences(torch.zeros(shape, dtype=torch.long), torch.ones(shape, dtype=torch.bool))
     for number, (ids, marks) in enumerate(scored):
         padded.ids[number, : len(ids)], padded.is_prompt[number, : len(ids)] = torch.tensor(ids), torch.tensor(marks)
     prompts = (encode_prompt(chat, cutting.tokenizer) for chat in chats if chat.before_last_answer().messages)

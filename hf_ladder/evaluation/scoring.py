@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ladder.data.self_written.author import held_out_rows
+from hf_ladder.data.self_written.author import held_out_sequences
 from hf_ladder.errors import LadderError
 from hf_ladder.evaluation.corpora import Corpus
 from hf_ladder.family.entries import LossRow, ScoreRow
@@ -54,7 +54,7 @@ class DensePredictions:
 
     def write_held_out(self, dense: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Have the dense model write text of each kind, and keep its predictions on that too."""
-        kinds = held_out_rows(dense, tokenizer)
+        kinds = held_out_sequences(dense, tokenizer)
         self._held_out = HeldOut(kinds, partial(_head_inputs, dense), _BATCH_TOKENS, ALONE, head_device(dense))
 
     def held_out_kl(self, model: PreTrainedModel) -> dict[str, float]:

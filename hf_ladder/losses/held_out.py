@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ladder.data.rows import Kinds, Rows
+from hf_ladder.data.sequences import Kinds, Sequences
 from hf_ladder.losses.comparison import Predictions, chunks
 from hf_ladder.losses.heads import Head
 from hf_ladder.losses.scores import counted_positions
@@ -15,7 +15,7 @@ from hf_ladder.utils.distributed import Ranks
 
 class _Batch(NamedTuple):
     kind: int
-    sequences: Rows
+    sequences: Sequences
     dense_hidden: Tensor
     #: False for a batch that is run only so that all the processes make as many passes.
     counts: bool

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.losses.comparison import Predictions, chunks
 from hf_ladder.losses.heads import NoHead
 
@@ -27,7 +27,7 @@ def counted_positions(is_prompt: Tensor) -> Tensor:
     return torch.nn.functional.pad(~is_prompt[:, 1:], (0, 1))
 
 
-def score_positions(predicted: Predictions, sequences: Rows, dense: Predictions | None = None) -> Scores:
+def score_positions(predicted: Predictions, sequences: Sequences, dense: Predictions | None = None) -> Scores:
     counted = counted_positions(sequences.is_prompt)
     labels = sequences.ids.roll(-1, 1)[counted]
     loss, kl, same = torch.zeros(3, len(labels), dtype=torch.float64, device=labels.device)

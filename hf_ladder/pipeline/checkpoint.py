@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_ladder.calibration.text import RunText
-from hf_ladder.data.given import GivenRows
+from hf_ladder.data.given import GivenSequences
 from hf_ladder.data.sealed import key_of, read_sealed, write_sealed
 from hf_ladder.errors import LadderError, require_same_run
 from hf_ladder.family.entries import DataOrigin
@@ -34,7 +34,7 @@ from hf_ladder.utils.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_INDEX_FILE, _TEXT_FILE = "checkpoint.json", "rows.sealed"
+_INDEX_FILE, _TEXT_FILE = "checkpoint.json", "sequences.sealed"
 #: Between rungs, checkpoints are at least this far apart, and take at most this share of the time.
 _MIN_SECONDS, _MAX_TIME_SHARE = 60.0, 0.05
 #: A rung gets one whenever it ends, unless they take longer than this. A large model's are tens of gigabytes.
@@ -164,7 +164,7 @@ class Checkpoint:
 
 @contextmanager
 def open_checkpoint(
-    folder: Path | None, plan: Plan, given: GivenRows | None, family: Family | None
+    folder: Path | None, plan: Plan, given: GivenSequences | None, family: Family | None
 ) -> Iterator[Checkpoint]:
     """Hold `folder` for one run, since two would replace each other's state. `family` is one that it quantizes."""
     if folder is None:
@@ -177,7 +177,7 @@ def open_checkpoint(
         yield Checkpoint(plan, folder, _identity(plan, given, family), key_of(given))
 
 
-def _identity(plan: Plan, given: GivenRows | None, family: Family | None) -> dict[str, object]:
+def _identity(plan: Plan, given: GivenSequences | None, family: Family | None) -> dict[str, object]:
     """Collect what must be the same for a run to go on from another's checkpoint."""
     # The text stands for its source, which may have moved. A run that ran out of memory needs smaller batches.
     settings = plan.config.to_dict()

@@ -24,9 +24,9 @@ from hf_ladder.calibration.text import RunText, read_given, write_text
 from hf_ladder.calibration.tracing import usable_targets
 from hf_ladder.calibration.working_mode import working_mode
 from hf_ladder.config import DEFAULT_BITS, LadderPruningConfig, checked_bits
-from hf_ladder.data.given import GivenRows
+from hf_ladder.data.given import GivenSequences
 from hf_ladder.data.names import DataSource
-from hf_ladder.data.rows import check_rows_file, save_rows
+from hf_ladder.data.sequences import check_sequences_file, save_sequences
 from hf_ladder.errors import LadderError
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.losses.objective import Objective
@@ -162,7 +162,7 @@ class LadderPruner:
         plan.ranks.require_same(given.digest if given else None, "their data")
         if self.rows_file is not None and plan.ranks.is_first:
             check_writable(self.rows_file.parent)
-            check_rows_file(self.rows_file, plan.config.calibration if plan.data is None else plan.data)
+            check_sequences_file(self.rows_file, plan.config.calibration if plan.data is None else plan.data)
 
         folder = None if self.checkpoint_dir is None else Path(self.checkpoint_dir).expanduser()
         with open_checkpoint(folder, plan, given, source.family) as checkpoint:
@@ -176,7 +176,7 @@ class LadderPruner:
         self,
         plan: Plan,
         source: Source,
-        given: GivenRows | None,
+        given: GivenSequences | None,
         tokenizer: PreTrainedTokenizerBase | None,
         checkpoint: Checkpoint,
     ) -> bool:
@@ -187,7 +187,7 @@ class LadderPruner:
         def get_text() -> RunText:
             text = checkpoint.text(partial(_write_text, plan, given, tokenizer, meter))
             if self.rows_file is not None and plan.ranks.is_first:
-                save_rows(self.rows_file, text.main | text.added, tokenizer)
+                save_sequences(self.rows_file, text.main | text.added, tokenizer)
             return text
 
         try:
@@ -202,7 +202,7 @@ class LadderPruner:
 
 
 def _write_text(
-    plan: Plan, given: GivenRows | None, tokenizer: PreTrainedTokenizerBase | None, meter: Meter
+    plan: Plan, given: GivenSequences | None, tokenizer: PreTrainedTokenizerBase | None, meter: Meter
 ) -> RunText:
     writer, planned = plan.dense_model or plan.model, written_tokens(plan)
     with working_mode(*plan.dense) if plan.dense else nullcontext():

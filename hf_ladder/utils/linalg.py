@@ -64,9 +64,9 @@ def _onednn_works() -> bool:
     return works
 
 
-def block_width(size: int, widest: int | None) -> int:
-    """The columns of each of the fewest diagonal blocks that have at most `widest`. The last may have fewer."""
-    return math.ceil(size / math.ceil(size / (widest or size)))
+def block_size(size: int, largest: int | None) -> int:
+    """The columns of each of the fewest diagonal blocks that have at most `largest`. The last may have fewer."""
+    return math.ceil(size / math.ceil(size / (largest or size)))
 
 
 def square_blocks(stacked: Tensor) -> list[Tensor]:
@@ -75,10 +75,10 @@ def square_blocks(stacked: Tensor) -> list[Tensor]:
 
 
 class Gram:
-    """The running sum XᵀX in float32, or a stack of them. With `widest_block`, only its `square_blocks` are held."""
+    """The running sum XᵀX in float32, or a stack of them. With `largest_block`, only its `square_blocks` are held."""
 
-    def __init__(self, diagonal: Sequence[int], device: torch.device, widest_block: int | None = None) -> None:
-        self._upper = torch.zeros(*diagonal, block_width(diagonal[-1], widest_block), device=device)
+    def __init__(self, diagonal: Sequence[int], device: torch.device, largest_block: int | None = None) -> None:
+        self._upper = torch.zeros(*diagonal, block_size(diagonal[-1], largest_block), device=device)
 
     def add(self, rows: Tensor, part: int | EllipsisType = ...) -> None:
         for upper, columns in zip(square_blocks(self._upper[part]), rows.split(self._upper.shape[-1], 1), strict=True):

@@ -19,9 +19,9 @@ def keyed_random(*key: int | str) -> random.Random:
     return random.Random(_seed_of(key))
 
 
-def keyed_uniforms(*key: int | str, rows: torch.Tensor, length: int) -> torch.Tensor:
-    """`length` numbers in [0, 1) for each sequence whose number is in `rows`."""
-    return torch.stack([torch.rand(length, generator=keyed_generator(*key, each)) for each in rows.tolist()])
+def keyed_uniforms(*key: int | str, numbers: torch.Tensor, length: int) -> torch.Tensor:
+    """Draw `length` values in [0, 1) for each sequence in `numbers`."""
+    return torch.stack([torch.rand(length, generator=keyed_generator(*key, each)) for each in numbers.tolist()])
 
 
 def _seed_of(key: tuple[int | str, ...]) -> int:

@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError
 
 from hf_ladder import LadderPruner, LadderPruningConfig, load_ladder
-from hf_ladder.data.given import GivenRows
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.given import GivenSequences
 from hf_ladder.data.sealed import key_of, read_sealed
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.ladder import Ladder
-from tests.support.rows import write_other_rows
+from tests.support.sequences import write_other_rows
 from tests.support.tiny import QUICK, make_model, run, same_rungs
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -92,7 +92,7 @@ def test_a_checkpoint_folder_in_python_holds_no_text_nor_what_opens_its_rows():
     LadderPruner(LadderPruningConfig(sparsities=0.5, **QUICK), checkpoint_dir="work").prune(make_model(), rows)
     assert not files_with_the_secret("work")
     (sealed,) = Path("work").rglob("rows*")
-    given = GivenRows(Rows.plain(rows), origin={})
+    given = GivenSequences(Sequences.plain(rows), origin={})
     assert torch.equal(read_sealed(sealed, key_of(given))["main: given"].ids, rows)
     digest = json.loads(Path("work/checkpoint.json").read_text())["identity"]["calibration_set"]
     for key in (b"", digest.encode(), bytes.fromhex(digest)):

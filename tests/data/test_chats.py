@@ -10,8 +10,8 @@ from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, evaluate_l
 from hf_ladder.cli import main
 from hf_ladder.evaluation.generation import loops
 from tests.support.distilling import PLAIN, FirstGradient, assert_gradients_match, distil, prepared, sharp_model
-from tests.support.rows import ASSISTANT, END, chat_tokenizer, exchanges
-from tests.support.tiny import log_probabilities, make_rows
+from tests.support.sequences import ASSISTANT, END, chat_tokenizer, exchanges
+from tests.support.tiny import log_probabilities, make_ids
 
 TOKENIZER = chat_tokenizer()
 
@@ -24,7 +24,7 @@ def dense():
 @pytest.fixture
 def model(dense):
     config = LadderPruningConfig(sparsities=[0.6], allocation="uniform", backend="magnitude")
-    return apply_ladder(copy.deepcopy(dense), config, make_rows(), TOKENIZER)
+    return apply_ladder(copy.deepcopy(dense), config, make_ids(), TOKENIZER)
 
 
 def is_answer(ids):

@@ -15,7 +15,7 @@ import torch
 from hf_ladder import LadderError
 from hf_ladder.data import files as reading
 from hf_ladder.data import sources
-from tests.support.rows import TEXTS, calibrate, turn
+from tests.support.sequences import TEXTS, calibrate, turn
 from tests.support.tiny import make_tokenizer
 
 COMPRESS = {"gz": gzip.compress, "zst": lambda data: importlib.import_module("compression.zstd").compress(data)}
@@ -76,7 +76,7 @@ def write(folder, files):
     ids=lambda files: next(iter(files)),
 )
 def test_the_clean_files_sequences(files, tokenizer, tmp_path):
-    assert torch.equal(calibrate(write(tmp_path, files), tokenizer).rows, calibrate(TEXTS, tokenizer).rows)
+    assert torch.equal(calibrate(write(tmp_path, files), tokenizer).sequences, calibrate(TEXTS, tokenizer).sequences)
 
 
 @pytest.mark.parametrize(
@@ -116,10 +116,10 @@ def test_every_container_gives_the_same_sequences(column, tokenizer, tmp_path):
     data.save_to_disk(tmp_path / "one")
     splits.save_to_disk(tmp_path / "both")
     pyarrow.feather.write_feather(data.data.table, tmp_path / "indexed.arrow")
-    expected = calibrate(documents, tokenizer).rows
+    expected = calibrate(documents, tokenizer).sequences
     for source in (data, splits, *tmp_path.iterdir(), *tmp_path.glob("one/*.arrow"), str(tmp_path / "a.jsonl")):
-        assert torch.equal(calibrate(source, tokenizer).rows, expected), source
-    assert torch.equal(calibrate(data.rename_column(column, "tale"), tokenizer, text_column="tale").rows, expected)
+        assert torch.equal(calibrate(source, tokenizer).sequences, expected), source
+    assert torch.equal(calibrate(data.rename_column(column, "tale"), tokenizer, text_column="tale").sequences, expected)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_csv_field_may_open_with_a_quoted_word(separator, tmp_path):
 @pytest.mark.parametrize("name", ["paper.pdf", "notes.docx", "scan.png", "backup.zip"])
 def test_other_files_in_a_folder_are_named_and_passed_over(name, tokenizer, tmp_path, caplog):
     folder = write(tmp_path, {"data/a.jsonl": lines(), f"data/{name}": lines() * 9})
-    assert torch.equal(calibrate(folder, tokenizer).rows, calibrate(TEXTS, tokenizer).rows)
+    assert torch.equal(calibrate(folder, tokenizer).sequences, calibrate(TEXTS, tokenizer).sequences)
     assert name in caplog.text
 
 
@@ -165,7 +165,7 @@ def test_the_template_gets_the_tools_and_no_null_content():
     )
     messages = [turn("user", "w5"), turn("assistant", None) | {"tool_calls": [{"name": "w7"}]}]
     data = datasets.Dataset.from_list([{"tools": [{"name": "w9"}], "messages": messages}])
-    assert calibrate(data, tokenizer, num_samples=1, seq_len=3).rows.tolist() == [[9, 5, 7]]
+    assert calibrate(data, tokenizer, num_samples=1, seq_len=3).sequences.tolist() == [[9, 5, 7]]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 
 from hf_ladder import LadderError, LadderPruningConfig, evaluate_ladder
 from tests.support.distilling import prepared
-from tests.support.rows import ASSISTANT, END, USER, chat_tokenizer, exchanges, run_rows, turn
+from tests.support.sequences import ASSISTANT, END, USER, chat_tokenizer, exchanges, run_text, turn
 from tests.support.spelling import read_back, refusal
 from tests.support.tasks import write_rows
 from tests.support.tiny import make_model, run
@@ -167,7 +167,7 @@ def test_text_chats_and_prompts_are_all_used(words, chats, prompts, purpose, tmp
     answered = [{"prompt": "w62", "completion": "w63 w64 w65"}] * chats
     write_rows(tmp_path / "chats.jsonl", answered + [{"prompt": f"w{10 + n % 2} w66"} for n in range(prompts)])
     if purpose == "pruning":
-        sequences = run_rows(tmp_path, chat_tokenizer(), seeded_rows=0, num_samples=8).fitted
+        sequences = run_text(tmp_path, chat_tokenizer(), seeded_rows=0, num_samples=8).fitted
     else:
         sequences = prepared(tmp_path, tmp_path, chat_tokenizer(), num_samples=8, keep_best=False)[0]
     assert len(sequences) == 8
@@ -179,14 +179,14 @@ def test_text_chats_and_prompts_are_all_used(words, chats, prompts, purpose, tmp
 @pytest.mark.parametrize("container", [list, datasets.Dataset.from_list])
 def test_the_model_answers_only_the_records_that_have_no_answer(container):
     records = [{"prompt": f"w{10 + n}", "completion": "w63 w64" if n < 4 else None} for n in range(16)]
-    sequences = run_rows(container(records), chat_tokenizer(), seeded_rows=0).main
+    sequences = run_text(container(records), chat_tokenizer(), seeded_rows=0).main
     assert all(holds(sequences["given"].ids, [USER, 10 + n, END, ASSISTANT, 63, 64, END]) for n in range(4))
     starts = set(map(tuple, sequences["answered"].ids[:, :4].tolist()))
     assert starts == {(USER, word, END, ASSISTANT) for word in range(14, 26)}
 
 
 def test_a_few_prompts_do_not_crowd_out_the_users_answers():
-    sequences = run_rows(
+    sequences = run_text(
         [*exchanges(600), *[{"prompt": "w66"}] * 20], chat_tokenizer(), seeded_rows=0, num_samples=96
     ).main
     assert [len(sequences["given"]), len(sequences["answered"])] == [92, 4]

@@ -15,13 +15,13 @@ from hf_ladder.data.chats import encode_chat
 from hf_ladder.data.messages import Chat
 from hf_ladder.data.self_written.author import Author
 from hf_ladder.data.vocabulary import draw_seeds, group_tokens
-from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges, run_rows
+from tests.support.sequences import ASSISTANT, END, TEMPLATE, USER, calibrate, chat_tokenizer, exchanges, run_text
 from tests.support.spelling import PLAIN, spelling_tokenizer
-from tests.support.tiny import VOCABULARY, make_model, make_rows, make_texts, make_tokenizer, prune, same_bits, snapshot
+from tests.support.tiny import VOCABULARY, make_ids, make_model, make_texts, make_tokenizer, prune, same_bits, snapshot
 
 
 def test_a_models_chats_are_whole_exchanges_and_its_plain_text_has_none():
-    kinds = run_rows(tokenizer=chat_tokenizer(), num_samples=40).main
+    kinds = run_text(tokenizer=chat_tokenizer(), num_samples=40).main
     assert END not in kinds["plain text"].ids
     chats = kinds["chat"]
     assert len(chats) == 16
@@ -59,13 +59,13 @@ def test_some_plain_text_opens_a_block_of_code():
 
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}", "w9 " * 30 + TEMPLATE, "w4"])
 def test_a_model_without_a_usable_template_writes_plain_text(template):
-    sequences = run_rows(tokenizer=chat_tokenizer(template), num_samples=8)
+    sequences = run_text(tokenizer=chat_tokenizer(template), num_samples=8)
     assert list(sequences.main) == ["plain text"]
     assert sequences.fitted.shape == (40, 32)
 
 
 def test_with_no_tokenizer_the_sequences_still_span_the_vocabulary():
-    sequences = run_rows(model=make_model(vocab_size=2048, bos_token_id=None, eos_token_id=None))
+    sequences = run_text(model=make_model(vocab_size=2048, bos_token_id=None, eos_token_id=None))
     seeds = sequences.added["seeded"].ids[:, 0].tolist()
     assert len({seed.bit_length() for seed in seeds}) >= 8
     assert set(sequences.held_out) == {"plain text", "seeded text"}
@@ -107,8 +107,8 @@ def test_the_token_on_which_the_model_is_unusual_is_found_and_put_into_text():
 
 @pytest.mark.parametrize(("given", "added"), [(6, 24), (32, 128), (120, 40), (300, 100)])
 def test_a_users_data_is_used_whole_and_stays_the_main_part(given, added):
-    data = make_rows(given, 16)
-    sequences = run_rows(data, chat_tokenizer())
+    data = make_ids(given, 16)
+    sequences = run_text(data, chat_tokenizer())
     assert torch.equal(sequences.fitted[:given], data)
     assert len(sequences.fitted) == given + added
     assert given + len(sequences.added.get("continued", ())) > len(sequences.fitted) / 2
@@ -119,7 +119,7 @@ def test_a_users_data_is_used_whole_and_stays_the_main_part(given, added):
     "settings", [{"seeded_rows": 0}, {"allocation": "uniform"}, {"search": "exact"}, {"criterion": "perplexity"}]
 )
 def test_seeded_rows_can_be_turned_off_and_baselines_get_none(settings):
-    assert torch.equal(run_rows(make_rows(), chat_tokenizer(), **settings).fitted, make_rows())
+    assert torch.equal(run_text(make_ids(), chat_tokenizer(), **settings).fitted, make_ids())
 
 
 def test_a_model_that_cannot_write_is_pruned_on_the_data_with_a_warning(monkeypatch, caplog):
@@ -140,7 +140,7 @@ def test_saved_sequences_can_be_read_and_given_again(tmp_path):
     records = [json.loads(line) for line in path.read_text().splitlines()]
     assert Counter(record["kind"] for record in records) == model.ladder.report["runs"][0]["calibration"]["kinds"]
     assert all(tokenizer.decode(record["input_ids"]) == record["text"] for record in records)
-    again = calibrate(path, tokenizer, num_samples=30, seq_len=16).rows
+    again = calibrate(path, tokenizer, num_samples=30, seq_len=16).sequences
     assert sorted(again.tolist()) == sorted(record["input_ids"] for record in records)
     path.write_text('{"text": "my own data"}\n')
     with pytest.raises(LadderError, match="choose another name"):
@@ -149,7 +149,9 @@ def test_saved_sequences_can_be_read_and_given_again(tmp_path):
 
 def test_sequences_start_where_a_conversation_starts_and_lose_none():
     tokenizer, chats = chat_tokenizer(), exchanges()
-    texts = [tokenizer.decode(sequence) for sequence in calibrate(chats, tokenizer, num_samples=None, seq_len=20).rows]
+    texts = [
+        tokenizer.decode(sequence) for sequence in calibrate(chats, tokenizer, num_samples=None, seq_len=20).sequences
+    ]
     whole = [tokenizer.apply_chat_template(chat, tokenize=False).strip() for chat in chats]
     assert all(text.startswith(tuple(whole)) for text in texts)
     # Only what would not fill a last sequence is left over.
@@ -218,7 +220,7 @@ def finished_thoughts(tokenizer, sequences, opening="<think>", closing="</think>
 @pytest.mark.parametrize("data", [None, [{"prompt": f"w{10 + number}"} for number in range(8)]], ids=["own", "prompts"])
 def test_a_thought_is_closed_before_the_turn_ends(opener, data):
     tokenizer, model = thinker(TEMPLATES[opener])
-    sequences = run_rows(data, tokenizer, model, num_samples=20, seeded_rows=0)
+    sequences = run_text(data, tokenizer, model, num_samples=20, seeded_rows=0)
     closed = finished_thoughts(tokenizer, sequences.main["answered" if data else "chat"])
     assert len(closed) >= 6
     assert all(closed)
@@ -226,26 +228,26 @@ def test_a_thought_is_closed_before_the_turn_ends(opener, data):
 
 def test_a_thought_that_never_closes_is_cut_by_the_sequences_end():
     tokenizer, model = thinker(TEMPLATES["the template"], never_closes=True)
-    sequences = run_rows([{"prompt": "w9"}], tokenizer, model, seeded_rows=0).fitted
+    sequences = run_text([{"prompt": "w9"}], tokenizer, model, seeded_rows=0).fitted
     assert (sequences[:, 4] == OPEN).all()
     assert END not in sequences[:, 4:]
 
 
 def test_a_mark_in_the_users_words_opens_no_thought():
     tokenizer, model = thinker(TEMPLATES["the model"].replace("w5 {{", "w6 {{"), never_closes=True)
-    sequences = run_rows([{"prompt": "w9 <think>"}], tokenizer, model, seeded_rows=0).fitted
+    sequences = run_text([{"prompt": "w9 <think>"}], tokenizer, model, seeded_rows=0).fitted
     assert (sequences[:, 5:] == END).any()
 
 
 def test_marks_of_several_tokens_are_known_too():
     tokenizer = spelling_tokenizer(PLAIN.replace("[assistant]", "[assistant]<think>"))
     model = make_model(vocab_size=len(tokenizer), max_position_embeddings=64)
-    sequences = run_rows([{"prompt": "Why?"}], tokenizer, model, seeded_rows=0).main["answered"]
+    sequences = run_text([{"prompt": "Why?"}], tokenizer, model, seeded_rows=0).main["answered"]
     assert all(text.count("</s>") == 1 for text in tokenizer.batch_decode(sequences.ids))
 
 
 @pytest.mark.parametrize("opener", TEMPLATES)
 def test_some_chats_have_thinking_off(opener):
     tokenizer, model = thinker(TEMPLATES[opener])
-    chats = run_rows(None, tokenizer, model, num_samples=20, seeded_rows=0).main["chat"]
+    chats = run_text(None, tokenizer, model, num_samples=20, seeded_rows=0).main["chat"]
     assert int((chats.is_prompt & (chats.ids == CLOSE) & (chats.ids.roll(1, 1) == OPEN)).any(1).sum()) == len(chats) / 2

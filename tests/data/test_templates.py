@@ -9,7 +9,7 @@ import trl
 
 from hf_ladder import LadderError, evaluate_ladder
 from hf_ladder.data.chats import Chat, encode_chat
-from tests.support.rows import ASSISTANT, END, TEMPLATE, USER, chat_tokenizer, exchanges, run_rows, turn
+from tests.support.sequences import ASSISTANT, END, TEMPLATE, USER, chat_tokenizer, exchanges, run_text, turn
 from tests.support.spelling import PLAIN, read_back, refusal, spelling_tokenizer
 from tests.support.tiny import make_model
 
@@ -126,7 +126,7 @@ def test_bad_switches(switches, cause):
 )
 def test_a_template_that_needs_another_form_gets_it(template, lead):
     data = [[turn("user", "w7"), turn("assistant", "w8")]] * 20 + [{"prompt": "w9"}]
-    sequences = run_rows(data, chat_tokenizer(template), num_samples=4, seeded_rows=4)
+    sequences = run_text(data, chat_tokenizer(template), num_samples=4, seeded_rows=4)
     starts = {kind: each.ids[0, : len(lead) + 6].tolist() for kind, each in (sequences.main | sequences.added).items()}
     assert starts["given"] == [*lead, USER, 7, END, ASSISTANT, 8, END]
     assert starts["answered"][:-2] == [*lead, USER, 9, END, ASSISTANT]
@@ -135,11 +135,11 @@ def test_a_template_that_needs_another_form_gets_it(template, lead):
 
 def test_a_template_that_cannot_be_used_gives_its_own_reason(caplog):
     tokenizer = chat_tokenizer("{{ raise_exception('Pass a picture') }}")
-    run_rows(None, tokenizer, num_samples=2, seeded_rows=0)
+    run_text(None, tokenizer, num_samples=2, seeded_rows=0)
     assert "writes no chats for itself" in caplog.text
     assert "Pass a picture" in caplog.text
     with pytest.raises(LadderError, match="Pass a picture"):
-        run_rows([{"prompt": "w9"}], tokenizer)
+        run_text([{"prompt": "w9"}], tokenizer)
 
 
 def test_the_work_on_a_chat_grows_with_its_length_alone(monkeypatch):

@@ -8,8 +8,8 @@ from hf_ladder import LadderPruningConfig, apply_ladder
 from hf_ladder.calibration.runner import Runner
 from hf_ladder.repair import Repairer
 from tests.support.distilling import family, prepared, sharp_model
-from tests.support.rows import ASSISTANT, END, TEXTS, USER, chat_tokenizer, exchanges
-from tests.support.tiny import log_probabilities, make_model, make_rows, make_texts
+from tests.support.sequences import ASSISTANT, END, TEXTS, USER, chat_tokenizer, exchanges
+from tests.support.tiny import log_probabilities, make_ids, make_model, make_texts
 
 
 def most_shared(sequences, others):
@@ -31,7 +31,7 @@ def test_a_repair_trains_on_no_copy_or_continuation_of_its_validation_sequences(
 
     monkeypatch.setattr(Repairer, "repair", watched_repair)
     config = LadderPruningConfig(sparsities=[0.9], seeded_rows=160)
-    apply_ladder(make_model(vocab_size=512), config, make_rows(8, 32, vocabulary=512))
+    apply_ladder(make_model(vocab_size=512), config, make_ids(8, 32, vocabulary=512))
     validation, training = torch.cat(judged), torch.cat(trained).unique(dim=0)
     assert len(training) > 100
     assert most_shared(validation, training) < 0.3
@@ -77,7 +77,7 @@ def test_token_ids_of_one_length_are_trained_on_as_they_are(tokenizer, tmp_path)
     encoded = tokenizer(make_texts(200, 9))
     table = datasets.Dataset.from_dict(dict(encoded))
     for data in (encoded, table, datasets.DatasetDict(train=table)):
-        trained, judged = prepared(data, tmp_path, validation=make_rows(3, 5))
+        trained, judged = prepared(data, tmp_path, validation=make_ids(3, 5))
         assert trained.tolist() == encoded["input_ids"]
         assert judged.shape == (3, 5)
 

@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from hf_ladder import LadderDistiller, LadderError
 from hf_ladder.distillation.checkpoints import find_checkpoint
 from tests.support.distilling import FirstGradient, distil, family, own_text, sharp_model
-from tests.support.tiny import QUICK, make_model, make_rows, prune, run, same_rungs
+from tests.support.tiny import QUICK, make_ids, make_model, prune, run, same_rungs
 
 SAVES = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
 
@@ -27,7 +27,7 @@ def distilled(start, folder, *callbacks, **settings):
             updates.append(state.global_step)
 
     model, updates = copy.deepcopy(start), []
-    distil(model, make_model(), make_rows(16), folder, [Count(), *callbacks], **SAVES | settings)
+    distil(model, make_model(), make_ids(16), folder, [Count(), *callbacks], **SAVES | settings)
     return model, updates
 
 
@@ -134,7 +134,7 @@ def test_a_whole_checkpoint_is_there_at_every_moment_after_the_first(unbroken, t
 def test_another_trainers_checkpoint_under_a_name_that_was_ours_is_refused(unbroken, tmp_path):
     folder = shutil.copytree(unbroken[2], tmp_path / "out")
     settings = TrainingArguments(folder, max_steps=2, save_steps=2, use_cpu=True, disable_tqdm=True)
-    Trainer(make_model().cpu(), settings, None, [{"input_ids": ids, "labels": ids} for ids in make_rows()]).train()
+    Trainer(make_model().cpu(), settings, None, [{"input_ids": ids, "labels": ids} for ids in make_ids()]).train()
     theirs = files_in(folder / "checkpoint-2")
     with pytest.raises(LadderError, match="checkpoint-2 is not from a distillation"):
         distilled(unbroken[0], folder, resume=True)
@@ -186,14 +186,14 @@ def test_resuming_gives_the_unbroken_result(kind, architecture, tmp_path):
 
 @pytest.mark.slow
 def test_the_output_folder(tmp_path):
-    distiller = distil(family(), sharp_model(), make_rows(16), tmp_path, save_strategy="steps", hub_token="hf_secret")
+    distiller = distil(family(), sharp_model(), make_ids(16), tmp_path, save_strategy="steps", hub_token="hf_secret")
     distiller.save_state()
     distiller.save_metrics("train", {"loss": 1.0})
     distiller.save_model()
     assert not any(b"hf_secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     spy = FirstGradient()
     with pytest.raises(LadderError, match="already holds a family"):
-        distil(family(), sharp_model(), make_rows(16), tmp_path, [spy])
+        distil(family(), sharp_model(), make_ids(16), tmp_path, [spy])
     assert spy.gradients is None
 
 

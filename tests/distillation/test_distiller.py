@@ -24,8 +24,8 @@ from tests.support.distilling import (
 from tests.support.tiny import (
     DEVICE,
     log_loss,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     rung_snapshots,
     same_bits,
@@ -47,7 +47,7 @@ def assert_masks_hold(model, masks):
     ("accumulation", "checkpointing", "everything"), [(1, False, False), (4, True, False), (2, True, True)]
 )
 def test_the_gradient_is_the_papers(architecture, accumulation, checkpointing, everything, tmp_path):
-    teacher, sequences, spy = make_model(architecture), make_rows(8), FirstGradient()
+    teacher, sequences, spy = make_model(architecture), make_ids(8), FirstGradient()
     model = family(model=make_model(architecture))
     masks = [model.ladder.masks(rung) for rung in model.ladder.sparsities]
     settings = {"per_device_train_batch_size": 8 // accumulation, "gradient_accumulation_steps": accumulation}
@@ -60,7 +60,7 @@ def test_the_gradient_is_the_papers(architecture, accumulation, checkpointing, e
 
 
 def test_a_rung_starts_from_its_own_values(tmp_path):
-    model, sequences, spy = family(), make_rows(8), FirstGradient()
+    model, sequences, spy = family(), make_ids(8), FirstGradient()
     model.ladder.select(0.3)
     expected = expected_gradient(model, sharp_model(), [model.ladder.masks()], sequences, 1)
     distil(model, sharp_model(), sequences, tmp_path, [spy], sparsities=[0.3], max_steps=1, **PLAIN)
@@ -69,7 +69,7 @@ def test_a_rung_starts_from_its_own_values(tmp_path):
 
 @pytest.mark.slow
 def test_the_papers_recipe_is_a_plain_adamw_loop_on_masks_that_do_not_nest(tmp_path):
-    teacher, sequence = make_model(), make_rows(1)
+    teacher, sequence = make_model(), make_ids(1)
     models = [family(model=make_model(), sparsities=0.3), family("shared", make_model(), sparsities=0.4)]
     masks = [model.ladder.masks() for model in models]
     assert any((masks[1][name] & ~masks[0][name]).any() for name in masks[0])
@@ -146,7 +146,7 @@ def test_the_kind_can_be_changed_and_distilled_again(kind, values, tmp_path):
     model = family(kind)
     masks = {rung: model.ladder.masks(rung) for rung in (0.3, 0.6)}
     for settings in ({"values": values, "keep_best": False}, {}):
-        distil(model, sharp_model(), make_rows(16), tmp_path, **settings)
+        distil(model, sharp_model(), make_ids(16), tmp_path, **settings)
         assert attached(model).family.shared_values == (values == "shared")
         assert attached(model).family.overrides
     assert_masks_hold(model, masks)
@@ -159,7 +159,7 @@ def test_updates_finer_than_the_dtype_add_up(dtype, tmp_path):
     wide, start = copy.deepcopy(narrow).float(), snapshot(narrow)
     settings = {"learning_rate": 2e-5, "max_steps": 30, "keep_best": False}
     for model in (narrow, wide):
-        distil(model, sharp_model(dtype=dtype), make_rows(8), tmp_path, **settings)
+        distil(model, sharp_model(dtype=dtype), make_ids(8), tmp_path, **settings)
     ours, exact = (
         torch.cat([(m.get_parameter(n).float() - start[n]).flatten() for n in m.ladder.masks()]) for m in (narrow, wide)
     )
@@ -176,7 +176,7 @@ def test_the_models_come_back_as_they_were_lent(tmp_path):
         return modules, each.config.to_dict(), [(p.requires_grad, p.dtype, p.grad) for p in each.parameters()]
 
     before, weights = (state(model), state(teacher)), snapshot(teacher)
-    distiller = distil(model, teacher, make_rows(16), tmp_path, bf16=True, activation_checkpointing=True)
+    distiller = distil(model, teacher, make_ids(16), tmp_path, bf16=True, activation_checkpointing=True)
     assert (state(model), state(teacher)) == before
     assert same_bits(snapshot(teacher), weights)
     assert model.transformer.drop.p == 0.1
@@ -203,14 +203,14 @@ def test_a_stage_for_norms_computes_no_matrix_gradients(settings, tmp_path):
             dimensions.append({parameter.ndim for parameter in model.parameters() if parameter.grad is not None})
 
     dimensions = []
-    distil(family("shared"), sharp_model(), make_rows(16), tmp_path, [Spy()], **settings)
+    distil(family("shared"), sharp_model(), make_ids(16), tmp_path, [Spy()], **settings)
     assert dimensions == [{1, 2}] * 8 + [{1}] * 4
 
 
 def test_only_the_named_rungs_are_trained_and_all_are_reported_by_name(tmp_path):
     model = prune(sharp_model(), sparsities=("3:4", "2:4"))
     before = rung_snapshots(model)
-    distil(model, sharp_model(), make_rows(16), tmp_path, sparsities=["2:4"], keep_best=False, save_strategy="steps")
+    distil(model, sharp_model(), make_ids(16), tmp_path, sparsities=["2:4"], keep_best=False, save_strategy="steps")
     assert [same_bits(before[rung], now) for rung, now in rung_snapshots(model).items()] == [True, False]
     assert [rung["rung"] for rung in model.ladder.report["distillations"][0]["rungs"]] == ["3:4", "2:4"]
 
@@ -228,7 +228,7 @@ class Poison(transformers.TrainerCallback):
         ({"teacher": lambda: make_model(vocab_size=70)}, "vocabulary of 70"),
         ({"teacher": lambda: None}, "Name the dense model"),
         ({"data": []}, "Too little text"),
-        ({"data": make_rows(1)}, "No sequence is left"),
+        ({"data": make_ids(1)}, "No sequence is left"),
         ({"data": datasets.Dataset.from_dict({"input_ids": []})}, "Too little text"),
         ({"callbacks": [Poison()]}, "not finite at update 10"),
         ({"sparsities": [0.5]}, "not a rung"),
@@ -238,7 +238,7 @@ class Poison(transformers.TrainerCallback):
     ],
 )
 def test_an_error_leaves_the_family_whole(changes, message, tmp_path):
-    model, settings = family(), {"teacher": sharp_model, "data": make_rows(16)} | changes
+    model, settings = family(), {"teacher": sharp_model, "data": make_ids(16)} | changes
     before = copy.deepcopy(model)
     with pytest.raises(LadderError, match=message):
         distil(model, settings.pop("teacher")(), folder=tmp_path, **settings)
@@ -272,7 +272,7 @@ def test_a_large_vocabulary_is_sampled_without_bending_the_gradient(tmp_path):
     teacher, gradients = sharp_model(vocab_size=9000), []
     for precision in ("auto", "full"):
         model, spy = family(model=copy.deepcopy(teacher), sparsities=0.6), FirstGradient()
-        distil(model, teacher, make_rows(8), tmp_path, [spy], max_steps=1, precision=precision, **PLAIN)
+        distil(model, teacher, make_ids(8), tmp_path, [spy], max_steps=1, precision=precision, **PLAIN)
         gradients.append(torch.cat([gradient.flatten() for gradient in spy.gradients.values()]))
     assert 0 < (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
 

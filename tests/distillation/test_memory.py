@@ -26,7 +26,7 @@ from tests.support.distilling import (
     own_text,
     sharp_model,
 )
-from tests.support.rows import chat_tokenizer, exchanges
+from tests.support.sequences import chat_tokenizer, exchanges
 from tests.support.tiny import divergence, make_model, run, same_bits, same_rungs, snapshot
 
 

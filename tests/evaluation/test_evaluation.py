@@ -18,7 +18,7 @@ from hf_ladder import LadderError, MetricCriterion, TaskCriterion, evaluate_ladd
 from hf_ladder.cli import main
 from tests.support.distilling import distil
 from tests.support.tasks import write_paper_tasks, write_task
-from tests.support.tiny import DEVICE, QUICK, log_loss, make_model, make_rows, make_texts, prune, same_bits, snapshot
+from tests.support.tiny import DEVICE, QUICK, log_loss, make_ids, make_model, make_texts, prune, same_bits, snapshot
 
 
 @pytest.fixture
@@ -75,12 +75,12 @@ def test_scoring_leaves_the_model_and_keeps_earlier_results(tokenizer, caplog):
     model = prune(make_model(dtype=torch.float16)).train()
     model.ladder.select(0.3)
     before = snapshot(model)
-    evaluate_ladder(model, {"a": make_rows(), "b": make_texts()}, tokenizer=tokenizer)
-    evaluate_ladder(model, {"a": make_rows(3)}, sparsities=[0.6])
+    evaluate_ladder(model, {"a": make_ids(), "b": make_texts()}, tokenizer=tokenizer)
+    evaluate_ladder(model, {"a": make_ids(3)}, sparsities=[0.6])
     assert same_bits(snapshot(model), before)
     assert model.training
     assert "is left out" in caplog.text
-    evaluate_ladder(model, {"a": make_rows(3)}, sparsities=[0.6])
+    evaluate_ladder(model, {"a": make_ids(3)}, sparsities=[0.6])
     found = [
         (row["sparsity"], row["tokens"]) for row in model.ladder.report["evaluation"]["losses"] if row["data"] == "a"
     ]
@@ -106,7 +106,7 @@ def test_the_dense_model_in_another_dtype_and_namesake_files(family):
 
 def test_scores_do_not_outlive_the_weights_that_they_describe(tmp_path):
     model = prune()
-    evaluate_ladder(model, make_rows(), dense_model=False)
+    evaluate_ladder(model, make_ids(), dense_model=False)
     model.bfloat16().ladder.save_pretrained(tmp_path / "same")
     model.model.norm.weight.data *= 2
     model.ladder.save_pretrained(tmp_path / "changed")
@@ -146,7 +146,7 @@ def test_the_papers_seven_tasks(tokenizer, tmp_path):
 
 
 def test_the_metric_in_compute_metrics(tmp_path):
-    metric, sequences = evaluate.load(hf_ladder.METRIC_PATH), make_rows(8)
+    metric, sequences = evaluate.load(hf_ladder.METRIC_PATH), make_ids(8)
     data = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(12) < 4, -100)} for ids in sequences]
     results = transformers.Trainer(
         make_model(),
@@ -161,10 +161,8 @@ def test_the_metric_in_compute_metrics(tmp_path):
 
 def test_a_metric_or_a_task_as_the_criterion(tokenizer, tmp_path):
     settings = {"search": "exact", "backend": "magnitude", "sparsities": 0.2, "target_modules": ["down_proj"]}
-    criterion = MetricCriterion(
-        evaluate.load(hf_ladder.METRIC_PATH), make_rows(), "perplexity", greater_is_better=False
-    )
-    assert criterion(make_model()) == pytest.approx(math.exp(log_loss(make_model(), make_rows())), rel=1e-5)
+    criterion = MetricCriterion(evaluate.load(hf_ladder.METRIC_PATH), make_ids(), "perplexity", greater_is_better=False)
+    assert criterion(make_model()) == pytest.approx(math.exp(log_loss(make_model(), make_ids())), rel=1e-5)
     assert same_bits(
         prune(criterion=criterion, **settings).ladder.masks(), prune(criterion="perplexity", **settings).ladder.masks()
     )
@@ -231,7 +229,7 @@ def test_a_folder_does_not_change_what_a_corpus_name_means(tokenizer, tmp_path, 
 
 
 def test_every_window_has_the_start_token(tokenizer):
-    model, words = make_model(), make_rows(3, 7).clamp(min=4)
+    model, words = make_model(), make_ids(3, 7).clamp(min=4)
     windows = torch.nn.functional.pad(words, (1, 0), value=tokenizer.bos_token_id)
     (row,) = evaluate_ladder(model, [tokenizer.decode(words.flatten())], seq_len=8, tokenizer=tokenizer).losses
     assert row["loss"] == pytest.approx(log_loss(model, windows), rel=1e-5)
@@ -246,15 +244,15 @@ def test_an_unrelated_model_is_not_shown_as_the_dense_one():
     plain.load_state_dict(family.state_dict())
     for model in (family, plain):
         with pytest.raises(LadderError, match="not the model that this one was pruned from"):
-            evaluate_ladder(model, make_rows(), dense_model=make_model(seed=1))
-        assert evaluate_ladder(model, make_rows(), dense_model=make_model()).losses[-1]["kl"] > 0
+            evaluate_ladder(model, make_ids(), dense_model=make_model(seed=1))
+        assert evaluate_ladder(model, make_ids(), dense_model=make_model()).losses[-1]["kl"] > 0
     with pytest.raises(LadderError, match="is not dense"):
-        evaluate_ladder(plain, make_rows(), dense_model=plain)
+        evaluate_ladder(plain, make_ids(), dense_model=plain)
 
 
 def test_sparsities_from_arange_name_their_rungs_everywhere(tmp_path):
     rungs = numpy.arange(0.1, 0.4, 0.1)
     model = prune(sparsities=rungs, **QUICK)
     assert model.ladder.sparsities == (0.1, 0.2, 0.3, 0.4)
-    distil(model, make_model(), make_rows(16), tmp_path, sparsities=rungs[2:], max_steps=2)
-    assert len(evaluate_ladder(model, make_rows(), sparsities=rungs[2:], dense_model=False).losses) == 2
+    distil(model, make_model(), make_ids(16), tmp_path, sparsities=rungs[2:], max_steps=2)
+    assert len(evaluate_ladder(model, make_ids(), sparsities=rungs[2:], dense_model=False).losses) == 2

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, load_ladder
-from tests.support.tiny import make_model, make_rows, prune, same_bits, same_rungs, snapshot
+from tests.support.tiny import make_ids, make_model, prune, same_bits, same_rungs, snapshot
 
 SETTINGS = {"allocation": "uniform", "backend": "sparsegpt"}
 
@@ -64,7 +64,7 @@ def test_no_file_that_is_to_be_deleted_is_mapped(tmp_path):
         mapped.extend(each.path for each in psutil.Process().memory_maps() if str(tmp_path) in each.path)
 
     pruner = LadderPruner(config, offload=tmp_path / "offload", callbacks=[look])
-    pruner.prune(make_model(), make_rows()).ladder.save_pretrained(tmp_path / "family")
+    pruner.prune(make_model(), make_ids()).ladder.save_pretrained(tmp_path / "family")
     model = load_ladder(tmp_path / "family")
     model.ladder.select(0.3)
     look()

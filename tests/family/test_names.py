@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from hf_ladder import LadderError, bench_ladder, evaluate_ladder, load_ladder
 from tests.support.distilling import distil
 from tests.support.quantizing import quantize, wide_model
-from tests.support.tiny import QUICK, make_model, make_rows, prune, run, run_snippet, same_bits, same_rungs, snapshot
+from tests.support.tiny import QUICK, make_ids, make_model, prune, run, run_snippet, same_bits, same_rungs, snapshot
 
 RELEASED = Path(__file__).parent / "format-2"
 SIZES = ("0.1MB", "4bpw", "2.6bpw")
@@ -84,7 +84,7 @@ def test_the_default_rung_is_kept_for_as_long_as_it_exists(tmp_path):
     with pytest.raises(LadderError, match="not a rung"):
         model.ladder.default = 0.5
     model.ladder.default = "30%"
-    distil(model, make_model(), make_rows(16), tmp_path / "run", max_steps=2)
+    distil(model, make_model(), make_ids(16), tmp_path / "run", max_steps=2)
     prune(model, sparsities=[0.7], **QUICK)
     quantize(copy.deepcopy(model)).ladder.save_pretrained(tmp_path / "family")
     loaded = load_ladder(tmp_path / "family").ladder
@@ -107,7 +107,7 @@ def test_the_command_prunes_on_from_the_last_rung_whatever_the_default(saved_fam
 def test_results_tables_and_the_card_go_by_name(sized, capsys):
     model = load_ladder(sized)
     for rungs in (["4bpw"], ["2.6bpw", "100KB"]):
-        found = evaluate_ladder(model, make_rows(), rungs=rungs, dense_model=wide_model()).losses
+        found = evaluate_ladder(model, make_ids(), rungs=rungs, dense_model=wide_model()).losses
     assert [(row["rung"], row["sparsity"]) for row in found[:2]] == [(None, 0), ("0.1MB", 0)]
     assert found[0]["kl"] == 0 < found[1]["kl"]
     assert [row["rung"] for row in model.ladder.report["evaluation"]["losses"]] == [None, *SIZES]

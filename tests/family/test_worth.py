@@ -14,8 +14,8 @@ from hf_ladder import LadderPruner, LadderPruningConfig, apply_ladder, load_ladd
 from hf_ladder.cli import main
 from hf_ladder.family import worth
 from tests.support.distilling import distil, own_text, sharp_model
-from tests.support.rows import chat_tokenizer
-from tests.support.tiny import make_model, make_rows, prune, run_snippet
+from tests.support.sequences import chat_tokenizer
+from tests.support.tiny import make_ids, make_model, prune, run_snippet
 from tests.support.worth import assert_reported_kl_is_true
 
 
@@ -23,7 +23,7 @@ from tests.support.worth import assert_reported_kl_is_true
 @pytest.mark.parametrize(("architecture", "settings"), [("gemma2", {}), ("llama", {"allocation": "uniform"})])
 def test_the_held_out_kl_is_the_measured_one(architecture, settings):
     config, tokenizer = LadderPruningConfig(sparsities=[0.3, 0.8], **settings), chat_tokenizer()
-    model = apply_ladder(make_model(architecture), config, make_rows(), tokenizer)
+    model = apply_ladder(make_model(architecture), config, make_ids(), tokenizer)
     assert set(model.ladder.report["rungs"][0]["held_out_kl"]) == {"plain text", "chat"}
     assert_reported_kl_is_true(make_model(architecture), model, tokenizer)
 
@@ -92,7 +92,7 @@ def test_kl_from_a_pruned_input_is_not_passed_off_as_the_dense_models():
 def test_a_chat_models_snippet_uses_its_template(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     config = LadderPruningConfig(sparsities=[0.3], allocation="uniform", backend="magnitude")
-    apply_ladder(make_model().cpu(), config, make_rows(), chat_tokenizer()).ladder.save_pretrained("family")
+    apply_ladder(make_model().cpu(), config, make_ids(), chat_tokenizer()).ladder.save_pretrained("family")
     run_snippet((tmp_path / "family/README.md").read_text())
     assert re.match(r"w4 (<unk> )+</s> w5", capsys.readouterr().out)
 

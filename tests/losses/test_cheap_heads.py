@@ -6,14 +6,14 @@ from hf_ladder.losses.cheap_heads import VocabularySampler
 from hf_ladder.losses.comparison import Predictions
 from hf_ladder.losses.heads import LinearHead, ModelHead, find_head
 from hf_ladder.losses.objective import Objective
-from tests.support.tiny import make_model, make_rows
+from tests.support.tiny import make_ids, make_model
 
 
 @pytest.mark.parametrize(("criterion", "cap"), [("kl", None), ("perplexity", None), ("kl", 8)])
 def test_a_sampled_vocabulary_estimates_the_whole_one(criterion, cap):
     torch.manual_seed(0)
     head = LinearHead(torch.randn(4000, 8) * 0.4, -torch.arange(1.0, 4001).log(), cap=cap)
-    dense, ids = Predictions(head, torch.randn(8, 30, 8)), make_rows(8, 30)
+    dense, ids = Predictions(head, torch.randn(8, 30, 8)), make_ids(8, 30)
     batches = [(torch.arange(8), dense.hidden + 0.5 * torch.randn(8, 30, 8))]
     objective = Objective(head, ids, dense if criterion == "kl" else None)
     samples = [VocabularySampler(objective, dense, 600, seed=0).sample(key) for key in range(20)]
@@ -33,7 +33,7 @@ def test_a_bfloat16_head_survives_a_large_common_offset():
 def test_a_head_that_is_inexact_on_one_unusual_row_is_not_narrowed(monkeypatch):
     monkeypatch.setattr(cheap_heads, "has_fast_bfloat16", lambda device: True)
     torch.manual_seed(0)
-    weight, hidden, ids = torch.randn(67, 16), torch.randn(40, 256, 16), make_rows(40, 256)
+    weight, hidden, ids = torch.randn(67, 16), torch.randn(40, 256, 16), make_ids(40, 256)
     weight[:, 0] = torch.arange(67) % 2
     assert cheap_heads.head_survives_bfloat16(Predictions(LinearHead(weight, None), hidden), ids)
     hidden[30, :, 0] += 300

@@ -3,7 +3,7 @@ import torch
 from hf_ladder.losses.comparison import Predictions
 from hf_ladder.losses.heads import LinearHead
 from hf_ladder.losses.objective import Objective
-from tests.support.tiny import make_rows
+from tests.support.tiny import make_ids
 
 
 def test_only_positions_over_the_cap_are_weighted_down():
@@ -17,7 +17,7 @@ def test_only_positions_over_the_cap_are_weighted_down():
     (kl * (10 / kl.detach()).clamp(max=1)).sum().backward()
 
     head = LinearHead(weight, None)
-    objective, first = Objective(head, make_rows(1), Predictions(head, dense)), torch.tensor([0])
+    objective, first = Objective(head, make_ids(1), Predictions(head, dense)), torch.tensor([0])
     torch.testing.assert_close(objective.kl_gradient(first, hidden), uncapped)
     got = objective.gradients(first, hidden, torch.rand(1, 11), kl_cap=10)
     torch.testing.assert_close(got.gradient, hidden.grad)

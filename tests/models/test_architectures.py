@@ -12,7 +12,7 @@ from hf_ladder.calibration.working_mode import working_mode
 from hf_ladder.curvature.moments import input_moments
 from hf_ladder.models.memory import cache_values
 from hf_ladder.models.targets import find_targets
-from tests.support.tiny import BACKENDS, divergence, make_model, make_rows, prune
+from tests.support.tiny import BACKENDS, divergence, make_ids, make_model, prune
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -20,14 +20,14 @@ EXPERTS = "model.layers.0.mlp.experts"
 def test_the_cache_is_counted_by_each_blocks_own_settings():
     model = tiny_model("gemma4_text")
     assert len({block.self_attn.head_dim for block in model.model.layers}) > 1
-    cache = model(make_rows(1, 4), use_cache=True).past_key_values
+    cache = model(make_ids(1, 4), use_cache=True).past_key_values
     assert 4 * cache_values(model) == sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
 def test_the_embeddings_of_each_block_are_quantized(model_type):
-    model = apply_ladder(tiny_model(model_type), LadderPruningConfig(sizes=["6bpw"], seeded_rows=0), make_rows())
+    model = apply_ladder(tiny_model(model_type), LadderPruningConfig(sizes=["6bpw"], seeded_rows=0), make_ids())
     assert "model.embed_tokens_per_layer.weight" in model.ladder.report["rungs"][0]["codes"]["widths"]
 
 
@@ -57,7 +57,7 @@ def moments(model, rows):
 
 @pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss"])
 def test_each_expert_has_the_statistics_of_its_own_tokens(architecture):
-    model, rows, calls = make_model(architecture), make_rows(), []
+    model, rows, calls = make_model(architecture), make_ids(), []
     with model.get_submodule(EXPERTS).register_forward_pre_hook(lambda module, args: calls.append(args)):
         model(rows.to(model.device))
     (hidden, chosen, _), found = calls[0], moments(model, rows)[f"{EXPERTS}.gate_up_proj"]
@@ -67,7 +67,7 @@ def test_each_expert_has_the_statistics_of_its_own_tokens(architecture):
 
 
 def test_a_shared_matrix_has_the_statistics_of_all_its_uses_and_counts_once():
-    model, rows, inputs = make_model(), make_rows(), []
+    model, rows, inputs = make_model(), make_ids(), []
     shared = model.model.layers[1].mlp.up_proj = model.model.layers[0].mlp.up_proj
     with shared.register_forward_pre_hook(lambda module, args: inputs.append(args[0].flatten(0, 1))):
         model(rows.to(model.device))
@@ -102,7 +102,7 @@ def test_an_expert_that_sees_no_token_keeps_its_largest_weights(settings):
 
 @pytest.mark.slow
 def test_experts_gain_from_their_statistics():
-    dense, rows = make_model("mixtral"), make_rows(32, 24)
+    dense, rows = make_model("mixtral"), make_ids(32, 24)
     ours, plain = (
         prune(copy.deepcopy(dense), rows, target_modules=["experts"], backend=name) for name in ("fisher", "magnitude")
     )

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
 from tests.support.distilling import distil
-from tests.support.tiny import QUICK, make_model, make_rows, prune, same_rungs
+from tests.support.tiny import QUICK, make_ids, make_model, prune, same_rungs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 #: Its matrices and its embeddings are longer than any sample of their first values.
@@ -24,7 +24,7 @@ LARGE = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1}
 
 def is_taken_for_the_dense_model(candidate, family):
     try:
-        evaluate_ladder(family, make_rows(2), dense_model=candidate)
+        evaluate_ladder(family, make_ids(2), dense_model=candidate)
     except LadderError as error:
         if "not the model" not in str(error):
             raise
@@ -75,14 +75,14 @@ def test_a_model_that_was_never_saved_is_known_after_a_cast(dtypes):
     dense, family = make_model(), prune(sparsities=0.5, **QUICK)
     for dtype in dtypes:
         dense.to(dtype)
-    assert apply_ladder(family, LadderPruningConfig(sparsities=0.6, **QUICK), make_rows(), dense_model=dense)
+    assert apply_ladder(family, LadderPruningConfig(sparsities=0.6, **QUICK), make_ids(), dense_model=dense)
 
 
 def test_a_released_family_finds_its_dense_model_and_no_other(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "family/format-2/own", tmp_path / "family")
     make_model(num_hidden_layers=1).save_pretrained(tmp_path / "base")
     family = load_ladder(tmp_path / "family")
-    assert "kl" in evaluate_ladder(family, make_rows(2)).losses[-1]
+    assert "kl" in evaluate_ladder(family, make_ids(2)).losses[-1]
     for dtype in DTYPES:
         dense = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=dtype)
         assert is_taken_for_the_dense_model(dense, family)
@@ -106,13 +106,13 @@ def test_private_weights_stay_private_however_they_got_into_a_family(hub, tmp_pa
     publish(hub, make_model(**LARGE), tmp_path / "base")
     published = AutoModelForCausalLM.from_pretrained("lab/base")
     tuned, config = with_last_value_changed(published, "lm_head.weight"), LadderPruningConfig(sparsities=0.5, **QUICK)
-    guided = apply_ladder(copy.deepcopy(tuned), config, make_rows(), dense_model=published)
+    guided = apply_ladder(copy.deepcopy(tuned), config, make_ids(), dense_model=published)
     assert not is_pushed_in_public(hub, guided)
 
-    edited, taught, older = (apply_ladder(copy.deepcopy(published), config, make_rows()) for _ in range(3))
+    edited, taught, older = (apply_ladder(copy.deepcopy(published), config, make_ids()) for _ in range(3))
     edited.lm_head.weight.data[5, 1] += 1
     assert not is_pushed_in_public(hub, edited)
-    distil(taught, tuned, make_rows(16), tmp_path / "run", max_steps=1)
+    distil(taught, tuned, make_ids(16), tmp_path / "run", max_steps=1)
     assert not is_pushed_in_public(hub, taught)
     # 0.3.0 compared only the first values of some tensors with the Hub's.
     older.ladder.save_pretrained(tmp_path / "older")
@@ -163,7 +163,7 @@ def with_dead_rows():
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"sizes": ["6bpw"]}, {"sparsities": [0.01]}, {"sparsities": ["2:4"]}])
 def test_a_model_with_a_few_dead_rows_is_dense(settings):
-    family = apply_ladder(with_dead_rows(), LadderPruningConfig(seeded_rows=0, **settings), make_rows())
+    family = apply_ladder(with_dead_rows(), LadderPruningConfig(seeded_rows=0, **settings), make_ids())
     assert family.ladder.report["rungs"][0]["kl_from"] == "dense"
     assert is_taken_for_the_dense_model(with_dead_rows(), family)
 
@@ -173,5 +173,5 @@ def test_a_size_keeps_the_zeros_of_a_pruned_checkpoint():
     model = make_model(**LARGE)
     model.load_state_dict(prune(make_model(**LARGE), sparsities=0.2, **QUICK).state_dict())
     zeros = {name: parameter == 0 for name, parameter in model.named_parameters()}
-    apply_ladder(model, LadderPruningConfig(sizes=["6bpw"], seeded_rows=0), make_rows())
+    apply_ladder(model, LadderPruningConfig(sizes=["6bpw"], seeded_rows=0), make_ids())
     assert not any(model.get_parameter(name)[zeros[name]].any() for name in model.ladder.masks())

@@ -10,8 +10,8 @@ from tests.support.tiny import (
     QUICK,
     block_matrices,
     divergence,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     same_bits,
     same_rungs,
@@ -68,7 +68,7 @@ def test_another_tools_zeros_are_kept(settings):
 
 @pytest.mark.slow
 def test_a_dense_model_pulls_the_result_towards_itself():
-    dense, config, rows = make_model(), LadderPruningConfig(sparsities=(0.6,)), make_rows(64, 24)
+    dense, config, rows = make_model(), LadderPruningConfig(sparsities=(0.6,)), make_ids(64, 24)
     guided = apply_ladder(pruned_elsewhere(), config, rows, dense_model=dense)
     assert divergence(dense, guided, rows) < divergence(dense, apply_ladder(pruned_elsewhere(), config, rows), rows)
     assert same_bits(snapshot(dense), snapshot(make_model()))
@@ -91,14 +91,14 @@ def test_pruning_cannot_go_back():
     with pytest.raises(LadderError, match="own targets"):
         prune(prune(), sparsities=(0.7,), target_modules=["up_proj"])
     with pytest.raises(LadderError, match="vocabulary"):
-        apply_ladder(pruned_elsewhere(), None, make_rows(), dense_model=make_model(vocab_size=80))
+        apply_ladder(pruned_elsewhere(), None, make_ids(), dense_model=make_model(vocab_size=80))
 
 
 @pytest.mark.slow
 def test_going_on_from_a_family_finds_its_dense_model(saved_family):
     config, dense = LadderPruningConfig(sparsities=[0.8]), transformers.AutoModelForCausalLM.from_pretrained("base")
     found, named, alone = (
-        apply_ladder(load_ladder(saved_family), config, make_rows(), dense_model=each) for each in (None, dense, False)
+        apply_ladder(load_ladder(saved_family), config, make_ids(), dense_model=each) for each in (None, dense, False)
     )
     assert same_rungs(found, named)
     assert [each.ladder.report["rungs"][-1]["kl_from"] for each in (found, alone)] == ["dense", "input"]

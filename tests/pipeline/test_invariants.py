@@ -14,8 +14,8 @@ from tests.support.tiny import (
     BACKENDS,
     block_matrices,
     log_loss,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     same_bits,
     snapshot,
@@ -80,7 +80,7 @@ def test_every_architecture_and_dtype(architecture, dtype, tmp_path):
 @pytest.mark.parametrize("architecture", ["opt-350m", "gemma2"])
 @pytest.mark.parametrize("settings", [{}, {"allocation": "owl", "backend": "sparsegpt"}])
 def test_the_report_tells_the_truth(architecture, settings):
-    model, rows = make_model(architecture), make_rows()
+    model, rows = make_model(architecture), make_ids()
     dense_loss = log_loss(model, rows)
     report = prune(model, rows, precision="full", **settings).ladder.report
     (run,) = report["runs"]
@@ -134,7 +134,7 @@ def test_a_failure_leaves_the_model_as_it_was(dtype, error, is_large, monkeypatc
     model = model_in_use(dtype)
     weights, before = snapshot(model), surroundings(model)
     with pytest.raises(error):
-        LadderPruner(callbacks=[fail]).prune(model, make_rows())
+        LadderPruner(callbacks=[fail]).prune(model, make_ids())
     assert same_bits(snapshot(model), weights)
     assert surroundings(model) == before
     assert not hasattr(model, "ladder")
@@ -154,14 +154,14 @@ def test_the_callers_autograd_mode_changes_nothing(context):
 def test_state_on_disk_gives_the_same_family(search, tmp_path):
     config, seen = LadderPruningConfig(sparsities=(0.1, 0.3), search=search), []
     pruner = LadderPruner(config, offload=tmp_path, callbacks=[lambda _: seen.extend(tmp_path.rglob("*.safetensors"))])
-    assert same_bits(snapshot(pruner.prune(make_model(), make_rows())), snapshot(prune(**config.to_dict())))
+    assert same_bits(snapshot(pruner.prune(make_model(), make_ids())), snapshot(prune(**config.to_dict())))
     assert seen
 
 
 def test_progress_is_reported_and_nothing_is_printed(capsys, caplog):
     events = []
     with caplog.at_level("INFO", "hf_ladder"):
-        model = LadderPruner(callbacks=[events.append], progress_bar=True).prune(make_model(), make_rows())
+        model = LadderPruner(callbacks=[events.append], progress_bar=True).prune(make_model(), make_ids())
     done = [event.done for event in events]
     assert done == sorted(done)
     assert 0 < done[0] < done[-1] == 1

@@ -28,8 +28,8 @@ from tests.support.tiny import (
     DEVICE,
     QUICK,
     block_matrices,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     same_bits,
     same_rungs,
@@ -41,7 +41,7 @@ from tests.support.tiny import (
 @pytest.mark.parametrize(("architecture", "dtype"), [("qwen3", torch.float32), ("gpt2", torch.bfloat16)])
 def test_a_model_offloaded_to_the_cpu(architecture, dtype, tmp_path):
     offloaded = accelerate.cpu_offload(make_model(architecture, dtype).cpu(), torch.device(DEVICE))
-    expected, rows = prune(make_model(architecture, dtype)), make_rows().to(DEVICE)
+    expected, rows = prune(make_model(architecture, dtype)), make_ids().to(DEVICE)
     prune(offloaded)
     assert all(parameter.is_meta for parameter in offloaded.parameters())
     for model in (offloaded, expected):
@@ -93,13 +93,13 @@ def test_the_estimate_counts_the_stores_that_a_run_fills(architecture, monkeypat
 
     held, searches, advance = {}, [], FastSearch.advance
     model, config = make_model(architecture, hidden_size=64, intermediate_size=160, head_dim=32), LadderPruningConfig()
-    parts = peak_memory(plan_pruning(model, config, Setup(make_rows())))[model.device]
+    parts = peak_memory(plan_pruning(model, config, Setup(make_ids())))[model.device]
     monkeypatch.setattr(
         FastSearch, "advance", lambda search, budget: searches.append(search) or advance(search, budget)
     )
     monkeypatch.setattr("hf_ladder.pruning.allocation.fast.priority", weigh_as_the_first_sweep_ranks)
     with pytest.raises(KeyboardInterrupt):
-        apply_ladder(model, config, make_rows())
+        apply_ladder(model, config, make_ids())
     assert (parts["candidates"], parts["masks"]) == (held["candidates"], held["masks"])
     assert parts["statistics"] == pytest.approx(held["statistics"], rel=0.1)
 
@@ -108,7 +108,7 @@ def test_the_estimate_counts_the_stores_that_a_run_fills(architecture, monkeypat
 @pytest.mark.parametrize("settings", [{}, {"sizes": ["3bpw"]}, {"allocation": "uniform", "backend": "sparsegpt"}])
 def test_the_estimate_is_near_the_peak_that_torchs_profiler_sees(settings):
     model = make_model(hidden_size=256, intermediate_size=768, head_dim=128, num_hidden_layers=3).cpu()
-    config, ids = replace(LadderPruningConfig(sparsities=[0.2, 0.3], seeded_rows=0), **settings), make_rows(24, 24)
+    config, ids = replace(LadderPruningConfig(sparsities=[0.2, 0.3], seeded_rows=0), **settings), make_ids(24, 24)
     parts = peak_memory(plan_pruning(model, config, Setup(ids)))[torch.device("cpu")]
     with torch.profiler.profile(profile_memory=True) as profile:
         apply_ladder(model, config, ids)
@@ -165,7 +165,7 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monke
     monkeypatch.setattr(memory, "capacity", lambda device: 1000)
     with pytest.raises(LadderError, match="No setting would fit"):
         prune()
-    assert LadderPruner(check_memory=False).prune(make_model(), make_rows()).ladder.sparsity == 0.9
+    assert LadderPruner(check_memory=False).prune(make_model(), make_ids()).ladder.sparsity == 0.9
 
 
 def test_a_disk_without_room_is_refused(workspace, monkeypatch, capsys):
@@ -230,7 +230,7 @@ def test_a_killed_runs_offloaded_files_are_deleted_and_no_others(tmp_path):
     (own,) = tmp_path.iterdir()
     shutil.copytree(own, tmp_path / "hf-ladder-killed")  # a copy's lock is held by nobody
     shutil.copytree(own, tmp_path / "hf-ladder-of-a-user", ignore=shutil.ignore_patterns("*.lock"))
-    LadderPruner(LadderPruningConfig(**QUICK), offload=tmp_path).prune(make_model(), make_rows())
+    LadderPruner(LadderPruningConfig(**QUICK), offload=tmp_path).prune(make_model(), make_ids())
     assert not (tmp_path / "hf-ladder-killed").exists()
     assert any(tmp_path.glob("hf-ladder-of-a-user/*.safetensors"))
     assert live["kept"]["values"].sum() == 3
@@ -256,7 +256,7 @@ def test_a_command_that_runs_out_of_memory_resumes_as_it_advises(workspace, monk
 
 def test_an_offload_folder_that_cannot_be_written_is_refused(workspace):
     with pytest.raises(LadderError, match=r"Cannot write to text\.txt"):
-        LadderPruner(offload="text.txt").prune(make_model(), make_rows())
+        LadderPruner(offload="text.txt").prune(make_model(), make_ids())
 
 
 def test_a_large_models_backup_is_counted_on_disk_only_where_that_has_room(monkeypatch):
@@ -288,7 +288,7 @@ def outliers(model):
 def overflow(model):
     for matrix in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
         matrix.weight.data *= 3000
-    assert not model(make_rows().to(model.device)).logits.isfinite().all()
+    assert not model(make_ids().to(model.device)).logits.isfinite().all()
 
 
 @pytest.mark.slow
@@ -297,7 +297,7 @@ def overflow(model):
 def test_hard_numerics_give_finite_weights(backend, trouble):
     model = make_model(dtype=torch.float16)
     trouble(model)
-    prune(model, make_rows(2, 4), backend=backend)
+    prune(model, make_ids(2, 4), backend=backend)
     assert all(matrix.isfinite().all() for matrix in block_matrices(model).values())
     assert sum(int((~mask).sum()) for mask in model.ladder.masks().values()) == 2304
 

@@ -11,8 +11,8 @@ import torch
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.pipeline import checkpoint
-from tests.support.rows import write_other_rows
-from tests.support.tiny import QUICK, make_model, make_rows, same_bits, same_rungs, snapshot
+from tests.support.sequences import write_other_rows
+from tests.support.tiny import QUICK, make_ids, make_model, same_bits, same_rungs, snapshot
 
 
 def run(folder, model=None, rows=None, stop_after=None, **settings):
@@ -26,7 +26,7 @@ def run(folder, model=None, rows=None, stop_after=None, **settings):
 
     config = LadderPruningConfig(**{"sparsities": (0.3, 0.6)} | settings)
     pruner = LadderPruner(config, callbacks=[count], checkpoint_dir=folder)
-    return pruner.prune(model or make_model(), make_rows() if rows is None else rows), len(events)
+    return pruner.prune(model or make_model(), make_ids() if rows is None else rows), len(events)
 
 
 def assert_same_family(first, second):
@@ -65,7 +65,7 @@ def test_a_run_broken_at_any_step_ends_as_an_unbroken_one(dtype, settings, tmp_p
 
 def test_another_run_is_refused(tmp_path):
     run(tmp_path)
-    others = {"seed": {"seed": 1}, "model": {"model": make_model(seed=1)}, "calibration_set": {"rows": make_rows(5)}}
+    others = {"seed": {"seed": 1}, "model": {"model": make_model(seed=1)}, "calibration_set": {"rows": make_ids(5)}}
     for name, other in others.items():
         with pytest.raises(LadderError, match=f"different {name}"):
             run(tmp_path, **other)
@@ -92,7 +92,7 @@ def test_a_disk_with_no_room_for_even_an_empty_file_does_not_end_the_run(tmp_pat
     pruner = LadderPruner(
         LadderPruningConfig(sparsities=0.5, **QUICK), callbacks=[fill_the_disk], checkpoint_dir=tmp_path
     )
-    assert pruner.prune(make_model(), make_rows()).ladder.sparsity == 0.5
+    assert pruner.prune(make_model(), make_ids()).ladder.sparsity == 0.5
     assert "the run goes on" in caplog.text
 
 
@@ -130,7 +130,7 @@ def test_batches_may_shrink_and_leftovers_are_swept(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "state-*/rows*", "checkpoint.json"])
+@pytest.mark.parametrize("pattern", ["rung-0.3/*", "state-*/weights-*", "state-*/sequences*", "checkpoint.json"])
 def test_a_damaged_checkpoint_is_refused(pattern, tmp_path):
     run(tmp_path)
     path = next(tmp_path.glob(pattern))
@@ -144,7 +144,7 @@ def test_two_runs_do_not_share_a_checkpoint(tmp_path):
 
     def intrude():
         try:
-            LadderPruner(checkpoint_dir=tmp_path).prune(make_model(), make_rows())
+            LadderPruner(checkpoint_dir=tmp_path).prune(make_model(), make_ids())
         except LadderError as error:
             errors.append(str(error))
 
@@ -194,7 +194,7 @@ def test_running_out_of_memory_halves_the_batch(has_checkpoints, tmp_path):
         if fails:
             model.model.layers[0].mlp.register_forward_hook(fail_once_after_a_rung)
         pruner = LadderPruner(config, callbacks=[lambda progress: events.append(progress.event)], checkpoint_dir=folder)
-        return pruner.prune(model, make_rows())
+        return pruner.prune(model, make_ids())
 
     events = []
     model = prune_in_batches_of(4)

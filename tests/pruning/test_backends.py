@@ -156,7 +156,7 @@ def test_wide_inputs_are_factorised_in_blocks_as_if_h_were_zero_outside_them():
     torch.manual_seed(0)
     # Products of whole numbers add up exactly, in whichever order a library takes them.
     weight, inputs = torch.randn(6, 22), (torch.randn(90, 22) @ torch.randn(22, 22)).round()
-    gram = Gram((22,), inputs.device, widest_block=8)
+    gram = Gram((22,), inputs.device, largest_block=8)
     gram.add(inputs)
     blocks, whole = gram.total(), torch.block_diag(*(each.T @ each for each in inputs.split(8, 1)))
     assert blocks.shape == (22, 8)

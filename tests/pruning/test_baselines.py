@@ -7,7 +7,7 @@ from hf_ladder.pruning.allocation.baselines.scores import centred_spread
 from hf_ladder.pruning.backends.selection import Lowest
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
 from tests.support.check_values import INPUTS, WEIGHT
-from tests.support.tiny import block_matrices, make_model, make_rows, prune
+from tests.support.tiny import block_matrices, make_ids, make_model, prune
 
 HESSIAN = 2 * INPUTS.T @ INPUTS
 
@@ -66,7 +66,7 @@ def inputs_of(model, rows):
 
 
 def test_owl_prunes_a_model_as_its_formula_says():
-    model, rows = make_model(num_hidden_layers=3), make_rows()
+    model, rows = make_model(num_hidden_layers=3), make_ids()
     for index, block in enumerate(model.model.layers):
         block.mlp.up_proj.weight.data[: index**2, :8] *= 40
     inputs, weights = inputs_of(model, rows), block_matrices(model)
@@ -83,7 +83,7 @@ def test_owl_prunes_a_model_as_its_formula_says():
 
 
 def test_each_block_is_calibrated_on_the_pruned_blocks_before_it():
-    expected, rows = make_model(num_hidden_layers=3), make_rows()
+    expected, rows = make_model(num_hidden_layers=3), make_ids()
     for index in range(3):
         inputs = inputs_of(expected, rows)
         for name, weight in block_matrices(expected).items():

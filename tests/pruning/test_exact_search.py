@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_ladder import LadderError
 from hf_ladder.pruning.backends.selection import Lowest
 from tests.support.check_values import backend_named
-from tests.support.tiny import block_matrices, divergence, log_loss, make_model, make_rows, prune
+from tests.support.tiny import block_matrices, divergence, log_loss, make_ids, make_model, prune
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def assert_same(model, rungs, history):
     ],
 )
 def test_same_steps_and_masks_as_brute_force(architecture, backend, criterion):
-    dense, rows = make_model(architecture), make_rows(8)
+    dense, rows = make_model(architecture), make_ids(8)
     measure = {
         "perplexity": lambda model: math.exp(log_loss(model, rows)),
         "kl": lambda model: divergence(dense, model, rows),
@@ -88,7 +88,7 @@ def test_same_steps_and_masks_as_brute_force(architecture, backend, criterion):
 @pytest.mark.slow
 @pytest.mark.parametrize("greater_is_better", [False, True])
 def test_callable_criterion_in_either_direction(greater_is_better):
-    rows, other = make_rows(), make_rows(seed=5)
+    rows, other = make_ids(), make_ids(seed=5)
     sign = -1 if greater_is_better else 1
     expected = brute_force(
         make_model(), rows, (0.3,), backend_named("wanda")(), lambda m: log_loss(m, other), "0.3", 100
@@ -113,7 +113,7 @@ def test_tie_breaks(slope):
     def measure(model):
         return slope * sum(int((weight == 0).sum()) for weight in block_matrices(model).values())
 
-    expected = brute_force(make_model(), make_rows(), (0.5,), backend_named("magnitude")(), measure)
+    expected = brute_force(make_model(), make_ids(), (0.5,), backend_named("magnitude")(), measure)
     assert_same(prune(sparsities=(0.5,), search="exact", backend="magnitude", criterion=measure), *expected)
     assert expected[1][0][0] == "model.layers.0." + (
         "self_attn.k_proj.weight" if slope == 1 else "mlp.gate_proj.weight"

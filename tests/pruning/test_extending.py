@@ -12,7 +12,7 @@ from hf_ladder import Allocation, Backend, FixedAllocation, LadderError, LadderP
 from hf_ladder.pruning.backends.selection import Selection
 from tests.support import toys
 from tests.support.check_values import backend_named, factors_for
-from tests.support.tiny import BACKENDS, block_matrices, make_model, make_rows, prune, run, same_rungs
+from tests.support.tiny import BACKENDS, block_matrices, make_ids, make_model, prune, run, same_rungs
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_a_method_that_breaks_the_rules_is_named(method, message):
 
 
 def test_a_users_backend_prunes_by_its_own_rule():
-    dense, ids = make_model(), make_rows()
+    dense, ids = make_model(), make_ids()
     block = dense.model.layers[0]
     inputs = block.input_layernorm(dense.model.embed_tokens(ids.to(dense.device))).flatten(0, 1)
     scores = block.self_attn.q_proj.weight.square() * inputs.square().sum(0)
@@ -138,9 +138,9 @@ def stop_at_a_rung(progress):
 def test_a_users_allocation_resumes_with_what_it_has_saved(tmp_path):
     config = LadderPruningConfig(sparsities=[0.1, 0.3], allocation=toys.InTurn, backend="wanda")
     with pytest.raises(KeyboardInterrupt):
-        LadderPruner(config, callbacks=[stop_at_a_rung], checkpoint_dir=tmp_path).prune(make_model(), make_rows())
-    resumed = LadderPruner(config, checkpoint_dir=tmp_path).prune(make_model(), make_rows())
-    assert same_rungs(resumed, LadderPruner(config).prune(make_model(), make_rows()))
+        LadderPruner(config, callbacks=[stop_at_a_rung], checkpoint_dir=tmp_path).prune(make_model(), make_ids())
+    resumed = LadderPruner(config, checkpoint_dir=tmp_path).prune(make_model(), make_ids())
+    assert same_rungs(resumed, LadderPruner(config).prune(make_model(), make_ids()))
 
 
 def test_a_backend_that_was_edited_does_not_resume_the_old_ones_run(my_file, monkeypatch, capsys):

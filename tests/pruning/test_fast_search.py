@@ -7,7 +7,7 @@ from hf_ladder.calibration.runner import Runner
 from hf_ladder.curvature.damage import estimate_damage
 from hf_ladder.pruning.allocation.fast import as_candidate, change_of
 from tests.support.searching import calibrated
-from tests.support.tiny import divergence, log_loss, make_model, make_rows, prune, same_bits, snapshot
+from tests.support.tiny import divergence, log_loss, make_ids, make_model, prune, same_bits, snapshot
 
 
 @pytest.mark.slow
@@ -15,7 +15,7 @@ from tests.support.tiny import divergence, log_loss, make_model, make_rows, prun
 @pytest.mark.parametrize(("criterion", "size", "tolerance"), [("perplexity", 1e-4, 0.03), ("kl", 1e-2, 0.3)])
 def test_estimated_damage_is_the_measured_damage(architecture, criterion, size, tolerance):
     """At the dense model, the loss has only a first-order term to speak of, and the KL only a second-order one."""
-    dense, rows = make_model(architecture), make_rows(96, 24)
+    dense, rows = make_model(architecture), make_ids(96, 24)
     calibration = calibrated(copy.deepcopy(dense), rows, criterion=criterion)
     changes = {target: size * torch.randn_like(target.read()) for target in calibration.targets}
     with torch.no_grad():
@@ -33,14 +33,14 @@ def test_estimated_damage_is_the_measured_damage(architecture, criterion, size, 
 def test_a_matrix_that_does_not_matter_goes_first():
     model = make_model(num_hidden_layers=3)
     model.model.layers[1].mlp.down_proj.weight.data *= 1e-3
-    matrices = prune(model, make_rows(16), sparsities=(0.3,)).ladder.report["rungs"][0]["matrices"]
+    matrices = prune(model, make_ids(16), sparsities=(0.3,)).ladder.report["rungs"][0]["matrices"]
     assert all(name.startswith("model.layers.1.mlp") for name in sorted(matrices, key=matrices.get)[-3:])
 
 
 @pytest.mark.slow
 def test_each_part_of_the_default_helps_on_unseen_rows():
     def damage(**settings):
-        return divergence(make_model(), prune(rows=make_rows(64, 24), **settings), make_rows(64, 24, seed=1))
+        return divergence(make_model(), prune(rows=make_ids(64, 24), **settings), make_ids(64, 24, seed=1))
 
     assert damage() < damage(repair_passes=0) < damage(allocation="uniform", backend="sparsegpt")
 

@@ -6,7 +6,7 @@ import torch
 from hf_ladder import LadderError, LadderPruningConfig, load_ladder
 from hf_ladder.pruning.backends.selection import PerGroup
 from hf_ladder.pruning.backends.sparsegpt import SparseGpt
-from tests.support.tiny import BACKENDS, QUICK, block_matrices, divergence, make_model, make_rows, prune, run
+from tests.support.tiny import BACKENDS, QUICK, block_matrices, divergence, make_ids, make_model, prune, run
 
 
 def kept_in_each_group(model, group, inputs_first=()):
@@ -64,7 +64,7 @@ def test_sparsegpt_is_the_published_sweep():
 
 
 def test_the_default_repairs_and_beats_sparsegpt():
-    rows, unseen = make_rows(64, 24), make_rows(64, 24, seed=1)
+    rows, unseen = make_ids(64, 24), make_ids(64, 24, seed=1)
     ours = prune(rows=rows, sparsities="2:4", seeded_rows=0)
     theirs = prune(rows=rows, sparsities="2:4", allocation="uniform", backend="sparsegpt")
     assert any(repair["kept"] for repair in ours.ladder.report["runs"][0]["repairs"])

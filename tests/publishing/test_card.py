@@ -12,7 +12,7 @@ from hf_ladder import evaluate_ladder, load_ladder
 from hf_ladder.cli import main
 from hf_ladder.display import plots
 from tests.support.tasks import write_task
-from tests.support.tiny import block_matrices, make_model, make_rows, prune, run_snippet
+from tests.support.tiny import block_matrices, make_ids, make_model, prune, run_snippet
 
 
 def run(command):
@@ -58,7 +58,7 @@ def test_names_stay_text(tmp_path, monkeypatch):
     model = prune()
     model.ladder.report["model"]["origin"]["name"] = nasty + "\n# heading"
     model.ladder.report["runs"][0]["calibration"]["source"] = nasty
-    evaluate_ladder(model, {nasty: make_rows()}, dense_model=False)
+    evaluate_ladder(model, {nasty: make_ids()}, dense_model=False)
     model.ladder.save_pretrained(nasty)
     card = ModelCard.load(Path(nasty, "README.md"))
     page = MarkdownIt().enable("table").render(card.text)
@@ -80,7 +80,7 @@ def test_a_card_of_ones_own_is_kept(tmp_path):
 def test_the_plots_show_the_reports_figures():
     models = {"a": prune(), "b": prune(allocation="uniform")}
     for model in models.values():
-        evaluate_ladder(model, make_rows(), dense_model=make_model())
+        evaluate_ladder(model, make_ids(), dense_model=make_model())
     reports = {label: model.ladder.report for label, model in models.items()}
     drawn = [list(line.get_ydata()) for line in plots.loss_plot(reports).axes[0].lines]
     assert all([row["loss"] for row in report["evaluation"]["losses"]] in drawn for report in reports.values())

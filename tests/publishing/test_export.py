@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, load_ladder
 from hf_ladder.cli import main
-from tests.support.tiny import make_model, make_rows, make_tokenizer, same_bits, snapshot
+from tests.support.tiny import make_ids, make_model, make_tokenizer, same_bits, snapshot
 
 CONFIG = LadderPruningConfig(sparsities=[0.3, 0.6], allocation="uniform", backend="magnitude")
 CARRIED = {
@@ -49,7 +49,7 @@ def base(tmp_path):
 
 def pruned(base, tokenizer=None, **options):
     return apply_ladder(
-        transformers.AutoModelForCausalLM.from_pretrained(base, **options), CONFIG, make_rows(), tokenizer
+        transformers.AutoModelForCausalLM.from_pretrained(base, **options), CONFIG, make_ids(), tokenizer
     )
 
 
@@ -149,7 +149,7 @@ def test_a_family_keeps_its_base_through_further_pruning_and_the_hub(base, hub, 
     model = pruned(base)
     model.ladder.save_pretrained(tmp_path / "first")
     shutil.rmtree(base)
-    model = apply_ladder(load_ladder(tmp_path / "first"), LadderPruningConfig(sparsities=[0.7]), make_rows())
+    model = apply_ladder(load_ladder(tmp_path / "first"), LadderPruningConfig(sparsities=[0.7]), make_ids())
     model.ladder.push_to_hub("me/family", plain_rungs=[0.7])
     assert CARRIED.keys() <= hub.files("me/family", "sparsity-0.7").keys()
     loaded = load_ladder("me/family")

@@ -15,8 +15,8 @@ from tests.support.tiny import (
     DEVICE,
     QUICK,
     log_loss,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     run,
     run_snippet,
@@ -40,7 +40,7 @@ def test_a_push_is_one_commit_and_loads_bit_for_bit(hub, model, monkeypatch, cap
     assert "ladder-plots/loss.png" in hub.commits[commit.oid]
     assert not any(TOKEN.encode() in content for content in hub.files("me/family").values())
     loaded = load_ladder("me/family", 0.6, device_map=model.device)
-    assert torch.equal(loaded(make_rows().to(model.device)).logits, model(make_rows().to(model.device)).logits)
+    assert torch.equal(loaded(make_ids().to(model.device)).logits, model(make_ids().to(model.device)).logits)
     assert not [name for name in hub.downloads if "rung-0.3" in name or name.endswith((".png", ".md"))]
     assert main(["inspect", "me/family"]) == 0
     assert "to load" in capsys.readouterr().out
@@ -136,11 +136,11 @@ def test_a_hub_model_is_the_base_the_teacher_and_the_licence(hub, tmp_path):
         "lab/base", files=files | {"README.md": b"---\nlicense: other\nlicense_name: lab\nlicense_link: LICENSE\n---"}
     )
     model = transformers.AutoModelForCausalLM.from_pretrained("lab/base")
-    apply_ladder(model, LadderPruningConfig(sparsities=0.5), make_rows())
+    apply_ladder(model, LadderPruningConfig(sparsities=0.5), make_ids())
     settings = arguments(
         tmp_path / "run", push_to_hub=True, hub_model_id="me/distilled", save_strategy="steps", save_steps=5
     )
-    distiller = LadderDistiller(model, args=settings, train_dataset=make_rows(16))
+    distiller = LadderDistiller(model, args=settings, train_dataset=make_ids(16))
     distiller.train()
     assert list(hub.files("me/distilled")) == [".gitattributes"]
     distiller.save_model()
@@ -189,7 +189,7 @@ def test_a_push_leaves_no_plain_branch_with_old_weights(hub):
     newer = prune(make_model(seed=1), sparsities=[0.3], **QUICK)
     newer.ladder.push_to_hub("me/family")
     plain = transformers.AutoModelForCausalLM.from_pretrained("me/family", revision="sparsity-0.3").to(DEVICE)
-    assert log_loss(plain, make_rows()) == log_loss(newer, make_rows())
+    assert log_loss(plain, make_ids()) == log_loss(newer, make_ids())
     assert "model.safetensors" not in hub.files("me/family", "sparsity-0.6")
     assert hub.files("me/family", "sparsity-0.6")["README.md"] == b"All mine."
     assert hub.files("me/family", "sparsity-0.3")["README.md"].endswith(b"Mine.")

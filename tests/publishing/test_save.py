@@ -20,8 +20,8 @@ from hf_ladder.publishing import save as saving
 from tests.support.tiny import (
     QUICK,
     log_loss,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     run,
     same_rungs,
@@ -100,14 +100,14 @@ def test_the_same_save_works_after_a_kill_at_any_move(action, tmp_path):
         assert child.exitcode == 9
         getattr(model.ladder, action)(folder)
         load = load_ladder if action == "save_pretrained" else transformers.AutoModelForCausalLM.from_pretrained
-        assert log_loss(load(folder), make_rows()) == log_loss(model, make_rows())
+        assert log_loss(load(folder), make_ids()) == log_loss(model, make_ids())
         assert not list(folder.glob(".*/"))
 
 
 def test_under_a_launcher_only_the_very_same_family_is_not_saved_again(tmp_path, monkeypatch, tokenizer):
     monkeypatch.setattr(saving.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(saving.distributed, "get_rank", lambda: 1)
-    model = LadderPruner(LadderPruningConfig(**QUICK), distributed=False).prune(make_model(), make_rows())
+    model = LadderPruner(LadderPruningConfig(**QUICK), distributed=False).prune(make_model(), make_ids())
     model.ladder.adopt_weights()
     for _ in range(2):
         model.ladder.save_pretrained(tmp_path)

@@ -29,8 +29,8 @@ from tests.support.tiny import (
     QUICK,
     block_matrices,
     divergence,
+    make_ids,
     make_model,
-    make_rows,
     prune,
     run,
     rung_snapshots,
@@ -51,7 +51,7 @@ def test_masks_stay_and_every_way_of_loading_gives_the_same_model(architecture, 
     assert model.ladder.sparsity == 0.1
     model.ladder.save_pretrained(tmp_path)
     assert same_rungs(load_ladder(tmp_path, device_map=model.device), model)
-    sparse, rows = load_ladder(tmp_path, runtime="sparse", device_map=model.device), make_rows().to(model.device)
+    sparse, rows = load_ladder(tmp_path, runtime="sparse", device_map=model.device), make_ids().to(model.device)
     for rung, entry in zip(masks, model.ladder.report["rungs"], strict=True):
         model.ladder.select(rung)
         sparse.ladder.select(rung)
@@ -81,7 +81,7 @@ def test_the_mean_width_is_met_and_no_matrix_has_more_levels_than_its_own(bits, 
 
 @pytest.mark.slow
 def test_more_bits_and_two_sided_rounding_each_do_less_damage(monkeypatch):
-    rows, unseen = make_rows(96, 24), make_rows(48, 24, seed=1)
+    rows, unseen = make_ids(96, 24), make_ids(48, 24, seed=1)
 
     def damage(bits):
         return divergence(wide_model(), quantize(prune(wide_model(), sparsities=0, **QUICK), bits, rows=rows), unseen)
@@ -132,7 +132,7 @@ def test_a_16_bit_family_keeps_its_dtype_and_its_codes_in_any_other(dtype, tmp_p
     wide.ladder.save_pretrained(tmp_path / "wide")
     sparse = load_ladder(tmp_path / "own", runtime="sparse", device_map=model.device).float()
     assert held_bytes(sparse) == wide.ladder.size() == load_ladder(tmp_path / "wide").ladder.size()
-    assert divergence(wide, sparse, make_rows()) < 2e-3
+    assert divergence(wide, sparse, make_ids()) < 2e-3
 
 
 @pytest.mark.slow
@@ -148,11 +148,11 @@ def test_a_distilled_family_keeps_each_rungs_own_norms(tmp_path):
 @pytest.mark.slow
 def test_a_quantized_rung_0_is_scored_beside_the_dense_model():
     model = prune(sparsities=(0, 0.5), **QUICK)
-    evaluate_ladder(model, make_rows(seed=2))
+    evaluate_ladder(model, make_ids(seed=2))
     quantize(model, 2)
     assert model.ladder.report["rungs"][0]["kl_from"] == "dense"
     assert [row["sparsity"] for row in model.ladder.report["evaluation"]["losses"]] == [0]
-    results = evaluate_ladder(model, make_rows(seed=2), dense_model=make_model())
+    results = evaluate_ladder(model, make_ids(seed=2), dense_model=make_model())
     assert [(row["sparsity"], row["kl"] > 0) for row in results.losses] == [(0, False), (0, True), (0.5, True)]
     assert [line.split()[0] for line in str(results).splitlines()[2:5]] == ["dense", "0%", "50%"]
     assert len(model.ladder.report["evaluation"]["losses"]) == 3
@@ -167,15 +167,15 @@ def test_an_interrupted_run_leaves_the_family_and_resumes_to_the_same_one(tmp_pa
     model, events = prune(**QUICK), []
     before = snapshot(model)
     with pytest.raises(KeyboardInterrupt):
-        LadderPruner(NO_SEEDED_ROWS, callbacks=[stop], checkpoint_dir=tmp_path).quantize(model, 3, make_rows())
+        LadderPruner(NO_SEEDED_ROWS, callbacks=[stop], checkpoint_dir=tmp_path).quantize(model, 3, make_ids())
     assert same_bits(snapshot(model), before)
     assert same_rungs(model, prune(**QUICK))
     pruner = LadderPruner(
         NO_SEEDED_ROWS, callbacks=[events.append], checkpoint_dir=tmp_path, offload=tmp_path.with_name("x")
     )
     with pytest.raises(LadderError, match="different size_or_bits"):
-        pruner.quantize(model, 4, make_rows())
-    pruner.quantize(model, 3, make_rows())
+        pruner.quantize(model, 4, make_ids())
+    pruner.quantize(model, 3, make_ids())
     assert [event.sparsity for event in events if event.event == "rung"] == [0.6]
     assert same_rungs(model, quantize(prune(**QUICK)))
 
@@ -186,11 +186,11 @@ def test_what_would_leave_the_grid_is_refused_with_the_order_that_works(tmp_path
 
     def fine_tune():
         settings = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to=[])
-        data = [{"input_ids": row, "labels": row} for row in make_rows()]
+        data = [{"input_ids": row, "labels": row} for row in make_ids()]
         transformers.Trainer(model.cpu(), settings, train_dataset=data, callbacks=[LadderCallback()]).train()
 
     for attempt in (
-        lambda: distil(model, make_model(), make_rows(), tmp_path),
+        lambda: distil(model, make_model(), make_ids(), tmp_path),
         fine_tune,
         lambda: prune(model, sparsities=0.8),
         model.ladder.adopt_weights,
@@ -207,7 +207,7 @@ def test_a_model_that_the_family_was_not_pruned_from_is_refused():
     with pytest.raises(LadderError, match="not the model that the family was pruned from"):
         quantize(family, dense=other)
     with pytest.raises(LadderError, match="not the model that the family was pruned from"):
-        apply_ladder(family, LadderPruningConfig(sparsities=0.8), make_rows(), dense_model=other)
+        apply_ladder(family, LadderPruningConfig(sparsities=0.8), make_ids(), dense_model=other)
 
 
 @pytest.mark.slow
@@ -255,7 +255,7 @@ def test_the_commands_work_on_a_quantized_family(saved_family, hub, capsys):
     assert "quantized to 2.5 bits" in capsys.readouterr().out
     assert "ladder-plots/size.png" in Path("small/README.md").read_text()
     assert same_bits(snapshot(AutoModelForCausalLM.from_pretrained("plain")), snapshot(load_ladder("me/small", 0.3)))
-    assert len(evaluate_ladder(load_ladder("small", runtime="sparse"), make_rows()).losses) == 3
+    assert len(evaluate_ladder(load_ladder("small", runtime="sparse"), make_ids()).losses) == 3
 
 
 @pytest.mark.parametrize("runtime", ["dense", "sparse"])

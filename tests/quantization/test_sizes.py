@@ -9,7 +9,7 @@ import transformers
 from hf_ladder import LadderError, LadderPruner, LadderPruningConfig, estimate_pruning, load_ladder
 from hf_ladder.utils.sizes import parse_size, show_bytes
 from tests.support.quantizing import held_bytes, wide_model
-from tests.support.tiny import QUICK, block_matrices, make_model, make_rows, prune, run, same_rungs
+from tests.support.tiny import QUICK, block_matrices, make_ids, make_model, prune, run, same_rungs
 
 WEIGHTS = 73_728
 
@@ -75,8 +75,8 @@ def test_a_run_resumes_after_a_quantized_rung(tmp_path):
 
     config, model = LadderPruningConfig(sizes=["3bpw", "2.2bpw"], seeded_rows=0), wide_model()
     with pytest.raises(KeyboardInterrupt):
-        LadderPruner(config, callbacks=[stop], checkpoint_dir=tmp_path).prune(model, make_rows())
-    LadderPruner(config, checkpoint_dir=tmp_path).prune(model, make_rows())
+        LadderPruner(config, callbacks=[stop], checkpoint_dir=tmp_path).prune(model, make_ids())
+    LadderPruner(config, checkpoint_dir=tmp_path).prune(model, make_ids())
     assert same_rungs(model, fitted(config.sizes))
 
 

@@ -5,9 +5,9 @@ import torch
 
 from hf_ladder.quantization.widths import rounding_damages
 from tests.support.searching import calibrated
-from tests.support.tiny import divergence, make_model, make_rows
+from tests.support.tiny import divergence, make_ids, make_model
 
-ROWS = make_rows(96, 24)
+ROWS = make_ids(96, 24)
 
 
 def damages(model):

@@ -18,7 +18,7 @@ from hf_ladder import LadderError, evaluate_ladder, load_ladder, quantize_ladder
 from hf_ladder.family.family import Family
 from hf_ladder.runtime.products import Products
 from hf_ladder.runtime.step import Step
-from tests.support.tiny import ARCHITECTURES, QUICK, make_model, make_rows, prune
+from tests.support.tiny import ARCHITECTURES, QUICK, make_ids, make_model, prune
 
 pytestmark = pytest.mark.slow  # the kernels take long to compile
 
@@ -32,7 +32,7 @@ def family_of(architecture, folder, quantized=False, **settings):
     dense = copy.deepcopy(model)
     prune(model, sparsities=(0.02, 0.6), allocation="uniform", backend="wanda")
     if quantized:
-        quantize_ladder(model, 4, make_rows(), dense_model=dense)
+        quantize_ladder(model, 4, make_ids(), dense_model=dense)
     model.ladder.save_pretrained(folder)
     return folder
 
@@ -57,7 +57,7 @@ def steps(monkeypatch):
 
 def logits_of(model, batch=1, **options):
     """Of some tokens that are fed one at a time, after a prompt that is padded unless it is alone."""
-    rows = make_rows(batch, 12)
+    rows = make_ids(batch, 12)
     mask = (torch.arange(12) >= torch.arange(batch)[:, None]).long()
     outputs = model.generate(
         rows[:, :4],
@@ -157,7 +157,7 @@ def test_a_patch_to_transformers_takes_effect(name, patch, model, folder, monkey
 def test_replaced_buffers_are_followed_and_another_rungs_state_is_refused(model, folder):
     wanted = logits_of(model)
     clones = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    torch.func.functional_call(model, clones, make_rows(1, 1))
+    torch.func.functional_call(model, clones, make_ids(1, 1))
     model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     for clone in clones.values():
         clone.zero_()
@@ -181,7 +181,7 @@ def test_a_static_cache_and_attention_weights(folder):
     pair = [load_ladder(folder, runtime=each, attn_implementation="eager") for each in ("sparse", "dense")]
     assert_alike(*pair, cache_implementation="static")
     options = {"max_new_tokens": 2, "output_attentions": True, "return_dict_in_generate": True}
-    got, wanted = (each.generate(make_rows(1, 4), **options).attentions for each in pair)
+    got, wanted = (each.generate(make_ids(1, 4), **options).attentions for each in pair)
     torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-3)
 
 
@@ -250,9 +250,7 @@ def in_a_newer_transformers(monkeypatch, name, old, new):
 def test_a_block_whose_own_code_has_changed_is_not_fused(name, old, new, prompt, model, folder, monkeypatch, caplog):
     in_a_newer_transformers(monkeypatch, name, old, new)
     options = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
-    got, wanted = (
-        torch.stack(m.generate(make_rows(1, prompt), **options).logits) for m in (model, load_ladder(folder))
-    )
+    got, wanted = (torch.stack(m.generate(make_ids(1, prompt), **options).logits) for m in (model, load_ladder(folder)))
     assert (got - wanted).norm() < 2e-3 * wanted.norm()
     assert "does not compute what its fused kernels do" in caplog.text
 
@@ -281,7 +279,7 @@ def test_a_rung_may_be_selected_at_any_moment_of_another_threads_token(model, fo
 def test_a_head_of_its_own_beside_a_config_that_says_tied(tmp_path):
     model = make_model("qwen3")
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
-    quantize_ladder(prune(model, sparsities=0.5, **QUICK), 4, make_rows(), dense_model=False)
+    quantize_ladder(prune(model, sparsities=0.5, **QUICK), 4, make_ids(), dense_model=False)
     model.ladder.save_pretrained(tmp_path)
     sparse = load_ladder(tmp_path, runtime="sparse")
     sparse.tie_weights()
@@ -290,7 +288,7 @@ def test_a_head_of_its_own_beside_a_config_that_says_tied(tmp_path):
 
 def test_a_model_with_no_parameter_left_knows_its_device_and_dtype(tmp_path):
     model = prune(tiny_model("nanochat"), sparsities=0.5, **QUICK)
-    quantize_ladder(model, 4, make_rows(), dense_model=False).ladder.save_pretrained(tmp_path)
+    quantize_ladder(model, 4, make_ids(), dense_model=False).ladder.save_pretrained(tmp_path)
     sparse = load_ladder(tmp_path, runtime="sparse")
     assert_alike(sparse, model)
     assert (sparse.device.type, sparse.half().dtype, sparse.model.dtype) == ("cpu", torch.float16, torch.float16)
@@ -353,7 +351,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_torch_compile(model):
-    wanted, rows = logits_of(model), make_rows(1, 4)
+    wanted, rows = logits_of(model), make_ids(1, 4)
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(model, backend="aot_eager")(rows).logits, model(rows).logits)
     model.forward = torch.compile(model.forward, backend="aot_eager")
@@ -375,5 +373,5 @@ def test_selecting_the_current_rung_decodes_nothing(runtime, folder, monkeypatch
 
 
 def test_a_rung_with_a_quantized_head_is_scored_alike(model, folder):
-    ours, theirs = (evaluate_ladder(each, make_rows(), dense_model=False) for each in (model, load_ladder(folder)))
+    ours, theirs = (evaluate_ladder(each, make_ids(), dense_model=False) for each in (model, load_ladder(folder)))
     assert [row["loss"] for row in ours.losses] == pytest.approx([row["loss"] for row in theirs.losses], rel=1e-3)

@@ -11,7 +11,7 @@ from hf_ladder.cli import main
 from tests.support.distilling import distil
 from tests.support.matrices import DTYPES, held_values
 from tests.support.tasks import write_task
-from tests.support.tiny import DEVICE, make_model, make_rows, prune
+from tests.support.tiny import DEVICE, make_ids, make_model, prune
 
 
 @pytest.mark.parametrize(("sparsity", "limit"), [(0.5, 0.65), (0.8, 0.28), (0.9, 0.16)])
@@ -38,7 +38,7 @@ def saved(folder, architecture="llama", dtype=torch.float32, tokenizer=None):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "opt", "gemma2", "mixtral", "gpt_oss"])
 def test_logits_and_generation_are_the_dense_rungs(architecture, tmp_path):
     dense, sparse = saved(tmp_path, architecture)
-    rows = make_rows(2, 8).to(DEVICE)
+    rows = make_ids(2, 8).to(DEVICE)
     assert type(sparse) is type(dense)
     assert not dense.ladder.masks().keys() & dict(sparse.named_parameters()).keys()
     for rung in (0.95, 0.1, 0.5):
@@ -51,7 +51,7 @@ def test_logits_and_generation_are_the_dense_rungs(architecture, tmp_path):
 
 def test_dtypes_and_copies(tmp_path):
     dense, sparse = saved(tmp_path, dtype=torch.bfloat16)
-    rows = make_rows(1, 4).to(DEVICE)
+    rows = make_ids(1, 4).to(DEVICE)
     torch.testing.assert_close(sparse(rows).logits, dense(rows).logits, rtol=0.05, atol=0.1)
     for wide in (
         copy.deepcopy(sparse).float(),
@@ -80,7 +80,7 @@ def test_the_dense_matrices_are_never_held_together(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_pipeline_lm_eval_and_overrides(tokenizer, tmp_path):
     dense = saved(tmp_path / "family", tokenizer=tokenizer)[0]
-    distil(dense, make_model(hidden_size=96), make_rows(8), tmp_path, keep_best=False)
+    distil(dense, make_model(hidden_size=96), make_ids(8), tmp_path, keep_best=False)
     dense.ladder.save_pretrained(tmp_path / "family", overwrite=True)
     models = [dense, load_ladder(tmp_path / "family", runtime="sparse", device_map=DEVICE)]
     texts = [
@@ -90,13 +90,13 @@ def test_pipeline_lm_eval_and_overrides(tokenizer, tmp_path):
     assert texts[0] == texts[1]
     assert attached(dense).family.overrides
     options = {"tasks": str(write_task(tmp_path)), "dense_model": False, "batch_size": 32}
-    ours, theirs = (evaluate_ladder(model, make_rows(), **options) for model in models)
+    ours, theirs = (evaluate_ladder(model, make_ids(), **options) for model in models)
     assert ours.tasks == theirs.tasks
     assert all(a["loss"] == pytest.approx(b["loss"], rel=1e-5) for a, b in zip(ours.losses, theirs.losses, strict=True))
 
 
 def test_training_and_saving_are_refused(tmp_path):
-    model, rows = saved(tmp_path / "family")[1], make_rows().to(DEVICE)
+    model, rows = saved(tmp_path / "family")[1], make_ids().to(DEVICE)
     for action in (
         lambda: model(rows, labels=rows).loss.backward(),
         lambda: model.save_pretrained(tmp_path / "out"),

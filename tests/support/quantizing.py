@@ -3,7 +3,7 @@
 from itertools import chain
 
 from hf_ladder import LadderPruningConfig, quantize_ladder
-from tests.support.tiny import QUICK, make_model, make_rows, prune
+from tests.support.tiny import QUICK, make_ids, make_model, prune
 
 #: Wide enough for the scales and the masks' padding not to outweigh the codes.
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.12}
@@ -15,9 +15,7 @@ def wide_model(architecture="llama", **overrides):
 
 
 def quantize(family, bits=3, dense=False, rows=None):
-    return quantize_ladder(
-        family, bits, make_rows() if rows is None else rows, config=NO_SEEDED_ROWS, dense_model=dense
-    )
+    return quantize_ladder(family, bits, make_ids() if rows is None else rows, config=NO_SEEDED_ROWS, dense_model=dense)
 
 
 def quantized_family(architecture="llama", bits=3, sparsities=(0.1, 0.6), **overrides):

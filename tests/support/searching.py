@@ -5,7 +5,7 @@ import torch
 from hf_ladder import LadderPruningConfig
 from hf_ladder.calibration.calibration import Calibration
 from hf_ladder.calibration.text import RunText
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.models.targets import find_targets
 from hf_ladder.utils.tensor_store import Workspace
 
@@ -15,4 +15,6 @@ def calibrated(model, ids, **settings):
     workspace = Workspace(None, {target.name: target.device for target in targets})
     with torch.no_grad():
         model.requires_grad_(False)
-        return Calibration(model, targets, None, RunText({"given": Rows.plain(ids)}, {}, {}, {}), config, workspace)
+        return Calibration(
+            model, targets, None, RunText({"given": Sequences.plain(ids)}, {}, {}, {}), config, workspace
+        )

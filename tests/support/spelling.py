@@ -5,7 +5,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hf_ladder import LadderError
-from hf_ladder.data.given import read_rows
+from hf_ladder.data.given import read_sequences
 
 #: Prints each message under its role, and knows nothing of thoughts or tools.
 PLAIN = (
@@ -26,8 +26,8 @@ def spelling_tokenizer(template=PLAIN):
 def read_back(record, template=PLAIN, **options):
     """A sequence that is filled with copies of the record or, if that awaits an answer, its prompt."""
     tokenizer = spelling_tokenizer(template)
-    given = read_rows([record] * 200, tokenizer, 1, 400, 0, **options)
-    return tokenizer.decode(given.rows.ids[0] if len(given.rows) else given.prompts[0])
+    given = read_sequences([record] * 200, tokenizer, 1, 400, 0, **options)
+    return tokenizer.decode(given.sequences.ids[0] if len(given.sequences) else given.prompts[0])
 
 
 def refusal(record, template=PLAIN, **options):

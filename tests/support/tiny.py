@@ -54,7 +54,7 @@ def make_model(architecture="llama", dtype=torch.float32, seed=0, **overrides):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
 
 
-def make_rows(count=6, length=12, seed=0, vocabulary=VOCABULARY):
+def make_ids(count=6, length=12, seed=0, vocabulary=VOCABULARY):
     return torch.randint(3, vocabulary, (count, length), generator=torch.Generator().manual_seed(seed))
 
 
@@ -77,7 +77,7 @@ def make_texts(count=20, words=15, seed=0):
 
 def prune(model=None, rows=None, **settings):
     config = LadderPruningConfig(**{"sparsities": (0.3, 0.6)} | settings)
-    return apply_ladder(make_model() if model is None else model, config, make_rows() if rows is None else rows)
+    return apply_ladder(make_model() if model is None else model, config, make_ids() if rows is None else rows)
 
 
 def snapshot(model):

@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.data.chat_format import ChatFormat, find_chat_format, read_chat_format
-from hf_ladder.data.rows import Kinds, Rows
 from hf_ladder.data.self_written.conversations import converse
 from hf_ladder.data.self_written.rare_tokens import find_rare_tokens, split_characters, tokens_to_scan, with_pieces
-from hf_ladder.data.self_written.writer import Sample, Script, Writer, go_on_from, rows_at_once
+from hf_ladder.data.self_written.writer import Sample, Script, Writer, go_on_from, sequences_at_once
+from hf_ladder.data.sequences import Kinds, Sequences
 from hf_ladder.data.vocabulary import (
     SIGNS,
     WORDS,
@@ -85,16 +85,16 @@ class Author:
         # Some models read a few more tokens than they write.
         self._vocabulary = min(len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings()))
 
-    def from_start_token(self, count: int, length: int) -> Rows:
+    def from_start_token(self, count: int, length: int) -> Sequences:
         """Plain samples, as other pruners' self-calibration has them. Stock products keep them the same bit for bit."""
         if (start := first_token(self._model, self._tokenizer)) is None:
-            uniforms = keyed_uniforms(self._seed, "generate", rows=torch.arange(count), length=length)
+            uniforms = keyed_uniforms(self._seed, "generate", numbers=torch.arange(count), length=length)
             prompts = (uniforms[:, :1] * self._vocabulary).long().tolist()
         else:
             prompts = [[start]] * count
         return self._writer.write([go_on_from(prompt) for prompt in prompts], length, "generate")
 
-    def text(self, count: int, length: int, kind: str = "text") -> Rows:
+    def text(self, count: int, length: int, kind: str = "text") -> Sequences:
         scripts = self._text_scripts(count * _TEXT_PIECES, kind)
         if fence := self._code_fence:
             for place in range(2, len(scripts), _SAMPLES_PER_CODE_BLOCK):
@@ -115,7 +115,7 @@ class Author:
                     logger.warning("The model writes no chats for itself: no exchange fits in %d tokens.", length)
         return {}
 
-    def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int, kind: str = "answers") -> Rows:
+    def answers(self, prompts: Sequence[Sequence[int]], count: int, length: int, kind: str = "answers") -> Sequences:
         """Answer prompts. Each sequence starts with its own, while there are enough, and goes on with spare ones."""
         try:
             form = read_chat_format(self._model, self._tokenizer)
@@ -128,13 +128,13 @@ class Author:
             scripts.append(converse(form, length, cycle(own)))
         return self._write(scripts, length, kind)
 
-    def seeded(self, count: int, length: int) -> Rows:
+    def seeded(self, count: int, length: int) -> Sequences:
         pieces = math.ceil(length / _SEEDED_TOKENS)
         # Plain text starts from words already.
         groups = {name: tokens for name, tokens in self._groups.items() if name != WORDS} or self._groups
         return self._write_in_pieces(self._seeded_scripts(groups, count * pieces, "seeded"), count, length, "seeded")
 
-    def continuations(self, given: Tensor, count: int) -> Rows:
+    def continuations(self, given: Tensor, count: int) -> Sequences:
         """More text like the `given` sequences, each sample going on from a few of their tokens."""
         draws, length = self._draws("continued"), given.shape[1]
         size = max(1, min(_SNIPPET_TOKENS, length // (2 * _TEXT_PIECES)))
@@ -156,7 +156,7 @@ class Author:
         with fast_matmuls(input_device(self._model)):
             return find_rare_tokens(tokens, self._start, length, run, self._ranks)
 
-    def with_rare_tokens(self, text: Tensor, rare: Tensor, count: int) -> Rows:
+    def with_rare_tokens(self, text: Tensor, rare: Tensor, count: int) -> Sequences:
         """Copies of some sequences of `text`, with `rare` tokens and characters of several tokens put in."""
         draws = self._draws("rare rows")
         pieces = rare[:, None].tolist()
@@ -165,12 +165,12 @@ class Author:
             pieces += [tokens for tokens in characters if max(tokens) < self._vocabulary]
         return with_pieces(text, pieces, count, draws)
 
-    def starting_with(self, rare: Tensor, sequences: Rows, kind: str) -> Rows:
+    def starting_with(self, rare: Tensor, sequences: Sequences, kind: str) -> Sequences:
         """Start every other sequence with a `rare` token, since a model treats its first token unlike any other."""
         ids = sequences.ids.clone()
         if not self._start:
             ids[::2, 0] = rare[self._draws(f"{kind} starts").choices(range(len(rare)), k=len(ids[::2]))]
-        return Rows(ids, sequences.is_prompt)
+        return Sequences(ids, sequences.is_prompt)
 
     def held_out(self) -> Kinds:
         """A few samples of each kind of text that a user may care about, to measure a rung on."""
@@ -252,14 +252,14 @@ class Author:
     def _draws(self, kind: str) -> random.Random:
         return keyed_random(self._seed, self._purpose, kind)
 
-    def _write_in_pieces(self, scripts: Sequence[Script], count: int, length: int, kind: str) -> Rows:
+    def _write_in_pieces(self, scripts: Sequence[Script], count: int, length: int, kind: str) -> Sequences:
         """`count` sequences, each of several samples side by side."""
         pieces = len(scripts) // count
         samples = self._write(scripts, max(2, math.ceil(length / pieces)), kind, pieces)
-        return Rows(samples.ids.view(count, -1), samples.is_prompt.view(count, -1))[:, :length]
+        return Sequences(samples.ids.view(count, -1), samples.is_prompt.view(count, -1))[:, :length]
 
-    def _write(self, scripts: Sequence[Script], length: int, kind: str, pieces: int = 1) -> Rows:
-        most = rows_at_once(input_device(self._model)) * pieces  # shorter samples have smaller caches
+    def _write(self, scripts: Sequence[Script], length: int, kind: str, pieces: int = 1) -> Sequences:
+        most = sequences_at_once(input_device(self._model)) * pieces  # shorter samples have smaller caches
         if self._model.num_parameters() < _SMALL_MODEL:
             most *= 2
         # So that the last batch is no small remainder.
@@ -275,7 +275,7 @@ def _chat_scripts(form: ChatFormat, count: int, length: int) -> list[Script]:
     return [converse(next(forms), length) for _ in range(count)]
 
 
-def held_out_rows(
+def held_out_sequences(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
     ranks: Ranks = ALONE,

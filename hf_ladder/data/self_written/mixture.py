@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from hf_ladder.data.rows import Kinds, Rows, is_among
 from hf_ladder.data.self_written.author import Author
+from hf_ladder.data.sequences import Kinds, Sequences, is_among
 
 #: Of the sequences that stand in for data, the chats, if the model has a template. More would cost plain text.
 _CHAT_SHARE = 0.4
@@ -40,18 +40,20 @@ def own_text(author: Author, count: int, length: int, chat_share: float = _CHAT_
     return chats | {"plain text": author.text(plain, length)} if plain else chats
 
 
-def training_text(author: Author, count: int, length: int, order: Tensor, spare: int) -> tuple[Rows, Tensor]:
+def training_text(author: Author, count: int, length: int, order: Tensor, spare: int) -> tuple[Sequences, Tensor]:
     """Distillation's default data. It covers the vocabulary too, or training would undo what calibration kept.
 
     Also gives the numbers of `spare` sequences to validate on: the first in `order` that are not copies of others.
     """
     added = int(count * VOCABULARY_SHARE)
     validation = order[order < count - round(added * _RARE_SHARE)][:spare]
-    main = Rows.join(list(own_text(author, count - added, length, _TRAINING_CHAT_SHARE).values()))
-    return Rows.join([main, *added_rows(author, main, added, validation, is_given=False).values()]), validation
+    main = Sequences.join(list(own_text(author, count - added, length, _TRAINING_CHAT_SHARE).values()))
+    return Sequences.join(
+        [main, *added_sequences(author, main, added, validation, is_given=False).values()]
+    ), validation
 
 
-def added_rows(author: Author, main: Rows, count: int, validation: Tensor, is_given: bool) -> Kinds:
+def added_sequences(author: Author, main: Sequences, count: int, validation: Tensor, is_given: bool) -> Kinds:
     """`count` sequences to go with the `main` ones, which are the user's if `is_given`.
 
     None is made from a `validation` sequence. Those are numbered through the main sequences, and then the added ones.
@@ -70,7 +72,7 @@ def added_rows(author: Author, main: Rows, count: int, validation: Tensor, is_gi
         kinds["added text"] = author.text(plain, length, "added text")
     if rare:
         tokens = author.rare_tokens(length, round(total * length * SCAN_SHARE))
-        text = _without(Rows.join([main, *kinds.values()]).ids, validation)
+        text = _without(Sequences.join([main, *kinds.values()]).ids, validation)
         kinds["rare tokens"] = author.with_rare_tokens(text, tokens, rare)
         kinds |= {
             kind: author.starting_with(tokens, sequences, kind) for kind, sequences in kinds.items() if kind != "chat"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.data.vocabulary import Groups
 from hf_ladder.utils.distributed import Ranks
 
@@ -70,7 +70,7 @@ def _characters() -> tuple[list[str], list[str]]:
     return [each for each in kinds if kinds[each] in "LM"], [each for each in kinds if kinds[each] in "SPN"]
 
 
-def with_pieces(text: Tensor, pieces: list[list[int]], count: int, draws: random.Random) -> Rows:
+def with_pieces(text: Tensor, pieces: list[list[int]], count: int, draws: random.Random) -> Sequences:
     """Copies of `count` sequences of `text`, with the `pieces` written over them here and there, each in turn."""
     ids, length = text[draws.choices(range(len(text)), k=count)], text.shape[1]
     upcoming = cycle(draws.sample(pieces, len(pieces)))
@@ -80,4 +80,4 @@ def with_pieces(text: Tensor, pieces: list[list[int]], count: int, draws: random
             piece = next(upcoming)[: length - place]
             sequence[place : place + len(piece)] = torch.tensor(piece)
             place += len(piece) + draws.randint(0, _LONGEST_GAP)
-    return Rows.plain(ids)
+    return Sequences.plain(ids)

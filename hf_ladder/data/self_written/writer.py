@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
-from hf_ladder.data.rows import Rows
+from hf_ladder.data.sequences import Sequences
 from hf_ladder.errors import LadderError
 from hf_ladder.models.memory import cache_values, free_bytes
 from hf_ladder.models.modes import swapped_generation_config
@@ -53,7 +53,7 @@ class CannotWrite(LadderError):
     """The model runs on whole sequences, but its `generate` fails."""
 
 
-def rows_at_once(device: torch.device) -> int:
+def sequences_at_once(device: torch.device) -> int:
     return _AT_ONCE["cuda" if device.type == "cuda" else "cpu"]
 
 
@@ -77,22 +77,22 @@ class Writer:
     #: Called with the number of tokens that this process has just written.
     on_tokens: Callable[[int], None] = lambda count: None
 
-    def write(self, scripts: Sequence[Script], length: int, *key: str, at_once: int | None = None) -> Rows:
+    def write(self, scripts: Sequence[Script], length: int, *key: str, at_once: int | None = None) -> Sequences:
         """One sequence for each script. Only the seed, the `key` and its place decide a sample's random draw."""
         ids = torch.zeros(len(scripts), length, dtype=torch.long)
         is_prompt = torch.zeros_like(ids)
         own = self.ranks.share(torch.arange(len(scripts)))
         cache_bytes = length * cache_values(self.model) * self.model.dtype.itemsize
         room = int(CACHE_SHARE * free_bytes(input_device(self.model)))
-        at_once = max(1, min(at_once or rows_at_once(input_device(self.model)), room // max(1, cache_bytes)))
+        at_once = max(1, min(at_once or sequences_at_once(input_device(self.model)), room // max(1, cache_bytes)))
         for start in range(0, len(own), at_once):
             numbers = own[start : start + at_once]
-            uniforms = keyed_uniforms(self.seed, *key, rows=numbers, length=length).to(input_device(self.model))
+            uniforms = keyed_uniforms(self.seed, *key, numbers=numbers, length=length).to(input_device(self.model))
             drafts = [_Draft(scripts[number]) for number in numbers]
             self._finish(drafts, uniforms, length)
             ids[numbers] = torch.tensor([draft.tokens for draft in drafts])
             is_prompt[numbers] = torch.tensor([draft.is_prompt for draft in drafts]).long()
-        return Rows(self.ranks.sum(ids), self.ranks.sum(is_prompt).bool())
+        return Sequences(self.ranks.sum(ids), self.ranks.sum(is_prompt).bool())
 
     def _finish(self, drafts: Sequence["_Draft"], uniforms: Tensor, length: int) -> None:
         """Write the drafts to their end. If a GPU runs out of memory, each half goes on alone from where it was."""

@@ -10,7 +10,7 @@ import torch
 from hf_ladder.calibration.text import SCORED_TOKENS
 from hf_ladder.curvature.moments import output_blocks
 from hf_ladder.data.self_written.author import HELD_OUT_TOKENS
-from hf_ladder.data.self_written.writer import rows_at_once
+from hf_ladder.data.self_written.writer import sequences_at_once
 from hf_ladder.pipeline.cost.memory import distinct_inputs, factorised_size, product_dtype, store_bytes
 from hf_ladder.pipeline.plan import Plan
 from hf_ladder.pruning.backends.base import AnyBackend
@@ -84,7 +84,7 @@ class _Prices:
     def writing(self) -> float:
         """Price the model's writing, a token at a time for many sequences at once. Each step reads all the weights."""
         plan, weights = self._plan, self._active + self._head
-        steps = plan.length * math.ceil(1 + plan.written / rows_at_once(self._device))
+        steps = plan.length * math.ceil(1 + plan.written / sequences_at_once(self._device))
         a_step = len(plan.targets) * _CALL_SECONDS + weights * self._element
         return written_tokens(plan) * weights * self._per_weight + steps * a_step
 

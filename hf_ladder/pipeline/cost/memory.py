@@ -8,7 +8,7 @@ import torch
 from hf_ladder.calibration.working_mode import changed_in_place
 from hf_ladder.curvature.moments import output_blocks
 from hf_ladder.data.self_written.author import SCORED_AT_ONCE
-from hf_ladder.data.self_written.writer import CACHE_SHARE, rows_at_once
+from hf_ladder.data.self_written.writer import CACHE_SHARE, sequences_at_once
 from hf_ladder.losses.cheap_heads import sampled_vocabulary_size
 from hf_ladder.losses.comparison import logits_bytes
 from hf_ladder.losses.heads import logit_cap
@@ -28,7 +28,7 @@ from hf_ladder.pipeline.backup import backup_folder
 from hf_ladder.pipeline.plan import Plan
 from hf_ladder.pruning.allocation.fast import FastSearch
 from hf_ladder.runtime.size import held_bytes
-from hf_ladder.utils.linalg import block_width, has_fast_bfloat16
+from hf_ladder.utils.linalg import block_size, has_fast_bfloat16
 
 #: Float32 temporaries: of a matrix while it is solved or rounded, and of a block of H while it is factorised.
 _SOLVE_COPIES, _ROUNDING_COPIES = 8, 11
@@ -110,7 +110,7 @@ def kept_bytes(plan: Plan, target: Target, rungs: Sequence[float]) -> int:
 def _writing_bytes(plan: Plan, held: int) -> int:
     device = plan.targets[0].device
     sequence_bytes = plan.length * cache_values(plan.model) * working_dtype(plan.model.dtype, device).itemsize
-    wanted = min(plan.written, rows_at_once(device)) * sequence_bytes
+    wanted = min(plan.written, sequences_at_once(device)) * sequence_bytes
     room = capacity(device)
     # It takes as many sequences as there is room for, so a GPU that is not here need only hold one.
     return min(wanted, max(sequence_bytes, 0 if room is None else int(CACHE_SHARE * (room - held))))
@@ -224,7 +224,7 @@ def distinct_inputs(plan: Plan) -> list[Target]:
 
 def factorised_size(plan: Plan, target: Target) -> int:
     """Find the size of the blocks that the target's H is factorised in."""
-    return block_width(target.matrix.shape[-1], plan.largest_block)
+    return block_size(target.matrix.shape[-1], plan.largest_block)
 
 
 def _moments(plan: Plan, target: Target) -> int:

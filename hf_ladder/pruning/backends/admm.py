@@ -40,7 +40,7 @@ class Admm(Backend[AdmmFactors, NoFactors]):
     input_statistic = "full"
     costs = Costs(passes=220, matmuls=12, factorising=1.5)
 
-    #: More fits the calibration rows less closely, which helps when they are few.
+    #: More fits the calibration sequences less closely, which helps when they are few.
     damping: float = 0.05
     schedule: Schedule = Schedule()
 

@@ -8,7 +8,7 @@ from hf_ladder.runtime.bitmask import padded
 from hf_ladder.runtime.kernels import codes, values
 from hf_ladder.runtime.kernels.emitter import KINDS, pointer
 from hf_ladder.runtime.kernels.floats import address_of, read_floats, write_floats
-from hf_ladder.runtime.kernels.threads import new_task, pool, rows_of, run, run_rows
+from hf_ladder.runtime.kernels.threads import new_task, pool, rows_of, run, run_text
 from hf_ladder.runtime.products import KernelProducts
 from hf_ladder.utils.tensor_store import Tensors
 
@@ -77,4 +77,4 @@ def _look_up(task: int, numbers: int, count: int, outputs: int, row_bytes: int) 
     for index, row in enumerate(numba.carray(pointer(numbers), count, numpy.int64)):
         if not start <= row < stop:
             raise IndexError("A token's id is out of the embeddings' range.")
-        run_rows(task, row, row + 1, 0, 0, outputs + index * row_bytes, 0)
+        run_text(task, row, row + 1, 0, 0, outputs + index * row_bytes, 0)

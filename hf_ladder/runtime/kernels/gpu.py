@@ -26,7 +26,7 @@ _verdicts: dict[tuple[object, ...], bool] = {}
 class Tiling(NamedTuple):
     """How the kernel shares a matrix among its programs and their threads."""
 
-    rows_at_once: int
+    sequences_at_once: int
     run_bytes: int
     runs: int
 
@@ -83,13 +83,13 @@ class GpuProducts(KernelProducts):
             "height": self._height if is_quantized else 0,
             "columns": self.columns,
             "width": width_of(parts["levels"]) if is_quantized else 0,
-            "rows_at_once": self.tiling.rows_at_once,
+            "sequences_at_once": self.tiling.sequences_at_once,
             "runs": self.tiling.runs,
             "run_bytes": self.tiling.run_bytes,
         }
 
     def _launch(self, inputs: Tensor | None, outputs: Tensor, tokens: int, rows: range) -> None:
-        step, has_inputs = self.tiling.rows_at_once, inputs is not None
+        step, has_inputs = self.tiling.sequences_at_once, inputs is not None
         grid = (rows.stop - 1) // step - rows.start // step + 1, tokens, 1
         arguments = inputs, outputs, rows.start, rows.stop, *self.arguments.values()
         with torch.cuda.device_of(outputs):
@@ -108,7 +108,7 @@ class GpuProducts(KernelProducts):
 
     def _exact_starts(self) -> Tensor:
         """How many exact weights lie before each program's rows."""
-        places, rows, step = self.parts["exact_places"], self.parts["row_scales"].numel(), self.tiling.rows_at_once
+        places, rows, step = self.parts["exact_places"], self.parts["row_scales"].numel(), self.tiling.sequences_at_once
         firsts = torch.arange(0, rows + step, step, device=places.device) * self.columns
         return torch.searchsorted(places.long(), firsts)
 
@@ -140,7 +140,7 @@ class GpuProducts(KernelProducts):
         parts, height = self.parts, self._height
         # Some rows of one expert, from the first that has an exact weight.
         first = int(parts["exact_places"][0]) // self.columns if len(parts.get("exact_places", ())) else 0
-        rows = range(first, min(first + 3 * self.tiling.rows_at_once, (first // height + 1) * height))
+        rows = range(first, min(first + 3 * self.tiling.sequences_at_once, (first // height + 1) * height))
         wanted = self.decompress(rows).float()
         inputs = torch.arange(2 * self.columns, device=wanted.device).sin().view(2, -1).to(self.dtype)
         tile, outputs = inputs.new_empty(len(rows), padded(self.columns)), inputs.new_empty(2, len(rows))

@@ -107,7 +107,7 @@ def decode_rows(
     height: tl.constexpr,
     columns: tl.constexpr,
     width: tl.constexpr,
-    rows_at_once: tl.constexpr,
+    sequences_at_once: tl.constexpr,
     runs: tl.constexpr,
     run_bytes: tl.constexpr,
 ) -> None:
@@ -118,8 +118,8 @@ def decode_rows(
     the second its token's. A run has as many columns as `run_bytes` of the mask have bits.
     """
     padded: tl.constexpr = (columns + 63) // 64 * 64
-    block, token = start // rows_at_once + tl.program_id(0), tl.program_id(1)
-    numbers = block * rows_at_once + tl.arange(0, rows_at_once)
+    block, token = start // sequences_at_once + tl.program_id(0), tl.program_id(1)
+    numbers = block * sequences_at_once + tl.arange(0, sequences_at_once)
     first_byte = tl.arange(0, runs) * run_bytes
     first_columns = 8 * first_byte[:, None] + tl.arange(0, 8)[None, :]
     if width != 0:
@@ -138,8 +138,10 @@ def decode_rows(
 
     # With eight sums in each thread, Triton 3.9 makes the loop for narrow codes shorter, but not for wide ones.
     has_eight_sums: tl.constexpr = width != 0 and width <= 3
-    results = tl.zeros((rows_at_once,), tl.float32)
-    for number in range(tl.maximum(start, block * rows_at_once), tl.minimum(stop, (block + 1) * rows_at_once)):
+    results = tl.zeros((sequences_at_once,), tl.float32)
+    for number in range(
+        tl.maximum(start, block * sequences_at_once), tl.minimum(stop, (block + 1) * sequences_at_once)
+    ):
         row = tl.cast(number, tl.int64)
         # Survivors are numbered from their row's first, so that 32 bits will do.
         if mask is None:

@@ -50,7 +50,7 @@ def rows_of(task: int) -> tuple[int, int]:
 
 
 @numba.njit(inline="always")
-def run_rows(task: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
+def run_text(task: int, first: int, last: int, inputs: int, tokens: int, outputs: int, token_bytes: int) -> None:
     kernel = numba.carray(pointer(task), 1, numpy.int64)[0]
     _call((kernel, task + 3 * 8, first, last, inputs, tokens, outputs, token_bytes))
 
@@ -67,7 +67,7 @@ def _run_share(tasks: tuple[int, int, int], job: tuple[int, int, int, int, int],
         first = start + blocks * thread // threads * ROWS_PER_START
         last = min(stop, start + blocks * (thread + 1) // threads * ROWS_PER_START)
         if first < last:
-            run_rows(task, first, last, inputs, tokens, outputs + (first - start) * row_bytes, token_bytes)
+            run_text(task, first, last, inputs, tokens, outputs + (first - start) * row_bytes, token_bytes)
         outputs += (stop - start) * row_bytes
 
 

@@ -41,11 +41,11 @@ def calibrate(data, tokenizer=None, model=None, **settings):
     config = LadderPruningConfig(**{"num_samples": 4, "seq_len": 10, "allocation": "uniform"} | settings)
     model = model or make_model()
     if given := read_given(model, config, data, tokenizer):
-        return SimpleNamespace(rows=given.rows.ids, provenance=given.origin)
-    return SimpleNamespace(rows=write_text(model, config, None, tokenizer).calibration.ids)
+        return SimpleNamespace(sequences=given.sequences.ids, provenance=given.origin)
+    return SimpleNamespace(sequences=write_text(model, config, None, tokenizer).calibration.ids)
 
 
-def run_rows(data=None, tokenizer=None, model=None, **settings):
+def run_text(data=None, tokenizer=None, model=None, **settings):
     """All the rows of a run of the default method."""
     config, model = LadderPruningConfig(**settings), model or make_model()
     with torch.no_grad():
