@@ -20,12 +20,12 @@ if Path(folder).exists():
 model = load_ladder(family, dtype=torch.float32)
 ids = torch.tensor(model.ladder.tokenizer(Path(text_file).read_text(encoding="utf-8-sig"))["input_ids"])
 length = min(256, model.config.max_position_embeddings)
-rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, length, length)]
+sequences = [{"input_ids": sequence, "labels": sequence} for sequence in ids.unfold(0, length, length)]
 
 rungs = model.ladder.sparsities
 schedule = {number * updates // len(rungs): rung for number, rung in enumerate(rungs)}
 args = TrainingArguments(folder, max_steps=updates, per_device_train_batch_size=2)
-Trainer(model, args, train_dataset=rows, callbacks=[LadderCallback(schedule)]).train()
+Trainer(model, args, train_dataset=sequences, callbacks=[LadderCallback(schedule)]).train()
 
 # The other rungs were fitted to the weights before training, so the trained one becomes a family of its own.
 model.ladder.adopt_weights()

@@ -53,8 +53,8 @@ class LadderDistiller(Trainer):
     it, `model.ladder` is the distilled family, with the same masks. After an error, it is as it was.
 
     Args:
-        model: a model with a family, or a list of one-rung families of one base model. Or a `DistillationPlan`, which has the
-            teacher, the arguments and the data in it.
+        model: a model with a family, or a list of one-rung families of one base model. Or a `DistillationPlan`,
+            which has the teacher, the arguments and the data in it.
         teacher: a model, or its name. By default, the family's base model.
         train_dataset: anything that `apply_ladder` takes as calibration data. By default, `args.data`.
         eval_dataset: the text that validates each rung. By default, sequences held out from `train_dataset`.

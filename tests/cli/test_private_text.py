@@ -91,7 +91,7 @@ def test_a_checkpoint_folder_in_python_holds_no_text_nor_what_opens_its_rows():
     rows = torch.tensor(SECRET * 3).repeat(4, 1)
     LadderPruner(LadderPruningConfig(sparsities=0.5, **QUICK), checkpoint_dir="work").prune(make_model(), rows)
     assert not files_with_the_secret("work")
-    (sealed,) = Path("work").rglob("rows*")
+    (sealed,) = Path("work").rglob("*.sealed")
     given = GivenSequences(Sequences.plain(rows), origin={})
     assert torch.equal(read_sealed(sealed, key_of(given))["main: given"].ids, rows)
     digest = json.loads(Path("work/checkpoint.json").read_text())["identity"]["calibration_set"]
