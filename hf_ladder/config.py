@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from hf_ladder.errors import LadderError
-from hf_ladder.sparsity import listed, parse_pattern, parse_sparsities
+from hf_ladder.rung_names import Rungs, parse_rung
+from hf_ladder.sparsity import listed, parse_pattern, parse_sparsities, parse_sparsity
 from hf_ladder.utils.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -210,6 +211,12 @@ class LadderPruningConfig:
     def rungs(self) -> tuple[float, ...]:
         """The `sparsities` as numbers. With `sizes`, there are none until a run has chosen them."""
         return tuple(parse_sparsities(self.sparsities))
+
+    @property
+    def named_rungs(self) -> Rungs:
+        """The same, each under the name that its rung will have."""
+        names = {parse_sparsity(each): parse_rung(each) for each in self.sparsities}
+        return {names[sparsity]: sparsity for sparsity in sorted(names)}
 
     @property
     def field_parts(self) -> dict[str, str]:

@@ -37,11 +37,11 @@ def is_same_name(first: RungName, second: RungName) -> bool:
 
 
 def matching_rungs(name: RungName, rungs: Rungs) -> list[RungName]:
-    """The rung that has this name or, if none has, all those that have the sparsity that it stands for."""
+    """The rung that has this name or, for a sparsity that names none, all those that have that sparsity."""
     named = [rung for rung in rungs if is_same_name(rung, name)]
-    if named or is_size(name):
+    if named or isinstance(name, str):
         return named
-    return [rung for rung, sparsity in rungs.items() if is_same_name(sparsity, parse_sparsity(name))]
+    return [rung for rung, sparsity in rungs.items() if is_same_name(sparsity, name)]
 
 
 def find_rung(wanted: object, rungs: Rungs) -> RungName:

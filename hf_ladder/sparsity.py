@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple, Self
 
@@ -69,11 +69,6 @@ def listed(given: object) -> list[object]:
 def parse_sparsities(given: object) -> list[float]:
     """Read one sparsity or several, and return each once, in rising order."""
     return sorted({parse_sparsity(value) for value in listed(given)})
-
-
-def matching_rung(sparsity: float, rungs: Sequence[float]) -> float | None:
-    """The rung that is meant, even if a family holds it as 0.30000000000000004."""
-    return next((rung for rung in rungs if math.isclose(rung, sparsity, abs_tol=1e-12)), None)
 
 
 def share_of(fraction: float, total: int) -> Fraction:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from hf_ladder import Allocation
 from hf_ladder.cli import main
 from tests.support.quantizing import wide_model
 from tests.support.sequences import chat_tokenizer, exchanges
 from tests.support.tasks import write_paper_tasks, write_rows
-from tests.support.tiny import make_texts, run
+from tests.support.tiny import make_texts, prune, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,7 +50,10 @@ def test_a_pages_commands_and_snippets_run(page, files, capsys):
     for words in commands(page):
         assert main(words) == 0, (words, capsys.readouterr().err)
     for snippet in blocks(page, "python"):
-        exec(snippet, {"__name__": "snippet"})
+        exec(snippet, names := {"__name__": "snippet"})
+        for name, defined in names.items():  # a page may only define an allocation
+            if isinstance(defined, type) and issubclass(defined, Allocation) and defined.__module__ == "snippet":
+                assert prune(allocation=defined, sparsities=0.2, repair_passes=0).ladder.sparsity == 0.2, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

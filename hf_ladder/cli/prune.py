@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hf_ladder.cli import runs
 from hf_ladder.config import PRESETS, LadderPruningConfig, overridden
-from hf_ladder.rung_names import find_rung
+from hf_ladder.rung_names import find_rung, is_size, parse_rung
 
 if TYPE_CHECKING:
     from hf_ladder.pipeline.cost.estimate import Estimate
@@ -23,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     base = parser.add_mutually_exclusive_group()
     base.add_argument("--preset", choices=tuple(PRESETS), help="settings to start from")
     base.add_argument("--config", metavar="FILE", help="a ladder_config.json to start from")
+    parser.add_argument("--rungs", nargs="+", metavar="RUNG", help="the same as --sparsities, or for sizes, as --sizes")
     runs.add_setting_flags(parser)
 
 
@@ -49,6 +50,8 @@ def _prune(args: argparse.Namespace, config: LadderPruningConfig) -> None:
 
 def _config(args: argparse.Namespace) -> LadderPruningConfig:
     given = runs.given_settings(args)
+    for rung in args.rungs or ():
+        given.setdefault("sizes" if is_size(parse_rung(rung)) else "sparsities", []).append(rung)
     if args.config:
         return LadderPruningConfig.from_pretrained(args.config, **given)
     return LadderPruningConfig(**overridden(PRESETS.get(args.preset, {}), given))
@@ -64,9 +67,8 @@ def _estimate(args: argparse.Namespace, config: LadderPruningConfig) -> "Estimat
     if is_family(args.model, args.revision):
         family = StoredFamily(args.model, revision=args.revision)
         rung = list(family.rungs)[-1] if args.from_rung is None else find_rung(args.from_rung, family.rungs)
-        start = family.rungs[rung]
-        rungs_to_add(family.report, start, config)
-        has_dense_model |= not args.no_dense and goes_on_with_dense_model(family.report, start)
+        rungs_to_add(family.report, rung, config)
+        has_dense_model |= not args.no_dense and goes_on_with_dense_model(family.report, family.rungs[rung])
         config = with_family_targets(config, family.report)
     skeleton, device = runs.skeleton_and_device(args.model, args)
     dense_model = skeleton if has_dense_model else None

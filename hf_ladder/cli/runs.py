@@ -171,7 +171,10 @@ def skeleton_and_device(name: str, args: argparse.Namespace) -> tuple["PreTraine
 
     from hf_ladder.loading.checkpoints import load_config
 
-    device = torch.device("cuda") if args.device in ("cuda", "auto") else _usable_device(args)
+    if args.device == "auto":  # a device map, which is planned as if for one GPU
+        device: torch.device | str = "cuda" if torch.cuda.is_available() else "cpu"
+    else:
+        device = "cuda" if args.device == "cuda" else _usable_device(args)
     settings = load_config(name, load_options(args))
     dtype = (settings.dtype or torch.float32) if args.dtype == "auto" else getattr(torch, args.dtype)
     with torch.device("meta"):

@@ -11,6 +11,7 @@ from hf_ladder.calibration.runner import Cursor
 from hf_ladder.curvature.damage import Change, GradientSums, estimate_damage
 from hf_ladder.curvature.factoriser import AnyFactoriser, factor_experts
 from hf_ladder.curvature.moments import input_moments, largest_input_block
+from hf_ladder.errors import LadderError
 from hf_ladder.models.targets import Target
 from hf_ladder.utils.distributed import Ranks
 from hf_ladder.utils.linalg import require_finite
@@ -50,7 +51,11 @@ class Curvature(Resumable):
     def of(self, target: Target) -> tuple[Tensors, Tensors]:
         """Fetch the factors of the target's H and of its G. Each is empty if the factoriser does not use it."""
         owner = self._calibration.runner.calls.input_owner[target]
-        return self._inputs.get(owner.name, {}), self._outputs.get(target.name, {})
+        inputs, outputs = self._inputs.get(owner.name, {}), self._outputs.get(target.name, {})
+        lacks_inputs = self.factoriser.input_statistic != "none" and owner.name not in self._inputs
+        if lacks_inputs or (self.factoriser.needs_output_statistic and target.name not in self._outputs):
+            raise LadderError(f"The statistics of {target.name} are not measured yet: call curvature.refresh first.")
+        return inputs, outputs
 
     def refresh(self, survivors: int, updates: bool = False) -> None:
         """Bring G and every block's H up to date with the model, which has so many `survivors`.

@@ -138,6 +138,10 @@ class Checkpoint:
             serial, rung_files = self._index["serial"] + 1, dict(self._index["rung_files"])
             digests = {name: self._index["digests"][name] for name in chain(*rung_files.values())}
         stores = {name: value for name, value in state.items() if isinstance(value, Store)}
+        values = {name: value for name, value in state.items() if name not in stores}
+        for name, value in values.items():  # a user's own allocation may save what would come back as something else
+            if repr(json.loads(json.dumps(value, default=repr))) != repr(value):
+                raise LadderError(f"{name} is not plain JSON: use only lists, dicts with text keys, text and numbers.")
         with staged(folder, _INDEX_FILE, replaces=[f"state-{serial - 1}"]) as staging:
 
             def write(name: str, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
@@ -149,7 +153,7 @@ class Checkpoint:
                 serial=serial,
                 identity=self._identity,
                 origin=self._text.origin,
-                values={name: value for name, value in state.items() if name not in stores},
+                values=values,
                 store_files={name: write(name, _flatten(store)) for name, store in stores.items()},
                 weight_files=write("weights", ((each.name, each.matrix.to(each.dtype)) for each in self._targets)),
                 rung_files=rung_files,
@@ -183,8 +187,8 @@ def _identity(plan: Plan, given: GivenSequences | None, family: Family | None) -
     settings = plan.config.to_dict()
     del settings["calibration"], settings["batch_size"]
     for option, own_class in plan.config.own_classes.items():
-        with suppress(OSError, TypeError):  # a class that was typed at a prompt has no source
-            settings[option] += " " + xxhash.xxh3_64_hexdigest(inspect.getsource(own_class).encode())
+        with suppress(OSError, TypeError):  # a class that was typed at a prompt has no file
+            settings[option] += " " + _digest(Path(inspect.getfile(own_class)))
     return {
         "hf_ladder_version": __version__,
         **settings,

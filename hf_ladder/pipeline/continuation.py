@@ -7,12 +7,12 @@ from transformers import PreTrainedModel
 from hf_ladder.attachment import attached
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.errors import LadderError, quantize_last
-from hf_ladder.family.entries import Report, is_quantized
+from hf_ladder.family.entries import Report, is_quantized, rungs_of
 from hf_ladder.loading.checkpoints import LoadOptions
 from hf_ladder.loading.dense import find_dense_model, loaded_again
 from hf_ladder.models.origin import is_dense_origin, was_pruned_from_dense
 from hf_ladder.models.placement import head_device, is_spread
-from hf_ladder.sparsity import matching_rung
+from hf_ladder.rung_names import RungName, Rungs, is_same_name, matching_rungs
 
 
 def goes_on_with_dense_model(report: Report, rung: float) -> bool:
@@ -60,19 +60,21 @@ def require_own_dense_model(dense_model: PreTrainedModel, model: PreTrainedModel
         )
 
 
-def rungs_to_add(report: Report, current: float, config: LadderPruningConfig) -> tuple[float, ...]:
-    """List the sparsities that go on from rung `current` of a family. A dry run can ask: no weights are read."""
-    rungs = [rung["sparsity"] for rung in report["rungs"]]
+def rungs_to_add(report: Report, current: RungName, config: LadderPruningConfig) -> Rungs:
+    """Pick the rungs of the settings that go on from a family's rung `current`. No weights are read."""
     if is_quantized(report):
         raise quantize_last("pruned further")
     if config.sizes:
         raise LadderError("sizes start from the dense model. For the rungs that a family has, use quantize instead.")
-    sparsities = [matching_rung(sparsity, rungs) or sparsity for sparsity in config.rungs]
-    new = tuple(sparsity for sparsity in sparsities if sparsity > current)
-    behind = [sparsity for sparsity in sparsities if sparsity <= current and sparsity not in rungs]
+    rungs, wanted = rungs_of(report), config.named_rungs
+    start = rungs[current]
+    new = {
+        name: sparsity for name, sparsity in wanted.items() if sparsity > start and not is_same_name(sparsity, start)
+    }
+    behind = [name for name in wanted if name not in new and not matching_rungs(name, rungs)]
     if behind or not new:
         raise LadderError(
-            f"The model stands on rung {current} of {rungs}, and pruning only goes on from there, so it cannot "
-            f"make {(behind or sparsities)[0]}. Ask for higher sparsities, or start from a denser model."
+            f"The model stands on rung {current} of {list(rungs)}, and pruning only goes on from there, so it cannot "
+            f"make {(behind or list(wanted))[0]}. Ask for higher sparsities, or start from a denser model."
         )
     return new

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from hf_ladder.calibration.calibration import batch_size
 from hf_ladder.calibration.text import added_count, calibration_size
 from hf_ladder.config import LadderPruningConfig
+from hf_ladder.curvature.kronecker import Kronecker
 from hf_ladder.curvature.moments import largest_input_block
 from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
@@ -20,12 +21,12 @@ from hf_ladder.models.targets import Target, find_ends, find_targets
 from hf_ladder.models.zeros import Zeros
 from hf_ladder.pruning.allocation.base import Allocation
 from hf_ladder.pruning.backends.base import AnyBackend
+from hf_ladder.pruning.backends.fisher import Fisher
 from hf_ladder.pruning.methods import allocation_class, backend_class
 from hf_ladder.quantization.budgets import Budget, Layout, plan_sizes, width_budget
 from hf_ladder.repair import most_passes
-from hf_ladder.rung_names import RungName, Rungs, parse_rung
+from hf_ladder.rung_names import RungName, Rungs
 from hf_ladder.runtime.size import held_bytes
-from hf_ladder.sparsity import parse_sparsity
 from hf_ladder.utils.distributed import ALONE, Ranks
 from hf_ladder.utils.tensor_store import Workspace
 
@@ -95,6 +96,12 @@ class Plan(Setup):
         """Of the diagonal blocks that a large H is kept as. None if the backend needs all of it."""
         return largest_input_block(self.targets) if self.backend.takes_blocks else None
 
+    @cached_property
+    def rounding(self) -> "Plan | None":
+        """For a run whose quantizing has to measure a curvature of its own, the plan of that part."""
+        has_same = self.allocation is None or (self.allocation.keeps_all_blocks and issubclass(self.backend, Kronecker))
+        return None if has_same or not self.budgets else replace(self, backend=Fisher, allocation=None)
+
     def with_batch_size(self, size: int) -> "Plan":
         return replace(self, config=replace(self.config, batch_size=size))
 
@@ -111,8 +118,7 @@ def plan_pruning(model: PreTrainedModel, config: LadderPruningConfig, setup: Set
         return _with_sized_rungs(plan)
     if config.group:
         _check_group(plan.targets, config.group)
-    named = {parse_sparsity(each): parse_rung(each) for each in config.sparsities}
-    return replace(plan, rungs={named[sparsity]: sparsity for sparsity in sorted(named)})
+    return replace(plan, rungs=config.named_rungs)
 
 
 def plan_quantizing(

@@ -39,7 +39,8 @@ def make_rungs(
     1. Get the text, of which the model writes whatever the user has not given.
     2. Calibrate: run the dense model on that text, once.
     3. For each rung, densest first:
-       a. Prune to it, measuring the curvature on the way, and repair it. A family's own rungs need neither.
+       a. Reach it, and repair it. `PrunedRungs.reach` has an `Allocation` measure the `Curvature`, and remove weights
+          with a `Backend`. `FamilyRungs` only puts a family's own rung into the model.
        b. Quantize it, if it has a budget.
        c. Score it, and keep it.
     """
@@ -48,10 +49,8 @@ def make_rungs(
         reporter.begin("Writing text")
         text = get_text()
         reporter.begin("Gathering statistics")
-        with (
-            calibrate(plan.model, plan.targets, plan.dense, text, plan.config, plan.workspace, ranks) as calibration,
-            source.running(calibration),
-        ):
+        with calibrate(plan.model, plan.targets, plan.dense, text, plan.config, plan.workspace, ranks) as calibration:
+            source = source.started(calibration)
             kl_from = "dense" if plan.dense_model or source.is_dense else "input"
             repairer, keeper = Repairer(calibration), Keeper(calibration, builder, source.report, kl_from)
             stages = {"calibration": calibration, "source": source, "repairer": repairer, "keeper": keeper}

@@ -1,9 +1,11 @@
 """Where a run's rungs come from: they are pruned, or they are those of a family that is to be quantized."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -26,8 +28,9 @@ from hf_ladder.pruning.allocation.patterns import check_masks
 from hf_ladder.pruning.pruning import Pruning
 from hf_ladder.repair import Repairer, most_passes
 from hf_ladder.rung import Masks, QuantizedRung, Rung
-from hf_ladder.rung_names import RungName, Rungs
+from hf_ladder.rung_names import RungName, Rungs, matching_rungs
 from hf_ladder.sparsity import Pattern, masked_count, percent
+from hf_ladder.utils.heap import release_freed_memory
 from hf_ladder.utils.tensor_store import Resumable
 
 logger = logging.getLogger(__name__)
@@ -50,7 +53,8 @@ class Source(Resumable, ABC):
     report: Report
     #: The family whose rungs it takes, if it makes none itself.
     family: Family | None = None
-    #: These two are there while it is `running`. The curvature is the one that it prunes by.
+    #: These are there once it is `started`. The curvature is the one that it prunes by.
+    _calibration: Calibration
     masks: Masks
     curvature: Curvature | None = None
 
@@ -69,18 +73,15 @@ class Source(Resumable, ABC):
         """Have the model, in its working mode, stand where the run calibrates."""
         return nullcontext()
 
-    @contextmanager
-    def running(self, calibration: Calibration) -> Iterator[None]:
-        """Hold what making rungs needs, and free it afterwards, when the memory is wanted for other things."""
-        idle = dict(vars(self))
-        self._calibration, self.masks = calibration, Masks(calibration.targets, calibration.workspace.working_store())
-        try:
-            for target in calibration.targets:
-                self.masks[target] = target.orient(self._first_mask(target))
-            self._begin()
-            yield
-        finally:
-            self.__dict__ = idle
+    def started(self, calibration: Calibration) -> Self:
+        """Make a copy that is ready for its first rung. Its large state goes with it, and a retry can start afresh."""
+        source = copy.copy(self)
+        source._calibration = calibration
+        source.masks = Masks(calibration.targets, calibration.workspace.working_store())
+        for target in calibration.targets:
+            source.masks[target] = target.orient(self._first_mask(target))
+        source._begin()
+        return source
 
     @abstractmethod
     def reach(self, name: RungName, on_step: StepListener) -> Rung:
@@ -106,7 +107,7 @@ class Source(Resumable, ABC):
         """Find the target's mask at the start, in its parameter's layout."""
 
     def _begin(self) -> None:
-        """Make whatever else it needs while it is `running`."""
+        """Make whatever else it needs once it is `started`."""
 
     def _builder_for(self, rungs: Rungs) -> FamilyBuilder:
         shapes = {target.name: tuple(target.parameter.shape) for target in self._plan.targets}
@@ -145,10 +146,11 @@ class PrunedRungs(Source):
         return builder
 
     def reach(self, name: RungName, on_step: StepListener) -> Rung:
+        """Have the allocation prune to the rung."""
         masks, allocation = self.masks, self._allocation
         budget, before = masked_count(self.rungs[name], masks.total), masks.masked
         self._is_new, masked = budget > before, before
-        for criterion in allocation.advance(budget) if self._is_new else ():
+        for criterion in (self._is_new and allocation.advance(budget)) or ():
             # After the last step, the rung's own checkpoint is near, and its repair is still to come.
             can_resume = allocation.resumes_between_steps and masks.masked < budget
             on_step((masks.masked - masked) / (budget - before), criterion, can_resume)
@@ -159,6 +161,7 @@ class PrunedRungs(Source):
             )
         if name == self.home:
             allocation.finish()
+        release_freed_memory()
         overrides = _overrides(self._earlier, self._earlier.rung) if self._earlier else {}
         return Rung(name, self.rungs[name], masks, overrides)
 
@@ -207,12 +210,11 @@ class PrunedRungs(Source):
         rungs = earlier.family.rungs
         self.start = rungs[earlier.rung]
         self.is_dense = self.start <= CHANCE_ZEROS
-        new = rungs_to_add(earlier.current_report(), self.start, self._plan.config)
-        self.rungs = {name: sparsity for name, sparsity in self._plan.rungs.items() if sparsity > new[0] - 1e-12}
+        self.rungs = rungs_to_add(earlier.current_report(), earlier.rung, self._plan.config)
         self._kept = {name: sparsity for name, sparsity in rungs.items() if sparsity <= self.start}
-        if dropped := [sparsity for sparsity in rungs.values() if sparsity > self.start and sparsity not in new]:
+        if dropped := [name for name in rungs if name not in self._kept and not matching_rungs(name, self.rungs)]:
             message = "Rungs %s need not nest with those made from rung %s, so the new family leaves them out."
-            logger.warning(message, dropped, self.start)
+            logger.warning(message, dropped, earlier.rung)
 
     def _start_from_weights(self) -> None:
         """Take the zeros in the weights for the mask. A dense model's few are let go if they would be in the way."""

@@ -11,6 +11,8 @@ from hf_ladder.pruning.allocation.exact import ExactSearch
 from hf_ladder.pruning.allocation.patterns import Patterned
 from hf_ladder.pruning.backends.base import AnyBackend, Backend
 
+_METHODS_OF_TRAITS = {"can_repair": "inverse_curvatures", "updates_factors": "update_inputs"}
+
 
 def backend_class(config: LadderPruningConfig) -> type[AnyBackend]:
     backend = resolve_name(BACKENDS[config.backend]) if isinstance(config.backend, str) else config.backend
@@ -22,6 +24,11 @@ def backend_class(config: LadderPruningConfig) -> type[AnyBackend]:
             f"The backend {backend.__name__} must be made without arguments, and have a method "
             f"prune(self, weight, mask, select, inputs, outputs): {error}."
         ) from None
+    if backend.input_statistic not in ("none", "diagonal", "full"):
+        raise LadderError(f"{backend.__name__}.input_statistic must be 'none', 'diagonal' or 'full'.")
+    for trait, method in _METHODS_OF_TRAITS.items():
+        if getattr(backend, trait) and getattr(backend, method) is getattr(Backend, method):
+            raise LadderError(f"{backend.__name__} sets {trait}, but lacks the method {method}.")
     return backend
 
 

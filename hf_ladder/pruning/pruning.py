@@ -20,6 +20,7 @@ from hf_ladder.sparsity import share_of
 from hf_ladder.utils.bits import count_nonzero, pack, unpack
 from hf_ladder.utils.heap import release_freed_memory
 from hf_ladder.utils.linalg import require_finite
+from hf_ladder.utils.seeds import keyed_generator
 from hf_ladder.utils.tensor_store import Resumable, Tensors
 
 #: The solves of matrices with more weights than this leave gaps in the heap that add up to gigabytes.
@@ -44,12 +45,18 @@ class Pruning(Resumable):
 
     def propose(self, target: Target, count: int) -> tuple[Tensor, Tensor]:
         """Ask the backend for the target's weights and mask with `count` more removed. Nothing is committed."""
+        survivors, config = self.masks.survivors(target), self.calibration.config
+        if not (isinstance(count, int) and 0 <= count <= survivors):
+            raise LadderError(f"{target.name} has {survivors} survivors, so it cannot lose {count!r} more weights.")
         if target.device.type == "cpu" and target.size > _LEAVES_LARGE_GAPS:
             release_freed_memory()
-        left, group = self.masks.survivors(target) - count, self.calibration.config.group
+        left, group, weight = survivors - count, config.group, target.read()
         select = Lowest(count) if group is None else PerGroup(left * group // target.size, group)
+        if "backend" in config.own_classes:  # it may change its argument, or draw from torch's own generator
+            weight = weight.clone()
+            torch.manual_seed(keyed_generator(config.seed, "backend", target.name, survivors).initial_seed())
         prune = self.backend.prune if target.experts is None else self._prune_experts
-        weight, mask = prune(target.read(), self.masks[target], select, *self.curvature.of(target))
+        weight, mask = prune(weight, self.masks[target], select, *self.curvature.of(target))
         self._check_mask(target, mask, left)
         require_finite(weight, f"The pruned weights of {target.name}")
         return weight.float() * mask, mask

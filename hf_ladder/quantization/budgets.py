@@ -17,8 +17,8 @@ from hf_ladder.runtime.size import rung_bytes
 from hf_ladder.sparsity import masked_count
 from hf_ladder.utils.sizes import Size, bpw_that_holds, parse_size, size_that_holds
 
-#: Bits a weight, without the scales, and the best sparsity there. From 3 bits up, a mask costs more than zeros save.
-_BEST_SPARSITY = {1.1: 0.95, 1.4: 0.83, 1.7: 0.71, 2.0: 0.6, 2.55: 0.45, 2.9: 0.36, 2.91: 0}
+#: Bits a weight, without the scales, and the best sparsity there. Above the last, a mask costs more than zeros save.
+_BEST_SPARSITY = {1.1: 0.95, 1.4: 0.83, 1.7: 0.71, 2.0: 0.6, 2.55: 0.45, 2.9: 0.36}
 #: A size in bytes is shared between the targets and the ends so that their rises in loss add up to the least. Each
 #: rise is (its size, its factor for each further bit): from 0 bits for the targets, and from the usual width for the
 #: ends. Both are fitted to SmolLM2-135M.
@@ -102,7 +102,7 @@ def plan_sizes(sizes: Sequence[str | int], layout: Layout, zeros: float) -> tupl
     percent = 0
     for target_bytes, budget in budgets:
         bits = 8 * (target_bytes - layout.scale_bytes) / layout.target_weights
-        best = round(100 * numpy.interp(bits, list(_BEST_SPARSITY), list(_BEST_SPARSITY.values())))
+        best = round(100 * numpy.interp(bits, list(_BEST_SPARSITY), list(_BEST_SPARSITY.values()), right=0))
         least = next(each for each in _PERCENTS if layout.least_target_bytes(each / 100) <= target_bytes)
         percent = max(best, least, math.ceil(100 * zeros), percent)
         rungs[str(budget.size)] = percent / 100

@@ -181,3 +181,10 @@ def test_plain_branches_keep_their_spelling_and_old_ones_are_brought_up_to_date(
     load_ladder(sized).ladder.push_to_hub("me/family")
     assert same_bits(served("size-4bpw"), snapshot(load_ladder(sized, "4bpw")))
     assert "model.safetensors" not in hub.files("me/family", "sparsity-0.02")
+
+
+def test_a_pattern_does_not_find_an_unstructured_rung(workspace):
+    assert run("prune base --output half --rungs 0.5 --num-samples 4 --allocation uniform") == 0
+    with pytest.raises(LadderError, match="2:4 is not a rung"):
+        load_ladder("half", rung="2:4")
+    assert load_ladder("half", rung="50%").ladder.rungs == (0.5,)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import shutil
 import weakref
 from dataclasses import replace
@@ -121,6 +122,15 @@ def test_the_estimate_is_near_the_peak_that_torchs_profiler_sees(settings):
     assert peak < expected < 2 * peak
 
 
+def test_the_estimate_for_a_size_counts_the_quantizers_statistics_whatever_prunes():
+    def statistics(**method):
+        plan = plan_pruning(model, LadderPruningConfig(sizes=["2.6bpw"], **method), Setup(device=torch.device("cuda")))
+        return peak_memory(plan)[torch.device("cuda")]["statistics"]
+
+    model = skeleton("8B")
+    assert statistics(backend="magnitude") == statistics() < statistics(allocation="uniform")
+
+
 def test_the_estimate_counts_the_copy_that_each_of_several_processes_keeps(monkeypatch):
     def peak(processes, **settings):
         monkeypatch.setenv("WORLD_SIZE", str(processes))
@@ -158,8 +168,11 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(workspace, monke
     SHAPES["1.1B"].save_pretrained("large")
     monkeypatch.setattr(memory, "capacity", lambda device: 85 * 10**8)
     assert main("prune large --output out --device cpu".split()) == 1
-    assert "It would fit with LadderPruner(offload=DIR)" in capsys.readouterr().err
-    assert main("prune large --dry-run --device cpu --offload scratch".split()) == 0
+    # A CPU without bfloat16 works on a float32 copy, and needs more of these flags.
+    advice = re.search(
+        r"It would fit with LadderPruner\(offload=DIR\).*? \((--offload DIR.*?)\)", capsys.readouterr().err
+    )
+    assert main(f"prune large --dry-run --device cpu {advice[1]}".split()) == 0
     assert "roughly" in capsys.readouterr().out
     assert not (workspace / "out").exists()
     monkeypatch.setattr(memory, "capacity", lambda device: 1000)

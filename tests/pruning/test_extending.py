@@ -89,6 +89,29 @@ class Reviving(Backend):
         return weight, select(torch.ones_like(weight), mask.flip(0))
 
 
+class Undecided(Backend):
+    def prune(self, weight, mask, select, inputs, outputs):
+        return weight, select(weight * torch.nan, mask)
+
+
+class Misspelt(toys.BrainDamage):
+    input_statistic = "diag"
+
+
+class Boasting(toys.BrainDamage):
+    can_repair = True
+
+
+class Impatient(Allocation):
+    def advance(self, budget):
+        self.pruning.propose(self.pruning.targets[0], 1)
+
+
+class Backwards(Allocation):
+    def advance(self, budget):
+        yield from self.pruning.remove_by_block({self.pruning.targets[0]: -1})
+
+
 class Idle(Allocation):
     def advance(self, budget):
         yield
@@ -106,6 +129,11 @@ class OneOffset(FixedAllocation):
         ({"backend": OwnCount}, "must return the mask"),
         ({"backend": Reviving}, "must return the mask"),
         ({"backend": toys.Largest()}, "a subclass of"),
+        ({"backend": Undecided}, "hold no NaN"),
+        ({"backend": Misspelt}, "input_statistic must be"),
+        ({"backend": Boasting}, "lacks the method inverse_curvatures"),
+        ({"allocation": Impatient, "backend": "wanda"}, "call curvature.refresh first"),
+        ({"allocation": Backwards}, "cannot lose -1 more"),
         ({"allocation": Idle}, "ended with 0 weights masked"),
         ({"allocation": OneOffset}, "for each of the 14 matrices"),
     ],
@@ -130,17 +158,39 @@ def test_a_users_allocation_sets_each_matrixs_sparsity():
         assert sparsity == pytest.approx(0.42 if ".0." in name else 0.58, abs=0.01)
 
 
+class InPlace(Backend):
+    def prune(self, weight, mask, select, inputs, outputs):
+        mask &= select(weight.abs(), mask)
+        return weight.mul_(mask), mask
+
+
+class AtRandom(Backend):
+    def prune(self, weight, mask, select, inputs, outputs):
+        return weight, select(torch.rand_like(weight), mask)
+
+
+def test_a_backend_may_work_in_place():
+    assert same_rungs(prune(backend=InPlace), prune(backend="magnitude"))
+
+
 def stop_at_a_rung(progress):
     if progress.event == "rung":
         raise KeyboardInterrupt
 
 
-def test_a_users_allocation_resumes_with_what_it_has_saved(tmp_path):
-    config = LadderPruningConfig(sparsities=[0.1, 0.3], allocation=toys.InTurn, backend="wanda")
+class Forgetful(toys.InTurn):
+    saved = ("turn", "seen")
+    seen = (1, 2)
+
+
+@pytest.mark.parametrize("allocation", [toys.InTurn, Forgetful])
+def test_a_users_methods_resume_to_the_same_family_or_not_at_all(allocation, tmp_path, caplog):
+    config = LadderPruningConfig(sparsities=[0.1, 0.3], allocation=allocation, backend=AtRandom)
     with pytest.raises(KeyboardInterrupt):
         LadderPruner(config, callbacks=[stop_at_a_rung], checkpoint_dir=tmp_path).prune(make_model(), make_ids())
     resumed = LadderPruner(config, checkpoint_dir=tmp_path).prune(make_model(), make_ids())
     assert same_rungs(resumed, LadderPruner(config).prune(make_model(), make_ids()))
+    assert ("seen is not plain JSON" if allocation is Forgetful else "Resuming") in caplog.text
 
 
 def test_a_backend_that_was_edited_does_not_resume_the_old_ones_run(my_file, monkeypatch, capsys):
@@ -149,7 +199,7 @@ def test_a_backend_that_was_edited_does_not_resume_the_old_ones_run(my_file, mon
         patch.setattr("hf_ladder.family.builder.FamilyBuilder.build", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             run(command)
-    my_file.write_text(my_file.read_text().replace("-weight.abs()", "weight.abs()"))
+    my_file.write_text(my_file.read_text() + "POWER = 2")
     assert run(command) == 1
     assert "different backend" in capsys.readouterr().err
 

@@ -13,7 +13,6 @@ from hf_ladder.data.self_written.author import HELD_OUT_TOKENS
 from hf_ladder.data.self_written.writer import sequences_at_once
 from hf_ladder.pipeline.cost.memory import distinct_inputs, factorised_size, product_dtype, store_bytes
 from hf_ladder.pipeline.plan import Plan
-from hf_ladder.pruning.backends.base import AnyBackend
 from hf_ladder.pruning.backends.fisher import Fisher
 from hf_ladder.quantization.quantizer import ITERATIONS, TRIAL_ITERATIONS
 from hf_ladder.quantization.scales import REPAIR_PASSES
@@ -39,22 +38,23 @@ def written_tokens(plan: Plan) -> int:
 
 def planned_steps(plan: Plan, start: float, rungs: Rungs) -> list[Step]:
     """List the steps of a run that makes `rungs` from the sparsity `start`, with the seconds that one process takes."""
-    prices, config, tokens = _Prices(plan), plan.config, plan.tokens
+    prices, rounding_prices = _Prices(plan), _Prices(plan.rounding or plan)
+    config, tokens = plan.config, plan.tokens
     dense_tokens = tokens * (2 if plan.dense_model else 1) + HELD_OUT_TOKENS
     steps = [Step("Writing text", prices.writing()), Step("Gathering statistics", prices.forward(dense_tokens))]
     scored = min(tokens, SCORED_TOKENS) if config.uses_fast_search else tokens
     for name, (before, after) in zip(rungs, pairwise([start, *rungs.values()]), strict=True):
         if plan.allocation and after > before:
             work = plan.allocation.work(config, len(plan.targets), before, after, before == start)
-            seconds = prices.forward(work.passes * tokens) + work.solves * prices.solving(plan.backend)
-            steps.append(Step("Pruning", seconds + work.refreshes * prices.refreshing(plan.backend), name))
+            seconds = prices.forward(work.passes * tokens) + work.solves * prices.solving()
+            steps.append(Step("Pruning", seconds + work.refreshes * prices.refreshing(), name))
             if plan.repair_passes:
                 # A repair's length follows the KL, which is not known yet. Small models' grows like this.
                 passes = min(plan.repair_passes, 2 * after**2)
                 steps.append(Step("Repairing", prices.forward(_TRAINING_PASSES * passes * tokens), name))
         if name in plan.budgets:
             solves = (ITERATIONS + TRIAL_ITERATIONS) / Fisher.schedule.iterations
-            seconds = prices.refreshing(Fisher) + solves * prices.solving(Fisher)
+            seconds = rounding_prices.refreshing() + solves * rounding_prices.solving()
             steps.append(Step("Quantizing", seconds + prices.forward(_TRAINING_PASSES * REPAIR_PASSES * tokens), name))
         steps.append(Step("Scoring", prices.forward(scored + 2 * HELD_OUT_TOKENS, with_head=True), name))
     return steps
@@ -88,9 +88,9 @@ class _Prices:
         a_step = len(plan.targets) * _CALL_SECONDS + weights * self._element
         return written_tokens(plan) * weights * self._per_weight + steps * a_step
 
-    def refreshing(self, backend: type[AnyBackend]) -> float:
+    def refreshing(self) -> float:
         """Price measuring and factorising every H."""
-        if backend.input_statistic == "none":
+        if (backend := self._plan.backend).input_statistic == "none":
             return 0
         seconds = self.forward(self._plan.tokens)
         for target in distinct_inputs(self._plan):
@@ -99,9 +99,10 @@ class _Prices:
             seconds += self._plan.tokens * inputs * size * self._per_weight / 2 + factorising * self._exact
         return seconds
 
-    def solving(self, backend: type[AnyBackend]) -> float:
+    def solving(self) -> float:
         """Price solving every matrix once."""
-        costs, seconds = backend.costs, 0.0
+        backend, seconds = self._plan.backend, 0.0
+        costs = backend.costs
         operation = self._approximate if backend.follows_dtype else self._exact
         for target in self._plan.targets:
             size = factorised_size(self._plan, target)

@@ -46,9 +46,8 @@ def peak_memory(plan: Plan) -> Peaks:
     _add_stores(plan, parts)
     for device in {target.device for target in plan.targets}:
         parts[device]["libraries"] = LIBRARY_BYTES[device.type]
-        parts[device]["working space"] = _working_space(
-            plan, [target for target in plan.targets if target.device == device]
-        )
+        here = [target for target in plan.targets if target.device == device]
+        parts[device]["working space"] = max(_working_space(each, here) for each in (plan, plan.rounding or plan))
     device = plan.targets[0].device
     if plan.workspace.offloads and device != HOST:
         parts[HOST]["working space"] = _block_input_bytes(plan)
@@ -91,6 +90,8 @@ def store_bytes(plan: Plan) -> dict[Target, Counter[str]]:
             parts["statistics"] += len(target.parts) * count * size**2 * (4 + factor_bytes)
         if target in own_inputs and (_keeps_all_blocks(plan) or target.block == plan.targets[-1].block):
             parts["statistics"] += _moments(plan, target) * factor_bytes
+    for target, parts in store_bytes(plan.rounding).items() if plan.rounding else ():
+        held[target]["statistics"] += parts["statistics"]
     return held
 
 

@@ -38,10 +38,10 @@ class Allocation(Resumable, ABC):
         self.cursor: Cursor | None = None
 
     @abstractmethod
-    def advance(self, budget: int) -> Iterator[float | None]:
+    def advance(self, budget: int) -> Iterator[float | None] | None:
         """Prune until exactly `budget` weights are masked, counting those that are already.
 
-        Yields after each step, with the latest value of the criterion if there is one.
+        It may yield after each step, with the latest value of the criterion if there is one, to move the bar.
         """
 
     def after_repair(self) -> None:

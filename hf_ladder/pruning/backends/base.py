@@ -41,7 +41,7 @@ class Backend[Inputs: Mapping[str, object], Outputs: Mapping[str, object]](Facto
         """Score the weights, let `select` choose by the scores, and return the new weights and the new mask.
 
         Args:
-            weight: in float32, and zero wherever `mask` is False. Neither of the two may be changed.
+            weight: in float32, and zero wherever `mask` is False. One of the package's own backends must not change it.
             select: `select(scores, mask)` gives the mask with the lowest scores removed, as many as are due.
             inputs: what `factor_inputs` made of H, which is `{"hessian": H}` unless a subclass says otherwise.
             outputs: what `factor_outputs` made of G. Each of the two is empty if it was not asked for.

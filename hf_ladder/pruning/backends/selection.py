@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_ladder.errors import LadderError
 from hf_ladder.utils.bits import count_nonzero
 from hf_ladder.utils.linalg import apportion
 
@@ -110,6 +111,8 @@ def drop_lowest(scores: Tensor, mask: Tensor, count: int | Tensor) -> Tensor:
 
     A tensor `count` gives one count for each row; an integer is a count for the whole matrix.
     """
+    if scores.shape != mask.shape or scores.isnan().any():
+        raise LadderError(f"A backend's scores must have the mask's shape, {list(mask.shape)}, and hold no NaN.")
     if not isinstance(count, Tensor):
         return _drop_lowest_of_all(scores.flatten(), mask.flatten(), count).view(mask.shape)
     scores, count = scores.masked_fill(~mask, torch.inf), count[:, None]
