@@ -15,7 +15,7 @@ _METHODS_OF_TRAITS = {"can_repair": "inverse_curvatures", "updates_factors": "up
 
 
 def backend_class(config: LadderPruningConfig) -> type[AnyBackend]:
-    backend = resolve_name(BACKENDS[config.backend]) if isinstance(config.backend, str) else config.backend
+    backend: Any = resolve_name(BACKENDS[config.backend]) if isinstance(config.backend, str) else config.backend
     _require_subclass(backend, Backend)
     try:
         inspect.signature(backend().prune).bind(*range(5))
