@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from accelerate.utils import named_module_tensors
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -224,10 +225,10 @@ class Attachment:
         return rung_bytes(dense_bytes, {target: held(target) for target in self._targets()})
 
     def _shared_tensors(self) -> Tensors:
-        """The parameters that are the same in every rung. Reading a sharded one would wait for the other processes."""
-        own = set(self.family.names)
+        """Collect the weights that all the rungs share. Reading a sharded one would wait for the other processes."""
+        saved = dict(named_module_tensors(self.model, recurse=True, remove_non_persistent=True))
         return {
-            name: parameter.detach()
-            for name, parameter in self.model.named_parameters()
-            if name not in own and not parameter.is_meta and not hasattr(parameter, "device_mesh")
+            name: saved[name].detach()
+            for name in saved.keys() - self.family.names
+            if not saved[name].is_meta and not hasattr(saved[name], "device_mesh")
         }

@@ -138,6 +138,12 @@ class LadderDistiller(Trainer):
         logger.info("Distilled.\n%s", first.ladder)
         return output
 
+    def get_batch_samples(self, *args: object, **kwargs: object) -> tuple[list[Tensors], object]:
+        """Give no batch after the last update. Resuming from that one's checkpoint, Trainer would make another."""
+        if self.state.global_step >= self.state.max_steps:
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
     def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: object = None) -> Tensor:
         """Add one batch's gradients for the update's rungs, and return the weighted sum of their losses."""
         session, update = self._active, self.state.global_step

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import HfApi, constants, hf_hub_download
-from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 from safetensors import safe_open
 from torch import Tensor
 from transformers import CONFIG_NAME, PreTrainedConfig, PreTrainedModel
@@ -20,6 +19,7 @@ from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import Origin
 from hf_ladder.family.original import Original, is_carried, without_local_paths
 from hf_ladder.models.checkpoint_files import (
+    UNAVAILABLE,
     UNREADABLE,
     cache_of,
     cached_folder,
@@ -36,12 +36,6 @@ from hf_ladder.utils.tensor_store import Tensors
 
 logger = logging.getLogger(__name__)
 
-_UNAVAILABLE: tuple[type[Exception], ...] = (
-    *UNREADABLE,
-    *HUB_ERRORS,
-    NotASafetensorsRepoError,
-    SafetensorsParsingError,
-)
 _QUANTISATION_TENSOR = re.compile(r"(weight|input|activation|proj)_(scale(_inv)?|scales|blocks)$")
 #: What looks like terms of use, but is not on the list of what may be copied.
 _TERMS = re.compile(r"licen[cs]e|notice|terms|policy", re.IGNORECASE)
@@ -58,7 +52,7 @@ def read_original(model: PreTrainedModel) -> Original | None:
         if not tensors and not is_local_path(name):  # it lies in a `cache_dir` that cannot be found
             folder, tensors = _from_the_hub(model, name, commit)
         return _read(model, name, folder, tensors)
-    except _UNAVAILABLE as error:
+    except UNAVAILABLE as error:
         logger.warning(
             "The checkpoint %s cannot be read again, so the family will lack its licence and processor files, and any "
             "tensors that were not loaded. To keep them, load the model from its folder. (%s)",

@@ -7,20 +7,27 @@ from pathlib import Path
 
 import psutil
 import torch
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, get_session
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from transformers import CONFIG_MAPPING, CONFIG_NAME, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
+from hf_ladder.models.placement import real_tensors
 from hf_ladder.models.tensor_names import NameMap
-from hf_ladder.utils.hub_source import is_local_path
+from hf_ladder.utils.hub_source import HUB_ERRORS, is_local_path
 from hf_ladder.utils.rounding import is_cast_of
 from hf_ladder.utils.tensor_store import Tensors
 
 #: What reading a folder that holds no whole checkpoint raises.
 UNREADABLE = (OSError, ValueError, KeyError, SafetensorError, RuntimeError)
+#: The same for a repo.
+UNAVAILABLE: tuple[type[Exception], ...] = (*UNREADABLE, *HUB_ERRORS, NotASafetensorsRepoError, SafetensorsParsingError)
+#: A model is looked for among so many of a repo's latest commits. Each takes a few requests.
+_SEARCHED_COMMITS = 20
 
 
 def cache_of(repo: str) -> Path:
@@ -29,16 +36,14 @@ def cache_of(repo: str) -> Path:
     transformers does not record a `cache_dir`. But weights that stay on the CPU in their own dtype remain mapped from
     their files, so the process's memory maps show it.
     """
-
-    def has_weights(cache: Path) -> bool:
-        return any(path.suffix in (".safetensors", ".bin") for path in _snapshots(repo, cache).glob("*/*"))
-
     default = Path(constants.HF_HUB_CACHE)
     with suppress(ValueError):  # it is no repo's name
-        if not (is_local_path(repo) or has_weights(default) or psutil.MACOS):
+        if not (is_local_path(repo) or _with_weights(repo, default) or psutil.MACOS):
             mapped = [Path(each.path) for each in psutil.Process().memory_maps()]
             in_caches = [path for path in mapped if {"blobs", "snapshots"} & set(path.parts)]
-            return next((folder for path in in_caches for folder in path.parents if has_weights(folder)), default)
+            return next(
+                (folder for path in in_caches for folder in path.parents if _with_weights(repo, folder)), default
+            )
     return default
 
 
@@ -50,7 +55,7 @@ def cached_folder(repo: str, revision: str | None) -> Path | None:
 
 
 def loaded_commit(model: PreTrainedModel) -> str | None:
-    """The Hub commit that a model came from: the cached one with its weights, or else main's. It is not recorded."""
+    """The Hub commit that a model came from: the one with its weights, or else main's. It is not recorded."""
     repo = model.config.name_or_path
     if known := getattr(model, "base_commit", None):
         return known
@@ -58,7 +63,9 @@ def loaded_commit(model: PreTrainedModel) -> str | None:
         return None
     with suppress(ValueError):  # it is no repo's name
         main = cached_folder(repo, None)
-        folders = sorted(_snapshots(repo, cache_of(repo)).glob("*"), key=lambda folder: folder != main)
+        folders = sorted(_with_weights(repo, cache_of(repo)), key=lambda folder: folder != main)
+        if not folders:  # it lies in a `cache_dir` that cannot be found
+            return _commit_on_the_hub(model, repo)
         if len(folders) == 1:
             return folders[0].name
         found = next((folder for folder in folders if equals_checkpoint(model, folder)), main)
@@ -113,5 +120,31 @@ def _map_file(path: Path) -> Tensors:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
-def _snapshots(repo: str, cache: Path) -> Path:
-    return cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots"
+def _with_weights(repo: str, cache: Path) -> set[Path]:
+    """Find the repo's snapshots in a cache that have weights."""
+    snapshots = cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots"
+    return {path.parent for path in snapshots.glob("*/*") if path.suffix in (".safetensors", ".bin")}
+
+
+def _commit_on_the_hub(model: PreTrainedModel, repo: str) -> str | None:
+    """Find the latest commit on main that has the model's first row of one matrix. Only that row is downloaded."""
+    with suppress(*UNAVAILABLE, IndexError):
+        for commit in HfApi().list_repo_commits(repo)[:_SEARCHED_COMMITS]:
+            stored, own = HfApi().get_safetensors_metadata(repo, revision=commit.commit_id), real_tensors(model)
+            renamed = NameMap(model, list(stored.weight_map)).renamed
+            name = [each for each in renamed if own[renamed[each]].ndim == 2][-1]
+            file, row = stored.weight_map[name], own[renamed[name]][0].cpu()
+            info, url = stored.files_metadata[file].tensors[name], hf_hub_url(repo, file, revision=commit.commit_id)
+            size = (info.data_offsets[1] - info.data_offsets[0]) // info.shape[0]
+            start = 8 + int.from_bytes(_download(url, 0, 8), "little") + info.data_offsets[0]
+            # As a file of its own, so that safetensors reads the dtype.
+            header = json.dumps({name: {"dtype": info.dtype, "shape": info.shape[1:], "data_offsets": [0, size]}})
+            found = load(len(header).to_bytes(8, "little") + header.encode() + _download(url, start, size))
+            if is_cast_of(row, found[name]):
+                return commit.commit_id
+    return None
+
+
+def _download(url: str, start: int, size: int) -> bytes:
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+    return get_session().get(url, headers=headers, follow_redirects=True).raise_for_status().content

@@ -57,22 +57,21 @@ def _needs_float32(model: PreTrainedModel) -> bool:
 class Imprint:
     """Tells whether some tensors have been changed since, other than by giving them another dtype.
 
-    A digest notices a change to any value, but cannot tell it from rounding. A sample of the values can.
+    The digests notice a change to any value that rounding does not hide. A sample notices finer ones too.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._samples = {name: _sample(tensor) for name, tensor in tensors.items()}
-        self._digests = {name: digests({name: tensor}, [torch.float16]) for name, tensor in tensors.items()}
+        self._digests = {name: digests({name: tensor}, _16_BIT_DTYPES) for name, tensor in tensors.items()}
 
     def differs_from(self, tensors: Mapping[str, Tensor]) -> bool:
-        for name in tensors.keys() & self._samples.keys():
-            now, before = _sample(tensors[name]), self._samples[name]
-            if not is_cast_of(now, before):
-                return True
-            was_rounded = not torch.equal(now.half(), before.half())
-            if not was_rounded and digests({name: tensors[name]}, [torch.float16]) != self._digests[name]:
-                return True
-        return False
+        return not all(self._is_same(name, tensors[name]) for name in tensors.keys() & self._samples.keys())
+
+    def _is_same(self, name: str, tensor: Tensor) -> bool:
+        # One dtype at a time, since the first nearly always settles it.
+        roundings = (digests({name: tensor}, [dtype]) for dtype in _16_BIT_DTYPES)
+        is_alike = is_cast_of(_sample(tensor), self._samples[name])
+        return is_alike and any(is_same_model(each, self._digests[name]) for each in roundings)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -160,6 +160,15 @@ def test_a_run_that_resumes_has_the_teacher_write_nothing(tmp_path):
     assert resumed.ladder.report["rungs"] == whole.ladder.report["rungs"]
 
 
+def test_resuming_from_the_last_update_trains_no_further(tmp_path):
+    teacher, settings = sharp_model(), {"save_strategy": "steps", "max_steps": 3, "save_steps": 3, "keep_best": False}
+    whole, resumed = family(), family()
+    distil(whole, teacher, make_ids(16), tmp_path, **settings)
+    distil(resumed, teacher, make_ids(16), tmp_path, resume=True, **settings)
+    assert resumed.ladder.report["distillations"][0]["updates"] == 3
+    assert same_rungs(resumed, whole)
+
+
 def test_another_distillations_checkpoints_are_left_alone(unbroken, tmp_path):
     with pytest.raises(LadderError, match="from a run with a different family"):
         distilled(prune(**QUICK), shutil.copytree(unbroken[2], tmp_path / "out"))

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from benchmarks.tiny_models import tiny_model
 from hf_ladder import LadderError, LadderPruningConfig, apply_ladder, evaluate_ladder, load_ladder
 from tests.support.distilling import distil
 from tests.support.tiny import QUICK, make_ids, make_model, prune, same_rungs
@@ -142,6 +143,36 @@ def test_a_cache_dir_loses_neither_licence_nor_unloaded_tensors(dtype, is_offlin
     assert load_file(tmp_path / "export/model.safetensors")["mtp.weight"].tolist() == [0, 1, 2, 3]
     assert is_offline or (tmp_path / "export/LICENSE").read_text() == "terms"
     assert not list(Path(constants.HF_HUB_CACHE).rglob("*.safetensors"))
+
+
+def test_an_older_revision_in_a_cache_dir_keeps_its_own_licence(hub, tmp_path):
+    def files(seed):
+        make_model(dtype=torch.bfloat16, seed=seed).save_pretrained(tmp_path / "base")
+        return {path.name: path.read_bytes() for path in (tmp_path / "base").iterdir()} | {"LICENSE": b"%d" % seed}
+
+    hub.create("lab/base", files=files(0))
+    older = hub.repos["lab/base"]["branches"]["main"]
+    hub.commit("lab/base", "main", files(1))
+    model = AutoModelForCausalLM.from_pretrained(
+        "lab/base", revision=older, cache_dir=tmp_path / "own", dtype="float32"
+    )
+    prune(model, **QUICK).ladder.export(tmp_path / "export")
+    assert (tmp_path / "export/LICENSE").read_text() == "0"
+    assert model.ladder.report["model"]["origin"]["revision"] == older
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_change_of_dtype_hides_no_edit(dtype):
+    family = prune(make_model(**LARGE), sparsities=0.5, **QUICK)
+    family.model.embed_tokens.weight.data[5:, 1] += 3
+    assert family.to(dtype).ladder.report["fine_tuned"]
+
+
+def test_a_buffer_that_is_saved_counts_as_a_weight():
+    family = prune(tiny_model("deepseek_v3"), sparsities=0.5, **QUICK)
+    assert not family.ladder.report["fine_tuned"]
+    next(buffer for name, buffer in family.named_buffers() if "correction_bias" in name).add_(1)
+    assert family.ladder.report["fine_tuned"]
 
 
 def test_pruning_and_loading_outlive_a_rename_in_transformers(tmp_path, monkeypatch, caplog):

@@ -203,7 +203,7 @@ def test_needs_on_one_disk_add_up_and_checkpoints_give_way(workspace, monkeypatc
         assert main([*command, device]) == 1
         assert "for the family and offloading" in capsys.readouterr().err
     free += space.checkpoint
-    monkeypatch.setattr("hf_ladder.pipeline.checkpoint.Checkpoint.save", lambda *_: pytest.fail("it has no room"))
+    monkeypatch.setattr("hf_ladder.pipeline.checkpoint.write_shards", lambda *_: pytest.fail("it has no room"))
     assert main([*command, "cpu"]) == 0
     assert "cannot resume" in caplog.text
 

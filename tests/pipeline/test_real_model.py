@@ -1,13 +1,14 @@
 """A few runs on a trained model, which is downloaded."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_ladder import LadderPruningConfig, apply_ladder, load_ladder, quantize_ladder
-from tests.support.tiny import DEVICE, log_loss, same_bits, snapshot
+from tests.support.tiny import DEVICE, divergence, log_loss, same_bits, snapshot
 
 pytestmark = pytest.mark.network
 
@@ -43,15 +44,20 @@ def test_the_default_beats_sparsegpt_on_unseen_text(model):
     assert log_loss(model, rows) < log_loss(baseline, rows) - 0.2
 
 
-def test_a_quantized_rung_beats_plain_rounding_with_a_scale_for_every_row(model):
+def test_a_quantized_rung_beats_plain_rounding_with_a_scale_for_every_row():
+    """Only the commonest tokens and one matrix of each block are taken, or this would run for minutes."""
+
     def rounded(weight):
-        step = weight.float().abs().amax(1, keepdim=True) / 3.5
+        step = weight.abs().amax(1, keepdim=True) / 3.5
         return ((weight / step - 0.5).round() + 0.5) * step * (weight != 0)
 
-    ids, plain = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids, copy.deepcopy(model)
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
+    model.resize_token_embeddings(2048)
+    config = LadderPruningConfig(num_samples=8, seq_len=64, seeded_rows=0, target_modules=["attention.dense"])
+    apply_ladder(model, replace(config, sparsities=0.2, allocation="uniform", backend="magnitude"))
+    plain, quantized = copy.deepcopy(model), quantize_ladder(copy.deepcopy(model), 3, config=config, dense_model=False)
     for name in plain.ladder.masks():
         plain.get_parameter(name).data.copy_(rounded(plain.get_parameter(name)))
-    config = LadderPruningConfig(num_samples=8, seq_len=128, seeded_rows=0)
-    quantized = quantize_ladder(copy.deepcopy(model), 3, config=config, dense_model=False)
-    before = log_loss(model, ids)
-    assert log_loss(quantized, ids) - before < (log_loss(plain, ids) - before) / 2
+    ids = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+    ids = ids[ids < 2048][None]
+    assert divergence(model, quantized, ids) < divergence(model, plain, ids) / 2

@@ -16,8 +16,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.commits, self.blobs, self.downloads = {}, {}, {}, []
-        #: For each commit, its own title and those before it.
-        self.titles = {}
+        #: For each commit, its own title and those before it, and the same of their ids.
+        self.titles, self.history = {}, {}
         #: Requests whose path holds this are cut off.
         self.drops = None
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
@@ -25,6 +25,7 @@ class Hub(ThreadingHTTPServer):
     def commit(self, repo, branch, files, title="Upload files"):
         sha = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()
         self.titles[sha] = [title, *self.titles.get(self.repos[repo]["branches"].get(branch), [])]
+        self.history[sha] = [sha, *self.history.get(self.repos[repo]["branches"].get(branch), [])]
         self.commits[sha], self.repos[repo]["branches"][branch] = files, sha
         return sha
 
@@ -90,8 +91,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.answer(200, {"branches": refs, "converts": [], "tags": []})
 
     def on_commits(self, hub, repo, branch, body):
-        rest = {"id": "0" * 40, "authors": [], "date": "2027-01-01T00:00:00.000Z", "message": ""}
-        self.answer(200, [{"title": title, **rest} for title in hub.titles[hub.repos[repo]["branches"][branch]]])
+        rest = {"authors": [], "date": "2027-01-01T00:00:00.000Z", "message": ""}
+        history = hub.history[hub.repos[repo]["branches"][branch]]
+        self.answer(200, [{"id": sha, "title": hub.titles[sha][0], **rest} for sha in history])
 
     def on_tree(self, hub, repo, rest, body):
         revision, _, folder = rest.partition("/")
@@ -136,6 +138,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if (content := hub.commits[sha].get(name)) is None:
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.answer(206, content[int(part[1]) : int(part[2]) + 1])
         hub.downloads += [name] * (self.command == "GET")
         return self.answer(200, content, X_Repo_Commit=sha, ETag=f'"{_tag(content)}"')
 
