@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_ladder.data.messages import REASONING_KEYS, Chat, Message
 from hf_ladder.data.templates import ANSWER, Template, template_for
-from hf_ladder.data.values import is_metadata, unused
+from hf_ladder.data.values import Beside, is_metadata, unused
 from hf_ladder.data.vocabulary import special_tokens
 from hf_ladder.errors import LadderError
 
@@ -18,7 +18,7 @@ ENDING_TOKENS = 3
 _TAG = re.compile(r"@~(\d+)~@")
 #: How a text is split into tokens depends on fewer characters before it than this.
 _CONTEXT_CHARACTERS = 64
-_KNOWN_KEYS = ("role", "content", "tool_calls", *REASONING_KEYS)
+_KNOWN_KEYS = ("role", "content", "name", "tool_calls", *REASONING_KEYS)
 
 
 def encode_text(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -28,6 +28,7 @@ def encode_text(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def encode_prompt(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens up to where the last answer begins."""
     template = template_for(chat, tokenizer)
+    require_keys_read(chat, template.source)
     chat = template.fit(chat).before_last_answer()
     _require_all_shown(chat, template, to_be_answered=True)
     return encode_text(template.render(chat, to_be_answered=True), tokenizer)
@@ -36,6 +37,7 @@ def encode_prompt(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def encode_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[bool]]:
     """The tokens, and for each whether it is part of the prompt: not the assistant's words or their ending."""
     template = template_for(chat, tokenizer)
+    require_keys_read(chat, template.source)
     chat = template.fit(chat)
     _require_all_shown(chat, template)
     text = template.render(chat)
@@ -49,16 +51,23 @@ def encode_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> tuple[list[in
 
 
 def _require_all_shown(chat: Chat, template: Template, to_be_answered: bool = False) -> None:
-    """Refuse a chat of which the template would skip a message, or a key that holds text."""
+    """Refuse a chat of which the template would skip a message."""
     with_words = [place for place, message in enumerate(chat.messages) if message["content"].strip()]
     shown = set(map(int, _TAG.findall(template.render(_tagged(chat, set(with_words)), to_be_answered))))
     for role in (chat.messages[place]["role"] for place in with_words if place not in shown):
         raise unused(f"The model's chat template drops a message with the role {role!r}.", role, "prompt")
+
+
+def require_keys_read(chat: Chat, template_source: str) -> None:
+    """Refuse a chat in which a message has a key that the template does not read, unless it is plainly metadata."""
+    has_answer = bool(chat.answers)
     for message in chat.messages:
+        is_blank = message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
+        beside, use = (Beside.DOCUMENT, "text") if has_answer and not is_blank else (Beside.PROMPT, "answer")
         for key, value in message.items():
-            is_read = key in _KNOWN_KEYS or re.search(rf"""[.'"]{re.escape(str(key))}\b""", template.source)
-            if not is_read and not is_metadata(str(key), value):
-                raise unused(f"A message has the key {key!r}, which the chat template does not read.", key, "text")
+            is_read = key in _KNOWN_KEYS or re.search(rf"""[.'"]{re.escape(str(key))}\b""", template_source)
+            if not is_read and not is_metadata(str(key), value, beside):
+                raise unused(f"A message has the key {key!r}, which the chat template does not read.", key, use)
 
 
 def _tagged(chat: Chat, places: Collection[int]) -> Chat:

@@ -22,8 +22,8 @@ _TEXTS = (".txt", ".text", ".md")
 SUFFIXES = (*_TEXTS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 #: The module that opens each. It is imported on use, since a Python may be built without it.
 COMPRESSIONS = {".gz": "gzip", ".zst": "compression.zstd", ".zstd": "compression.zstd"}
-#: Endings of a data set's shards that cannot be read.
-_UNREAD_SHARDS = (".tfrecord", ".tfrecords", ".mds", ".avro", ".orc", ".bz2", ".xz", ".lz4")
+#: The name of a data set's shard that cannot be read, for its format or for its compression.
+_UNREAD_SHARD = re.compile(r"\.((tfrecords?|mds|avro|orc)(\.\w+)?|(txt|\w*jsonl?|[ct]sv|parquet|arrow)\.(bz2|xz|lz4))$")
 #: A text file up to this long is one document. A longer one comes in pieces, each a `Piece`.
 WHOLE_TEXT_CHARACTERS = 16_000_000
 PIECE_CHARACTERS = 100_000
@@ -61,7 +61,7 @@ def data_files(path: Path) -> list[Path]:
 
 def _report_unread(folder: Path, files: list[Path], unread: list[Path]) -> None:
     """Warn of the `unread` files. Refuse a folder whose data set is in them, since `files` are then only its notes."""
-    shards = [file for file in unread if _suffix(file) in _UNREAD_SHARDS]
+    shards = [file for file in unread if _UNREAD_SHARD.search(file.name.lower())]
     if sum(file.stat().st_size for file in shards) > sum(file.stat().st_size for file in files):
         raise LadderError(
             f"Most of {folder} is in files that cannot be read, such as {shards[0].name}. "
@@ -186,7 +186,8 @@ def _read_delimited(path: Path, suffix: str) -> Iterator[dict[str, str]]:
         rows = ((number, row) for number, row in lines if any(field.strip() for field in row))
         if not (header := next(rows, (0, []))[1]):
             raise ValueError("it is empty")
-        if twice := [name for name in header if name.strip() and header.count(name) > 1]:
+        header = [name if name.strip() else f"column{place}" for place, name in enumerate(header, 1)]
+        if twice := [name for name in header if header.count(name) > 1]:
             raise ValueError(f"its header has {twice[0]!r} twice")
         for number, row in rows:
             if any(row[len(header) :]):
@@ -205,10 +206,15 @@ def _split_rows(
         text, after_quote = field[1], field[2] or ""
         return '"' + text.replace('"', '""') + '"' if after_quote.strip() else text.removesuffix(after_quote)
 
+    def continued(line: str) -> str:
+        """A further line of a row. It starts inside a quoted field, so only the fields after that one are mended."""
+        end = field_end.end() if (field_end := re.match(rf'(?:[^"]+|"")*+"(?={separator})', line)) else len(line)
+        return line[:end] + quoted_field.sub(well_quoted, line[end:])
+
     quoting: Literal[0, 3] = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
     number = 1
     for line in file:
-        lines = chain([line if quotes_are_text else quoted_field.sub(well_quoted, line)], file)
+        lines = chain([line if quotes_are_text else quoted_field.sub(well_quoted, line)], map(continued, file))
         reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
         try:
             yield number, next(reader)

@@ -73,8 +73,8 @@ def choose_split(data: object, split: str) -> object:
     """The records of one split of a `DatasetDict`, or those of a tokenizer's output. Anything else is as it was."""
     if not isinstance(data, Mapping):
         return data
-    if "input_ids" in data:
-        columns = [name for name in ("input_ids", "attention_mask") if name in data]
+    if "input_ids" in (str(name).lower() for name in data):
+        columns = [name for name in data if str(name).lower() in ("input_ids", "attention_mask")]
         return [dict(zip(columns, cells, strict=True)) for cells in zip(*(data[name] for name in columns), strict=True)]
     # Text to score must not come from the training split by default.
     names = ["train"] if split == "train" else [split, "validation"]

@@ -1,11 +1,12 @@
 """A chat, and reading its messages from the layouts that data sets have into the one that templates expect."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hf_ladder.data.values import as_text, is_empty, paragraphs, parsed, unused
+from hf_ladder.data.values import as_flag, as_text, is_empty, paragraphs, parsed, unused
 from hf_ladder.errors import LadderError
 
 #: It has a `role` and text as `content`, and may have `reasoning_content`, `tool_calls` and a template's own keys.
@@ -23,6 +24,8 @@ _ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 _CALL_KEYS = ("tool_calls", "tool_call", "function_calls", "function_call")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _MEDIA_KEYS = ("inline_data", "inlineData", "file_data", "fileData", "image", "audio", "video")
+#: The types that a message's parts have. A list with none of them, such as one of named entities, is data.
+_PART_TYPE = re.compile(r"(.*_)?(text|refusal|tool|thinking|reasoning|thought|image|audio|video|file|document)(_.*)?")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
@@ -73,29 +76,32 @@ def _role(given: Message) -> str:
 
 
 def _read(given: Message, read_as: Mapping[str, str]) -> Iterator[Message]:
-    """The message, after any results of tools that it holds as parts."""
+    """The message, after any results of tools that it holds as parts, and before any answer that it has as a key."""
     role = read_as.get(_role(given), _role(given))
-    texts, thoughts, calls, others = [], [], [], {}
+    texts, thoughts, calls, results, answers, others = [], [], [], [], [], {}
     for key, value in given.items():
         meaning = read_as.get(str(key).lower(), key)
         # Templates test whether a key is there, so the empty ones that tables add are dropped.
         if key in ("role", "from") or meaning == "ignore" or is_empty(value):
             continue
         if meaning in REASONING_KEYS:
-            thoughts.append(as_text(value))
+            thoughts.append(as_text(value) if as_flag(value) is None else "")
         elif meaning in _CALL_KEYS:
             calls += _calls(value)
-        elif meaning in _CONTENT_KEYS or meaning != key:
-            is_data = role in ("tool", *ROLES["tool"]) and isinstance(value, list) and isinstance(value[0], str)
-            parts = _parts(as_text(value) if is_data else value, read_as)
+        elif read_as.get(str(key).lower()) == "answer" and _ROLE_OF.get(role, role) == "user":
+            answers.append({"role": "assistant", "content": as_text(value)})
+        elif meaning in _CONTENT_KEYS or str(key).lower() in read_as:
+            is_gemini_text = key == "parts" and isinstance(value, list) and all(isinstance(item, str) for item in value)
+            parts = _parts(paragraphs(*value) if is_gemini_text else value, read_as)
             texts.append("".join(part["text"] for part in parts if part["type"] == "text"))
             thoughts += [part["text"] for part in parts if part["type"] == "reasoning"]
             calls += [call for part in parts if part["type"] == "tool_use" for call in _calls(part)]
-            yield from (part["message"] for part in parts if part["type"] == "tool_result")
-            if parts and all(part["type"] == "tool_result" for part in parts):
-                return
+            results += [part["message"] for part in parts if part["type"] == "tool_result"]
         else:
             others[key] = value
+    yield from (others | result for result in results)
+    if results and not any([*texts, *thoughts, *calls, *answers]):
+        return
     if not (texts or thoughts or calls or given.keys() & {*_CONTENT_KEYS, *_CALL_KEYS}):
         raise LadderError(
             f"A chat message needs its text in 'content', but one has only {list(given)}. To read another key, give "
@@ -110,13 +116,17 @@ def _read(given: Message, read_as: Mapping[str, str]) -> Iterator[Message]:
         role = "assistant"
     extras = {"reasoning_content": paragraphs(*dict.fromkeys(thoughts)), "tool_calls": calls}
     yield others | {"role": _ROLE_OF.get(role, role), "content": content} | {k: v for k, v in extras.items() if v}
+    yield from answers
 
 
 def _parts(content: object, read_as: Mapping[str, str]) -> list[dict[str, Any]]:
     """The parts of a message's content. A number, an object or a list of data is one part, of JSON text."""
     content = [content] if isinstance(content, dict) and content.get("type") == "text" else content
-    typed = [_typed(item) for item in content] if isinstance(content, list) else [{}]
-    if not all(typed):
+    items = content if isinstance(content, list) else [None]
+    typed = [_typed(item) for item in items]
+    kinds = {str(part.get("type")) for part in typed}
+    has_part = any(_PART_TYPE.fullmatch(kind) or kind in _MEDIA_KEYS or kind.lower() in read_as for kind in kinds)
+    if not (all(typed) and has_part) or all(isinstance(item, str) for item in items):
         return [{"type": "text", "text": as_text(content)}]
     parts = []
     for part in typed:
@@ -133,7 +143,7 @@ def _parts(content: object, read_as: Mapping[str, str]) -> list[dict[str, Any]]:
             parts.append({"type": meaning, "message": {"role": "tool", "content": words, **call}})
         elif meaning in REASONING_KEYS or part.get("thought"):
             parts.append({"type": "reasoning", "text": as_text(text)})
-        elif kind.endswith(("text", "refusal")) or part.get("text") is not None:
+        elif kind.endswith(("text", "refusal")):
             parts.append({"type": "text", "text": as_text(text)})
         elif meaning != kind:
             parts.append({"type": "text", "text": as_text(part)})

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import Any
 
 from hf_ladder.data.messages import REASONING_KEYS, ROLES, Chat, Message, are_messages, read_messages
-from hf_ladder.data.values import as_text, is_empty, is_metadata, is_named_metadata, paragraphs, parsed, plain, unused
+from hf_ladder.data.values import Beside, as_flag, as_text, is_empty, is_metadata, paragraphs, parsed, plain, unused
 from hf_ladder.errors import LadderError
 
 #: Text, a conversation or token ids.
@@ -37,6 +37,8 @@ _NAMES = {
 }
 _PART_OF = {name: part for part, names in _NAMES.items() for name in names}
 _RANK = {name: rank for rank, name in enumerate(_PART_OF)}
+#: In these parts, the text `NaN` is a table's empty cell. As a prompt or an answer, it may be meant.
+_OPTIONAL_PARTS = ("system", "history", "context", "choices", "reasoning", "tools", "switches", "switch")
 
 
 class DocumentKind(Enum):
@@ -70,6 +72,19 @@ def _awaits_answer(document: Document) -> bool:
     return document_kind(document) is DocumentKind.PROMPT
 
 
+def _part_of(name: str, value: object) -> str | None:
+    """The part that a field's name stands for, unless its value shows that the name has another sense."""
+    part = _PART_OF.get(name)
+    if part == "reasoning" and as_flag(value) is not None:
+        return "switch"
+    if part == "reasoning" and not isinstance(value, str | list):
+        return None
+    if part == "choices" and isinstance(value, list):
+        for keys in (item.keys() for item in value if isinstance(item, dict) and item.keys() != {"label", "text"}):
+            return "answer" if keys & {"message", "finish_reason"} else None  # a server's log
+    return part
+
+
 class _Record:
     """Takes a record's fields one by one, and knows which are left."""
 
@@ -78,11 +93,12 @@ class _Record:
             raise LadderError(f"The data has no column {column!r}: set text_column to one of {list(record)}.")
         self._record, self._column = record, column
         keys = {name: str(name).strip().lower() for name in record}
+        self._by_key = {keys[name]: value for name, value in record.items()}
         # What is said of a field, such as `text`, is not meant for a role or a key of that name inside a message.
         self._read_as = {name: part for name, part in read_as.items() if name not in keys.values()}
         # What the user has named comes first.
         order = sorted(record, key=lambda name: -1 if keys[name] in read_as else _RANK.get(keys[name], 0))
-        self._parts = {name: read_as.get(keys[name]) or _PART_OF.get(keys[name]) for name in order}
+        self._parts = {name: read_as.get(keys[name]) or _part_of(keys[name], record[name]) for name in order}
         # In translation, `source` is the text to work on. Elsewhere it says where a record is from.
         if "target" in keys.values() and "prompt" in self._parts.values():
             self._parts |= {name: self._parts[name] or "context" for name in record if keys[name] == "source"}
@@ -91,12 +107,15 @@ class _Record:
             name: record[name]
             for name, part in self._parts.items()
             if part != "ignore" and (not is_empty(record[name]) or (part == "answer" and record[name] in ([], {})))
+            if part not in _OPTIONAL_PARTS or record[name] not in ("NaN", "nan")
         }
 
     def document(self) -> Document:
         document = self._main()
         if isinstance(document, list):  # the other fields are what the ids were made from
-            mask = self._record.get("attention_mask") or [1] * len(document)
+            mask = self._by_key.get("attention_mask") or [1] * len(document)
+            if len(mask) != len(document):
+                raise LadderError(f"A record has {len(document)} token ids, but an attention_mask of {len(mask)}.")
             return [token for token, is_real in zip(document, mask, strict=True) if is_real]
         if isinstance(document, Chat):
             self._add_context(document.messages)
@@ -204,7 +223,7 @@ class _Record:
 
     def _turn(self, role: str, value: object) -> list[Message]:
         """A value as the messages of one turn. One that is neither text nor messages is written as JSON."""
-        given: Any = [value] if isinstance(value, dict) and "content" in value else value
+        given: Any = [value] if isinstance(value, dict) and value.keys() & {"content", "tool_calls"} else value
         if given and are_messages(given):
             messages = read_messages(given, self._read_as)
             if role == "user" or Chat(messages).answers:
@@ -220,22 +239,40 @@ class _Record:
         if not isinstance(switches, dict):
             raise LadderError(f"A record's chat_template_kwargs must be an object, but is {as_text(switches)[:80]}.")
         for name in self._names("switch"):
-            value = self._left.pop(name)
-            switches[name.strip().lower()] = {"true": True, "false": False}.get(str(value).lower(), value)
+            key, value = name.strip().lower(), self._left.pop(name)
+            # Some templates call the switch `thinking`, and most `enable_thinking`.
+            switches |= {key: value} if key in _NAMES["switch"] else {"thinking": value, "enable_thinking": value}
+        switches = {key: _switch(key, value) for key, value in switches.items() if value is not None}
         tools = parsed(self._take("tools") or switches.pop("tools", None), "tools") or []
         tools = [parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
-        return Chat(messages, tools or None, chat.reads_as_text, {k: v for k, v in switches.items() if v is not None})
+        return Chat(messages, tools or None, chat.reads_as_text, switches)
 
     def _require_nothing_left(self, document: str | Chat) -> None:
-        # Where the answer is missing, a number or a single word may well be that answer.
-        lacks_answer = isinstance(document, Chat) and bool(document.messages) and not document.is_answered
+        beside = self._beside(document)
         for name, value in self._left.items():
-            part, is_plain = self._parts[name], is_named_metadata if lacks_answer else is_metadata
-            if is_empty(value) or (part in (None, "label") and is_plain(str(name), value)):
+            part = self._parts[name]
+            if is_empty(value) or (part in (None, "label") and is_metadata(str(name), value, beside)):
                 continue
             if part not in ("switch", "switches") and not _is_covered(value, part, document):
-                use = "text" if isinstance(document, str) else "answer" if lacks_answer else "context"
+                use = "text" if isinstance(document, str) else "context" if document.is_answered else "answer"
+                if part is None and str(name).lower() in _NAMES["reasoning"]:
+                    use = "reasoning"
                 raise unused(f"A record's field {name!r} would not be used.", str(name), use)
+
+    def _beside(self, document: str | Chat) -> Beside:
+        if isinstance(document, str) or (document.is_answered and not document.reads_as_text):
+            return Beside.DOCUMENT
+        # Where the answer's own field is blank or ignored, as for a question with no answer, no other stands in for it.
+        has_field = any(self._by_key.get(name) is not None for name in _NAMES["answer"])
+        return Beside.EXCHANGE if document.is_answered or has_field else Beside.PROMPT
+
+
+def _switch(name: str, value: object) -> object:
+    """A switch's value. Templates test those for thinking with `is false`, which `0` and `"no"` fail."""
+    flag = as_flag(value) if name.endswith("thinking") else None
+    if flag is None and name == "enable_thinking":
+        raise LadderError(f"A record's enable_thinking must be true or false, but is {as_text(value)[:80]}.")
+    return value if flag is None else flag
 
 
 def _is_covered(value: object, part: str | None, document: str | Chat) -> bool:
@@ -244,8 +281,10 @@ def _is_covered(value: object, part: str | None, document: str | Chat) -> bool:
         return _repeats(value, document)
     if part == "text" and all(_repeats(message["content"], as_text(value)) for message in document.messages):
         return True  # the chat in some template
-    if part is None and _awaits_answer(document):
-        return _letters(value) == _letters(document.messages[-1]["content"])  # an answer may quote its prompt
+    if part is None and (document.reads_as_text or not document.is_answered):
+        # An answer may quote its prompt, or the task's input. So to be found in the last message is not enough.
+        is_in_prompt = document.is_answered and _repeats(value, document.before_last_answer().text)
+        return is_in_prompt or _letters(value) == _letters(document.messages[-1]["content"])
     thoughts = [message.get("reasoning_content", "") for message in document.messages]
     return _repeats(value, paragraphs(document.text, *thoughts))
 
@@ -307,7 +346,9 @@ def _choices(value: object) -> str:
 
 
 def _one_answer(name: str, value: Any) -> object:
-    """The answer in a field: the first, where a question set lists the accepted `answers` or spans of the context."""
+    """The answer in a field: the first of accepted `answers`, of spans of the context or of a log's `choices`."""
+    if name.strip().lower() == "choices" and isinstance(value, list) and value and isinstance(value[0], dict):
+        return value[0].get("message") or value[0].get("text", value)
     is_span = isinstance(value, dict) and "text" in value and value.keys() <= {"text", "answer_start", "answer_end"}
     if is_span:
         return _one_answer("answers", value["text"])

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_ladder.data.chats import encode_chat, encode_text
+from hf_ladder.data.chats import encode_chat, encode_text, require_keys_read
 from hf_ladder.data.files import PIECE_CHARACTERS
 from hf_ladder.data.messages import Chat
 from hf_ladder.data.records import Document, is_blank
@@ -41,6 +41,7 @@ def as_the_model_reads(documents: Iterable[Document], tokenizer: PreTrainedToken
         if not isinstance(document, list) and not is_blank(document):
             require_tokenizer(tokenizer)
         if isinstance(document, Chat) and document.reads_as_text and not has_template:
+            require_keys_read(document, template_source="")
             yield as_plain_text(document)
         else:
             yield document

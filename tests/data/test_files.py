@@ -87,6 +87,10 @@ def test_the_clean_files_sequences(files, tokenizer, tmp_path):
         ({"data/train/a.txt": "w5", "data/test/b.txt": "w5"}, "several splits"),
         ({"data/notes.txt": "w5 w6", "data/shard-0.tfrecord": lines()}, "shard-0.tfrecord"),
         ({"a.jsonl": json.dumps({"messages": [{"role": "user", "content": [{"type": "image"}]}]})}, "'image'"),
+        ({"data/notes.txt": "w5 w6", "data/shard-0.jsonl.xz": lines()}, "shard-0.jsonl.xz"),
+        ({"a.csv": "prompt,\nw5,w6 w7\n"}, "column2=answer"),
+        ({"a.csv": ",prompt,,\n0,w5,42,\n"}, "column3=answer"),
+        ({"a.csv": ",prompt\nw6,w5\n"}, "column1=answer"),
         ({"a.jsonl": lines("story")}, r"text_column to one of \['story'\]"),
         ({"a.jsonl": json.dumps({"messages": [{"role": "user", "utterance": "w5"}]})}, "needs its text in 'content'"),
         ({"a.csv": "text,text\nw5,w6\n"}, "'text' twice"),
@@ -150,7 +154,20 @@ def test_a_csv_field_may_open_with_a_quoted_word(separator, tmp_path):
         assert list(sources.open_source(path, None, None)) == list(fields.values())
 
 
-@pytest.mark.parametrize("name", ["paper.pdf", "notes.docx", "scan.png", "backup.zip"])
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('prompt,answer\n"One\nand ""two""","Yes" he said\n', ['One\nand "two"', '"Yes" he said']),
+        ('prompt,input,answer\n"a\nb","c\nd","Yes" he said\n', ["a\nb\n\nc\nd", '"Yes" he said']),
+        (",prompt,context,answer\n0,Why?,NaN,So.\n", ["Why?", "So."]),
+    ],
+)
+def test_a_csv_row_is_a_prompt_and_its_answer(content, texts, tmp_path):
+    [chat] = sources.open_source(write(tmp_path, {"a.csv": content}), None, None)
+    assert [message["content"] for message in chat.messages] == texts
+
+
+@pytest.mark.parametrize("name", ["paper.pdf", "notes.docx", "scan.png", "backup.zip", "backup.tar.xz", "dump.sql.bz2"])
 def test_other_files_in_a_folder_are_named_and_passed_over(name, tokenizer, tmp_path, caplog):
     folder = write(tmp_path, {"data/a.jsonl": lines(), f"data/{name}": lines() * 9})
     assert torch.equal(calibrate(folder, tokenizer).sequences, calibrate(TEXTS, tokenizer).sequences)

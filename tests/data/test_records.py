@@ -7,15 +7,17 @@ import datasets
 import pytest
 
 from hf_ladder import LadderError, LadderPruningConfig, evaluate_ladder
+from hf_ladder.data.sources import open_source
 from tests.support.distilling import prepared
 from tests.support.sequences import ASSISTANT, END, USER, chat_tokenizer, exchanges, run_text, turn
-from tests.support.spelling import read_back, refusal
+from tests.support.spelling import PLAIN, read_back, refusal
 from tests.support.tasks import write_rows
 from tests.support.tiny import make_model, run
 
 NAN = float("nan")
 CHAT = [turn("user", "Why so?"), turn("assistant", "It is so.")]
 ASKED = {"prompt": "Why so?"}
+CALL = {"name": "clock", "arguments": {}}
 
 
 def said(question, answer):
@@ -43,6 +45,11 @@ def said(question, answer):
         ({"question": "And how?", "answer": "Yes"}, "\n\nAnd how?", "Yes"),
         ({"source": "Le ciel.", "target": "The sky."}, "\n\nLe ciel.", "The sky."),
         ({"output": {"role": "cook", "content": "Soup"}}, "", '{"role": "cook", "content": "Soup"}'),
+        ({"answer": "NaN", "context": "NaN", "system": "nan", "tools": "NaN"}, "", "NaN"),
+        *(({"answer": "Yes", name: flag}, "", "Yes") for name, flag in [("thinking", False), ("reasoning", "on")]),
+        ({"completion": turn("assistant", "Yes", thinking=False)}, "", "Yes"),
+        ({"choices": [{"index": 0, "text": "Yes", "finish_reason": "stop"}]}, "", "Yes"),
+        ({"choices": [{"message": {"role": "assistant", "tool_calls": [CALL]}}]}, "", json.dumps(CALL)),
         ({"passage": "One.", "label": 1}, "\n\nOne.", "1"),
         ({"choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}, "\n\nA. x\nB. y", "B"),
     ],
@@ -71,6 +78,10 @@ def test_any_value_is_an_answer_or_a_context(fields, question, answer):
         {"prompt": CHAT[:1], "completion": CHAT[1:]},
         {"messages": [each | {"content": [{"type": "text", "text": each["content"]}]} for each in CHAT]},
         {"text": "Why so?", "output": "It is so."},
+        {"messages": CHAT[:1], "choices": [{"index": 0, "message": CHAT[1], "finish_reason": "stop"}], "model": "m-1"},
+        {"id": "a_0", "source": "LMSys Chatbot Arena", "topic": "Physics", "conversations": CHAT},
+        {"question": "Why so?", "answer": "It is so.", "source": "cn_k12", "subject": "optics", "scores": {"tone": 3}},
+        ASKED | {"completion": "It is so.", "label": True, "meta": "Written on a long day in May.", "Unnamed: 0": 4},
         {"messages": [turn("Prompter", "Why so?", country="New Zealand"), turn("AI", "It is so.", weight=1)]},
     ],
 )
@@ -100,6 +111,13 @@ def test_text_may_have_metadata_and_copies_beside_it(others):
         ({"messages": CHAT, "hint": "Look up."}, "hint", "context", "\n\nLook up.</s>"),
         ({"messages": [*CHAT, CHAT[0]], "reply": "Yes"}, "reply", "answer", "[assistant]Yes</s>"),
         ({"messages": CHAT, "task": "Say why, in as few words as you can."}, "task", "context", "as you can."),
+        ({"messages": [*CHAT, turn("user", "Yes or no?")], "reply": "no"}, "reply", "answer", "[assistant]no</s>"),
+        ({"messages": CHAT, "task": {"rule": "Say why, in as few words as you can."}}, "task", "context", "you can."),
+        (ASKED | {"answer": "Yes", "thinking": {"budget": 9}}, "thinking", "reasoning", '{"budget": 9}'),
+        (ASKED | {"choices": [{"delta": "Yes"}]}, "choices", "answer", '[assistant][{"delta": "Yes"}]</s>'),
+        ({"messages": [CHAT[0] | {"answer": "Paris"}]}, "answer", "answer", "so?</s>[assistant]Paris</s>"),
+        ({"prompt": [CHAT[0] | {"label": 4}]}, "label", "answer", "so?</s>[assistant]4</s>"),
+        ({"messages": [CHAT[0], turn("assistant", None, reply="Paris")]}, "reply", "answer", "[assistant]Paris</s>"),
         ({"text": "A long story.", "summary": "In short."}, "summary", "text", "story.\n\nIn short."),
         ({"text": "A long story.", "gist": "简而言之"}, "gist", "text", "简而言之"),
         ({"messages": [CHAT[0], turn("tutor", "Just so.")]}, "tutor", "answer", "[assistant]Just so.</s>"),
@@ -113,6 +131,92 @@ def test_an_unknown_part_stops_the_run_until_it_is_used_or_ignored(record, name,
     assert f"read_as={{{name!r}: 'ignore'}}" in message
     assert words in read_back(record, read_as={name.lower(): part})
     assert words not in read_back(record, read_as={name.lower(): "ignore"})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, "It is so.") for name in ("generated_title", "keywords", "category", "label_name", "meta", "id")),
+        ("category", "sport"),
+        ("labels", ["sport", "news"]),
+        ("source", {"answer": "Paris"}),
+        ("is_spam", False),
+        ("score", 4),
+        ("answer_idx", 2),
+        ("Unnamed: 1", 7),
+    ],
+)
+@pytest.mark.parametrize("record", [ASKED, {"messages": CHAT[:1]}, ASKED | {"completion": None}])
+def test_a_field_that_could_be_the_missing_answer_stops_the_run(record, name, value):
+    assert f"read_as={{{name!r}: 'answer'}}" in refusal(record | {name: value})
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"prompt_id": "f0e3", "source": "web/faq", "created_at": "2019-04-25 12:57", "meta": {"split": "train"}},
+        {"title": "Normans", "answers": {"text": [], "answer_start": []}},
+        {"category": "open_qa", "response": ""},
+    ],
+)
+def test_a_prompt_may_have_fields_that_cannot_be_its_answer(others):
+    assert read_back(ASKED | others) == "[user]Why so?</s>[assistant]"
+
+
+@pytest.mark.parametrize("template", [PLAIN, PLAIN.replace("messages", "messages if m.role != 'system'"), None])
+def test_an_answer_inside_a_message_is_named_whatever_the_template(template):
+    assert "'answer'" in refusal({"prompt": [turn("system", "Be brief."), CHAT[0] | {"answer": "Paris"}]}, template)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("source", "Hello there my friend", "Hello there my friend"),
+        ("source", ["Hello", "there"], "Hello\n\nthere"),
+        ("topic", "Rome", "Rome"),
+        ("title", "The fall of the Roman empire", "The fall of the Roman empire"),
+        ("word", "amigo", "amigo"),
+        ("numbers", [1, 2, 3], "[1, 2, 3]"),
+        ("n", 7, "7"),
+        ("person", {"name": "Bob"}, '{"name": "Bob"}'),
+    ],
+)
+def test_a_field_that_could_be_the_tasks_input_stops_the_run(name, value, text):
+    record = {"instruction": "Do it", name: value, "output": "Hola amigo"}
+    assert f"--read-as {name}=context" in refusal(record)
+    assert read_back(record, read_as={name: "context"}).startswith(said(f"Do it\n\n{text}", "Hola amigo"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ["apple", "pear", "plum"],
+        [{"type": "PER", "text": "Bob"}, {"type": "LOC", "text": "Rome"}],
+        [{"type": "invoice", "total": 42}],
+    ],
+)
+def test_a_list_of_data_in_a_message_is_json(content):
+    assert read_back({"messages": [CHAT[0], turn("assistant", content)]}).startswith(
+        said("Why so?", json.dumps(content))
+    )
+
+
+def test_geminis_parts_may_be_bare_text():
+    record = {"messages": [CHAT[0], {"role": "model", "parts": ["One.", "Two."]}]}
+    assert read_back(record).startswith(said("Why so?", "One.\n\nTwo."))
+
+
+def test_a_key_beside_a_tools_result_is_not_dropped():
+    result = turn("user", [{"type": "tool_result", "content": "9"}], note="Some more words.")
+    assert "'note'" in refusal({"messages": [result, CHAT[1]]})
+
+
+@pytest.mark.parametrize("ids", ["input_ids", "Input_IDs"])
+def test_padding_is_left_out_whatever_the_case_of_the_masks_name(ids):
+    record = {ids: [5, 6, 0], "Attention_Mask": [1, 1, 0]}
+    for data in ([record], {name: [value] for name, value in record.items()}):
+        assert list(open_source(data, None, None)) == [[5, 6]]
+    assert "attention_mask of 1" in refusal(record | {"Attention_Mask": [1]})
 
 
 def test_ignoring_a_field_leaves_the_messages_whole():

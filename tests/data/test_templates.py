@@ -97,7 +97,11 @@ def test_a_message_that_the_template_drops_is_named():
     [
         {"chat_template_kwargs": {"enable_thinking": False, "unset": None}},
         {"chat_template_kwargs": '{"enable_thinking": false}'},
+        {"chat_template_kwargs": {"enable_thinking": "off"}},
         {"enable_thinking": "False"},
+        {"enable_thinking": "no"},
+        {"enable_thinking": 0},
+        {"thinking": False},
     ],
 )
 @pytest.mark.parametrize("record", [{"prompt": CHAT[:1]}, {"prompt": "Why?", "completion": "So."}, {"messages": CHAT}])
@@ -108,7 +112,13 @@ def test_the_template_gets_a_records_switches(record, fields):
 
 
 @pytest.mark.parametrize(
-    ("switches", "cause"), [("{oops", "not JSON"), ([1], "an object"), ({"tokenize": 1}, "tokenize")]
+    ("switches", "cause"),
+    [
+        ("{oops", "not JSON"),
+        ([1], "an object"),
+        ({"tokenize": 1}, "tokenize"),
+        ({"enable_thinking": "maybe"}, "true or false"),
+    ],
 )
 def test_bad_switches(switches, cause):
     assert cause in refusal({"messages": CHAT, "chat_template_kwargs": switches})
