@@ -80,8 +80,9 @@ def _part_of(name: str, value: object) -> str | None:
     if part == "reasoning" and not isinstance(value, str | list):
         return None
     if part == "choices" and isinstance(value, list):
-        for keys in (item.keys() for item in value if isinstance(item, dict) and item.keys() != {"label", "text"}):
-            return "answer" if keys & {"message", "finish_reason"} else None  # a server's log
+        for choice in (item for item in value if isinstance(item, dict) and item.keys() != {"label", "text"}):
+            is_log = "finish_reason" in choice or are_messages([choice.get("message")])
+            return "answer" if is_log else None
     return part
 
 

@@ -128,7 +128,7 @@ def test_a_model_that_cannot_write_is_pruned_on_the_data_with_a_warning(monkeypa
     with pytest.raises(LadderError, match="Give it data"):
         LadderPruner().prune(model)
     assert same_bits(snapshot(prune(model)), snapshot(prune(seeded_rows=0)))
-    assert "no seeded rows" in caplog.text
+    assert "no seeded sequences" in caplog.text
     assert "No held-out KL is known" in str(model.ladder)
 
 
