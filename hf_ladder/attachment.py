@@ -6,8 +6,9 @@ Users see this through `model.ladder`. The rest of the package reaches it with `
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
-from accelerate.utils import named_module_tensors
+from accelerate.utils.modeling import get_non_persistent_buffers
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -226,9 +227,9 @@ class Attachment:
 
     def _shared_tensors(self) -> Tensors:
         """Collect the weights that all the rungs share. Reading a sharded one would wait for the other processes."""
-        saved = dict(named_module_tensors(self.model, recurse=True, remove_non_persistent=True))
+        others = {*self.family.names, *get_non_persistent_buffers(self.model, recurse=True, fqns=True)}
         return {
-            name: saved[name].detach()
-            for name in saved.keys() - self.family.names
-            if not saved[name].is_meta and not hasattr(saved[name], "device_mesh")
+            name: tensor.detach()
+            for name, tensor in chain(self.model.named_parameters(), self.model.named_buffers())
+            if name not in others and not tensor.is_meta and not hasattr(tensor, "device_mesh")
         }

@@ -150,11 +150,11 @@ def test_an_older_revision_in_a_cache_dir_keeps_its_own_licence(hub, tmp_path):
         make_model(dtype=torch.bfloat16, seed=seed).save_pretrained(tmp_path / "base")
         return {path.name: path.read_bytes() for path in (tmp_path / "base").iterdir()} | {"LICENSE": b"%d" % seed}
 
-    hub.create("lab/base", files=files(0))
-    older = hub.repos["lab/base"]["branches"]["main"]
-    hub.commit("lab/base", "main", files(1))
+    hub.create("lab/revised", files=files(0))
+    older = hub.repos["lab/revised"]["branches"]["main"]
+    hub.commit("lab/revised", "main", files(1))
     model = AutoModelForCausalLM.from_pretrained(
-        "lab/base", revision=older, cache_dir=tmp_path / "own", dtype="float32"
+        "lab/revised", revision=older, cache_dir=tmp_path / "own", dtype="float32"
     )
     prune(model, **QUICK).ladder.export(tmp_path / "export")
     assert (tmp_path / "export/LICENSE").read_text() == "0"

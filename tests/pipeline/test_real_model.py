@@ -53,11 +53,15 @@ def test_a_quantized_rung_beats_plain_rounding_with_a_scale_for_every_row():
 
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
     model.resize_token_embeddings(2048)
-    config = LadderPruningConfig(num_samples=8, seq_len=64, seeded_rows=0, target_modules=["attention.dense"])
+    config = LadderPruningConfig(num_samples=16, seq_len=128, seeded_rows=0, target_modules=["attention.dense"])
     apply_ladder(model, replace(config, sparsities=0.2, allocation="uniform", backend="magnitude"))
-    plain, quantized = copy.deepcopy(model), quantize_ladder(copy.deepcopy(model), 3, config=config, dense_model=False)
-    for name in plain.ladder.masks():
-        plain.get_parameter(name).data.copy_(rounded(plain.get_parameter(name)))
+    quantized = quantize_ladder(copy.deepcopy(model), 3, config=config, dense_model=False)
+    plain = copy.deepcopy(quantized)
+    for name, parameter in model.named_parameters():  # the three then differ only in the targets
+        if name in model.ladder.masks():
+            plain.get_parameter(name).data.copy_(rounded(parameter))
+        else:
+            parameter.data.copy_(quantized.get_parameter(name))
     ids = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
     ids = ids[ids < 2048][None]
     assert divergence(model, quantized, ids) < divergence(model, plain, ids) / 2

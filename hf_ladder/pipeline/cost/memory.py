@@ -37,6 +37,8 @@ _FACTOR_COPIES = 5
 _DECODING_BYTES = 5
 #: A block's backward pass holds so many times what was saved for it, since that is kept for a second pass.
 _BACKWARD_FACTOR = 1.6
+#: A pass that only goes forward frees its activations as it goes, and holds about this share of them at once.
+_FORWARD_FACTOR = 0.5
 
 
 def peak_memory(plan: Plan) -> Peaks:
@@ -191,7 +193,9 @@ def _pass_bytes(plan: Plan, targets: Sequence[Target]) -> int:
     vocabulary = sampled if plan.config.allows_approximation else len(head)
     logits = logits_bytes(_batch_tokens(plan), vocabulary, device, logit_cap(plan.model))
     goes_backward = _keeps_all_blocks(plan) or plan.backend.needs_output_statistic
-    if not goes_backward or (plan.workspace.offloads and device != HOST):
+    if not goes_backward:
+        return max(logits, int(_FORWARD_FACTOR * max(blocks) * _batch_tokens(plan)))
+    if plan.workspace.offloads and device != HOST:
         return max(logits, int(_BACKWARD_FACTOR * max(blocks) * _batch_tokens(plan)))
     # What each candidate adds to the outputs is kept from the first backward pass for the second.
     shifts = sum(channels_by_block(plan.model, targets, inputs=False)) * product_dtype(plan, device).itemsize
