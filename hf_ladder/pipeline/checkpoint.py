@@ -6,7 +6,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
@@ -17,7 +17,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_ladder.calibration.text import RunText
-from hf_ladder.data.given import GivenSequences
 from hf_ladder.data.sealed import key_of, read_sealed, write_sealed
 from hf_ladder.errors import LadderError, require_same_run
 from hf_ladder.family.entries import DataOrigin
@@ -67,7 +66,8 @@ class Checkpoint:
         self._ranks, self._targets = plan.ranks, plan.targets
         self._folder, self._identity, self._key = folder, identity, key
         self._due, self._last_took = time.monotonic() + _MIN_SECONDS, 0.0
-        self._text: RunText | None = None
+        #: The run's text, which is written only once: on other hardware, the model would write another.
+        self.text: RunText | None = None
         self._index = self._open(folder) if folder and (folder / _INDEX_FILE).is_file() else None
         digests = self._index["digests"] if self._index else None
         plan.ranks.require_same(digests, f"what they find in {folder}, which must be on a shared disk")
@@ -79,11 +79,6 @@ class Checkpoint:
     @property
     def is_due_after_a_rung(self) -> bool:
         return self.is_due or self._last_took < QUICK_SECONDS
-
-    def text(self, write: Callable[[], RunText]) -> RunText:
-        """Get the run's text, which is written only once: on other hardware, the model would write another."""
-        self._text = self._text or write()
-        return self._text
 
     def restore(self, stages: Mapping[str, Resumable], keeper: Keeper) -> None:
         """Bring stages that were just made to where the checkpoint was saved, if there is one."""
@@ -128,11 +123,11 @@ class Checkpoint:
         for leftover in folder.glob("state-[0-9]*"):
             if leftover != state and self._ranks.is_first:
                 shutil.rmtree(leftover, ignore_errors=True)
-        self._text = RunText.unflattened(read_sealed(state / _TEXT_FILE, self._key), index["origin"])
+        self.text = RunText.unflattened(read_sealed(state / _TEXT_FILE, self._key), index["origin"])
         return index
 
     def _write(self, folder: Path, state: dict[str, Any], rungs: Mapping[str, Store[Tensors]]) -> None:
-        assert self._text
+        assert self.text
         serial, rung_files, digests = 1, {}, {}
         if self._index:  # the finished rungs' files stay as they are
             serial, rung_files = self._index["serial"] + 1, dict(self._index["rung_files"])
@@ -152,14 +147,14 @@ class Checkpoint:
             index = _Index(
                 serial=serial,
                 identity=self._identity,
-                origin=self._text.origin,
+                origin=self.text.origin,
                 values=values,
                 store_files={name: write(name, _flatten(store)) for name, store in stores.items()},
                 weight_files=write("weights", ((each.name, each.matrix.to(each.dtype)) for each in self._targets)),
                 rung_files=rung_files,
                 digests=digests,
             )
-            write_sealed(text_file := staging / f"state-{serial}" / _TEXT_FILE, self._text.flattened(), self._key)
+            write_sealed(text_file := staging / f"state-{serial}" / _TEXT_FILE, self.text.flattened(), self._key)
             for path in (text_file, *staging.rglob("*.safetensors")):
                 digests[path.relative_to(staging).as_posix()] = _digest(path)
             (staging / _INDEX_FILE).write_text(as_json := json.dumps(index), encoding="utf-8")
@@ -167,9 +162,7 @@ class Checkpoint:
 
 
 @contextmanager
-def open_checkpoint(
-    folder: Path | None, plan: Plan, given: GivenSequences | None, family: Family | None
-) -> Iterator[Checkpoint]:
+def open_checkpoint(folder: Path | None, plan: Plan, family: Family | None) -> Iterator[Checkpoint]:
     """Hold `folder` for one run, since two would replace each other's state. `family` is one that it quantizes."""
     if folder is None:
         yield Checkpoint(plan, None, {}, b"")
@@ -178,10 +171,10 @@ def open_checkpoint(
         raise LadderError(f"{folder} exists, and is neither an empty folder nor a checkpoint: choose another.")
     with taking_turns(folder, waits=False) if plan.ranks.is_first else nullcontext():
         plan.ranks.gather(None)  # the first process may have had a killed save to undo
-        yield Checkpoint(plan, folder, _identity(plan, given, family), key_of(given))
+        yield Checkpoint(plan, folder, _identity(plan, family), key_of(plan.given))
 
 
-def _identity(plan: Plan, given: GivenSequences | None, family: Family | None) -> dict[str, object]:
+def _identity(plan: Plan, family: Family | None) -> dict[str, object]:
     """Collect what must be the same for a run to go on from another's checkpoint."""
     # The text stands for its source, which may have moved. A run that ran out of memory needs smaller batches.
     settings = plan.config.to_dict()
@@ -198,7 +191,7 @@ def _identity(plan: Plan, given: GivenSequences | None, family: Family | None) -
         "model": _fingerprint(plan.model),
         "dense_model": _fingerprint(plan.dense_model) if plan.dense_model else None,
         "number_of_processes": plan.ranks.count,
-        "calibration_set": given.digest if given else None,
+        "calibration_set": plan.given.digest if plan.given else None,
     }
 
 

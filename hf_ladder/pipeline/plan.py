@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ladder.calibration.calibration import batch_size
 from hf_ladder.calibration.text import added_count, calibration_size
 from hf_ladder.config import LadderPruningConfig
 from hf_ladder.curvature.kronecker import Kronecker
 from hf_ladder.curvature.moments import largest_input_block
+from hf_ladder.data.given import GivenSequences
 from hf_ladder.data.names import DataSource, SourceKind, kind_of
 from hf_ladder.errors import LadderError
 from hf_ladder.family.entries import Report, is_quantized, rungs_of
@@ -61,8 +63,14 @@ class Plan(Setup):
     budgets: Mapping[RungName, Budget] = field(default_factory=dict)
     #: None if the rungs are pruned already.
     allocation: type[Allocation] | None = None
-    #: The `dense_model` with its own targets, once a run has traced it.
+
+    # A real run fills these in as it checks its input.
+    #: The `dense_model` with its own targets.
     dense: tuple[PreTrainedModel, Sequence[Target]] | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
+    #: What was read of the `data`, and a file that the run's whole text is to be written to.
+    given: GivenSequences | None = None
+    text_file: Path | None = None
 
     @property
     def targets(self) -> Sequence[Target]:

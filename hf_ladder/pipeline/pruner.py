@@ -7,9 +7,8 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -20,13 +19,11 @@ from transformers.utils.logging import is_progress_bar_enabled
 from hf_ladder.attachment import attached, require_dense_runtime
 from hf_ladder.calibration.runner import Runner
 from hf_ladder.calibration.taps import Taps
-from hf_ladder.calibration.text import RunText, read_given, write_text
+from hf_ladder.calibration.text import read_given
 from hf_ladder.calibration.tracing import usable_targets
-from hf_ladder.calibration.working_mode import working_mode
 from hf_ladder.config import DEFAULT_BITS, LadderPruningConfig, checked_bits
-from hf_ladder.data.given import GivenSequences
 from hf_ladder.data.names import DataSource
-from hf_ladder.data.sequences import check_sequences_file, save_sequences
+from hf_ladder.data.sequences import check_sequences_file
 from hf_ladder.errors import LadderError
 from hf_ladder.losses.held_out import HeldOut
 from hf_ladder.losses.objective import Objective
@@ -34,13 +31,13 @@ from hf_ladder.models.checks import check_dense_model, check_model, check_weight
 from hf_ladder.models.identity import identity_of
 from hf_ladder.models.placement import head_device, with_offloaded_weights
 from hf_ladder.models.tokenizers import tokenizer_of
-from hf_ladder.pipeline.checkpoint import Checkpoint, open_checkpoint
+from hf_ladder.pipeline.checkpoint import open_checkpoint
 from hf_ladder.pipeline.continuation import (
     dense_model_to_go_on_with,
     dense_model_to_quantize_with,
     require_own_dense_model,
 )
-from hf_ladder.pipeline.cost.duration import planned_steps, written_tokens
+from hf_ladder.pipeline.cost.duration import planned_steps
 from hf_ladder.pipeline.cost.estimate import Estimate
 from hf_ladder.pipeline.plan import Plan, Setup, plan_pruning, plan_quantizing
 from hf_ladder.pipeline.reporter import Progress, Reporter
@@ -160,53 +157,29 @@ class LadderPruner:
         tokenizer = _checked_tokenizer(model, tokenizer)
         given = read_given(plan.dense_model or model, plan.config, plan.data, tokenizer)
         plan.ranks.require_same(given.digest if given else None, "their data")
-        if self.rows_file is not None and plan.ranks.is_first:
-            check_writable(self.rows_file.parent)
-            check_sequences_file(self.rows_file, plan.config.calibration if plan.data is None else plan.data)
+        if text_file := self.rows_file if plan.ranks.is_first else None:
+            check_writable(text_file.parent)
+            check_sequences_file(text_file, plan.config.calibration if plan.data is None else plan.data)
+        plan = replace(plan, tokenizer=tokenizer, given=given, text_file=text_file)
 
         folder = None if self.checkpoint_dir is None else Path(self.checkpoint_dir).expanduser()
-        with open_checkpoint(folder, plan, given, source.family) as checkpoint:
-            while not self._attempt(plan, source, given, tokenizer, checkpoint):
+        shows_bar = self.progress_bar and plan.ranks.is_first
+        with open_checkpoint(folder, plan, source.family) as checkpoint:
+            while True:
+                meter = Meter(planned_steps(plan, source.start, source.rungs))
+                reporter = Reporter(meter, shows_bar, self.callbacks, plan.config.criterion)
+                try:
+                    with closing(reporter):
+                        make_family(plan, source, checkpoint, reporter)
+                    break
+                except torch.OutOfMemoryError as error:
+                    # With several processes, the others would be left waiting in the middle of a sum.
+                    if plan.batch_size == 1 or plan.ranks.count > 1 or not _is_from_a_pass(error):
+                        raise
                 gc.collect()  # only now has the error let go of the run's tensors
                 plan = plan.with_batch_size(plan.batch_size // 2)
                 logger.warning("The GPU ran out of memory, so the run tries again with batch_size=%d.", plan.batch_size)
         logger.info("Done in %.0f s.\n%s", time.monotonic() - began, model.ladder)
-
-    def _attempt(
-        self,
-        plan: Plan,
-        source: Source,
-        given: GivenSequences | None,
-        tokenizer: PreTrainedTokenizerBase | None,
-        checkpoint: Checkpoint,
-    ) -> bool:
-        """Make the family. False means that a GPU ran out of memory, and that smaller batches are worth a try."""
-        meter = Meter(planned_steps(plan, source.start, source.rungs))
-        reporter = Reporter(meter, self.progress_bar and plan.ranks.is_first, self.callbacks, plan.config.criterion)
-
-        def get_text() -> RunText:
-            text = checkpoint.text(partial(_write_text, plan, given, tokenizer, meter))
-            if self.rows_file is not None and plan.ranks.is_first:
-                save_sequences(self.rows_file, text.main | text.added, tokenizer)
-            return text
-
-        try:
-            with closing(reporter):
-                make_family(plan, source, get_text, tokenizer, checkpoint, reporter)
-        except torch.OutOfMemoryError as error:
-            # With several processes, the others would be left waiting in the middle of a sum.
-            if plan.batch_size > 1 and plan.ranks.count == 1 and _is_from_a_pass(error):
-                return False
-            raise
-        return True
-
-
-def _write_text(
-    plan: Plan, given: GivenSequences | None, tokenizer: PreTrainedTokenizerBase | None, meter: Meter
-) -> RunText:
-    writer, planned = plan.dense_model or plan.model, written_tokens(plan)
-    with working_mode(*plan.dense) if plan.dense else nullcontext():
-        return write_text(writer, plan.config, given, tokenizer, plan.ranks, lambda done: meter.advance(done / planned))
 
 
 def _connect(plan: Plan) -> Ranks:

@@ -1,15 +1,13 @@
 """A whole run, from a checked plan to a family on the model."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-
-from transformers import PreTrainedTokenizerBase
+from contextlib import ExitStack, nullcontext
 
 from hf_ladder.attachment import Attachment, attached
 from hf_ladder.calibration.calibration import calibrate
-from hf_ladder.calibration.text import RunText
+from hf_ladder.calibration.text import RunText, write_text
 from hf_ladder.calibration.working_mode import changed_in_place, working_mode
+from hf_ladder.data.sequences import save_sequences
 from hf_ladder.family.builder import FamilyBuilder
 from hf_ladder.family.entries import Report
 from hf_ladder.ladder import Ladder
@@ -17,6 +15,7 @@ from hf_ladder.models.base_checkpoint import read_original
 from hf_ladder.models.placement import head_device
 from hf_ladder.pipeline.backup import backup_folder, restored_on_failure
 from hf_ladder.pipeline.checkpoint import Checkpoint
+from hf_ladder.pipeline.cost.duration import written_tokens
 from hf_ladder.pipeline.keeper import Keeper
 from hf_ladder.pipeline.plan import Plan
 from hf_ladder.pipeline.reporter import Reporter
@@ -27,12 +26,7 @@ from hf_ladder.utils.heap import release_freed_memory
 
 
 def make_rungs(
-    plan: Plan,
-    source: Source,
-    get_text: Callable[[], RunText],
-    builder: FamilyBuilder,
-    checkpoint: Checkpoint,
-    reporter: Reporter,
+    plan: Plan, source: Source, builder: FamilyBuilder, checkpoint: Checkpoint, reporter: Reporter
 ) -> Report:
     """Put the run's rungs into `builder`, and return the family's report.
 
@@ -47,7 +41,9 @@ def make_rungs(
     began, ranks = time.monotonic(), plan.ranks
     with working_mode(plan.model, plan.targets), source.at_start():
         reporter.begin("Writing text")
-        text = get_text()
+        text = checkpoint.text = checkpoint.text or _write_text(plan, reporter)
+        if plan.text_file:
+            save_sequences(plan.text_file, text.main | text.added, plan.tokenizer)
         reporter.begin("Gathering statistics")
         with calibrate(plan.model, plan.targets, plan.dense, text, plan.config, plan.workspace, ranks) as calibration:
             source = source.started(calibration)
@@ -88,14 +84,7 @@ def make_rungs(
             return source.finished_report(keeper.entries, repairer.entries, seconds)
 
 
-def make_family(
-    plan: Plan,
-    source: Source,
-    get_text: Callable[[], RunText],
-    tokenizer: PreTrainedTokenizerBase | None,
-    checkpoint: Checkpoint,
-    reporter: Reporter,
-) -> None:
+def make_family(plan: Plan, source: Source, checkpoint: Checkpoint, reporter: Reporter) -> None:
     """Make the rungs, and attach their family to the model. After an error, the model is as it was."""
     model, builder = plan.model, source.new_builder()
     original = attached(model).original if hasattr(model, "ladder") else read_original(model)
@@ -104,12 +93,21 @@ def make_family(
     changed = [*plan.targets, *(plan.layout.ends if plan.budgets else ())]
     in_place = changed_in_place(plan.targets)
     with restored_on_failure(in_place, backup_folder(in_place, plan.workspace)):
-        report = make_rungs(plan, source, get_text, builder, checkpoint, reporter)
+        report = make_rungs(plan, source, builder, checkpoint, reporter)
         family = builder.build(head_device(model))
         # In memory, which the run has just freed: by now a disk may be full, and the work would be lost.
         with restored_on_failure([target for target in changed if target not in in_place], None):
             for target in changed:
                 target.parameter.data.copy_(family.tensor(source.home, target.name, target.device))
-            model.ladder = Ladder(Attachment(model, family, source.home, report, tokenizer, original, source_repo))
+            model.ladder = Ladder(Attachment(model, family, source.home, report, plan.tokenizer, original, source_repo))
     # PEFT records this name as an adapter's base, and would load the adapter onto the dense model.
     model.name_or_path = ""
+
+
+def _write_text(plan: Plan, reporter: Reporter) -> RunText:
+    def on_tokens(count: float) -> None:
+        reporter.meter.advance(count / written_tokens(plan))
+
+    with working_mode(*plan.dense) if plan.dense else nullcontext():
+        writer = plan.dense_model or plan.model
+        return write_text(writer, plan.config, plan.given, plan.tokenizer, plan.ranks, on_tokens)
