@@ -4,17 +4,16 @@ import pytest
 import torch
 
 from hf_ladder.data.self_written.author import held_out_sequences
-from hf_ladder.utils.distributed import ALONE
 from tests.support.tiny import log_probabilities
 
 
 def kl_by_kind(dense, model, tokenizer=None):
     with torch.no_grad():
-        kinds = held_out_sequences(dense, tokenizer, ALONE, None)
+        kinds = held_out_sequences(dense, tokenizer)
     found = {}
-    for kind, rows in kinds.items():
-        wanted, got = log_probabilities(dense, rows.ids), log_probabilities(model, rows.ids)
-        found[kind] = (wanted.exp() * (wanted - got)).sum(-1).cpu()[~rows.is_prompt[:, 1:]].mean().item()
+    for kind, sequences in kinds.items():
+        wanted, got = log_probabilities(dense, sequences.ids), log_probabilities(model, sequences.ids)
+        found[kind] = (wanted.exp() * (wanted - got)).sum(-1).cpu()[~sequences.is_prompt[:, 1:]].mean().item()
     return found
 
 
