@@ -14,6 +14,7 @@ from hf_ladder.data.self_written.writer import sequences_at_once
 from hf_ladder.pipeline.cost.memory import distinct_inputs, factorised_size, product_dtype, store_bytes
 from hf_ladder.pipeline.plan import Plan
 from hf_ladder.pruning.backends.fisher import Fisher
+from hf_ladder.quantization.ends import HEAD_ITERATIONS
 from hf_ladder.quantization.quantizer import ITERATIONS, TRIAL_ITERATIONS
 from hf_ladder.quantization.scales import REPAIR_PASSES
 from hf_ladder.rung_names import Rungs
@@ -54,7 +55,7 @@ def planned_steps(plan: Plan, start: float, rungs: Rungs) -> list[Step]:
                 steps.append(Step("Repairing", prices.forward(_TRAINING_PASSES * passes * tokens), name))
         if name in plan.budgets:
             solves = (ITERATIONS + TRIAL_ITERATIONS) / Fisher.schedule.iterations
-            seconds = rounding_prices.refreshing() + solves * rounding_prices.solving()
+            seconds = rounding_prices.refreshing() + solves * rounding_prices.solving() + prices.rounding_the_head()
             steps.append(Step("Quantizing", seconds + prices.forward(_TRAINING_PASSES * REPAIR_PASSES * tokens), name))
         steps.append(Step("Scoring", prices.forward(scored + 2 * HELD_OUT_TOKENS, with_head=True), name))
     return steps
@@ -109,6 +110,11 @@ class _Prices:
             size += output_blocks(target.matrix.shape[-2])[1] if backend.needs_output_statistic else 0
             seconds += target.size * (2 * costs.matmuls * size * operation + costs.passes * self._element)
         return seconds + len(self._plan.targets) * costs.passes * _CALL_SECONDS / 10
+
+    def rounding_the_head(self) -> float:
+        """Price quantizing the head at one width. Each iteration is one product in float32."""
+        hidden_size = self._plan.model.get_output_embeddings().weight.shape[1]
+        return HEAD_ITERATIONS * self._head * 2 * hidden_size * self._exact
 
     @cached_property
     def _fetching(self) -> float:
