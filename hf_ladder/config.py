@@ -210,7 +210,7 @@ class LadderPruningConfig:
     @property
     def rungs(self) -> tuple[float, ...]:
         """The `sparsities` as numbers. With `sizes`, there are none until a run has chosen them."""
-        return tuple(parse_sparsities(self.sparsities))
+        return tuple(self.named_rungs.values())
 
     @property
     def named_rungs(self) -> Rungs:

@@ -129,8 +129,9 @@ def _with_weights(repo: str, cache: Path) -> set[Path]:
 def _commit_on_the_hub(model: PreTrainedModel, repo: str) -> str | None:
     """Find the latest commit on main that has the model's first row of one matrix. Only that row is downloaded."""
     with suppress(*UNAVAILABLE, IndexError):
+        own = real_tensors(model)
         for commit in HfApi().list_repo_commits(repo)[:_SEARCHED_COMMITS]:
-            stored, own = HfApi().get_safetensors_metadata(repo, revision=commit.commit_id), real_tensors(model)
+            stored = HfApi().get_safetensors_metadata(repo, revision=commit.commit_id)
             renamed = NameMap(model, list(stored.weight_map)).renamed
             name = [each for each in renamed if own[renamed[each]].ndim == 2][-1]
             file, row = stored.weight_map[name], own[renamed[name]][0].cpu()

@@ -1,5 +1,6 @@
 """A run's working files, from which it goes on after being killed."""
 
+import copy
 import hashlib
 import inspect
 import json
@@ -85,8 +86,9 @@ class Checkpoint:
         if not self._folder or not (index := self._index):
             return
         stores = {name: _bundles(self._folder, files) for name, files in index["store_files"].items()}
+        state = copy.deepcopy(index["values"]) | stores  # a retry needs the index as it is now
         for name, stage in stages.items():
-            stage.load_state_dict(json.loads(json.dumps(index["values"])) | stores, f"{name}.")
+            stage.load_state_dict(state, f"{name}.")
         for name, rung in keeper.kept().items():
             rung.update(_bundles(self._folder, index["rung_files"][name]))
         weights = read_shards(self._folder.joinpath, index["weight_files"])

@@ -7,6 +7,7 @@ from hf_ladder.models.targets import Target
 from hf_ladder.rung import QuantizedRung, Rung
 from hf_ladder.rung_names import file_stem, is_size
 from hf_ladder.runtime.size import pruned_bytes, quantized_bytes, rung_bytes
+from hf_ladder.sparsity import parse_pattern
 from hf_ladder.utils.tensor_store import Resumable, Store, Tensors
 
 
@@ -45,8 +46,8 @@ class Keeper(Resumable):
             "kl_from": self._kl_from,
             "matrices": {target.name: 1 - masks.survivors(target) / target.size for target in masks.targets},
         }
-        if isinstance(rung.name, str) and not is_size(rung.name):
-            entry["pattern"] = rung.name
+        if pattern := parse_pattern(rung.name):
+            entry["pattern"] = str(pattern)
         if codes:
             entry["codes"] = codes
         self.entries.append(entry)

@@ -105,8 +105,10 @@ def make_family(plan: Plan, source: Source, checkpoint: Checkpoint, reporter: Re
 
 
 def _write_text(plan: Plan, reporter: Reporter) -> RunText:
+    planned = written_tokens(plan)
+
     def on_tokens(count: float) -> None:
-        reporter.meter.advance(count / written_tokens(plan))
+        reporter.meter.advance(count / planned)
 
     with working_mode(*plan.dense) if plan.dense else nullcontext():
         writer = plan.dense_model or plan.model

@@ -67,8 +67,8 @@ def write_family(
     folder: Path, attachment: Attachment, address: Address, old_card: bytes | None, subfolder: str, own_files: set[str]
 ) -> None:
     """Fill an empty folder, whose entries are then to go beside the user's `own_files` and `old_card`."""
-    manifest = _write_contents(folder, ShardWriter(folder, subfolder), attachment, own_files)
     report = attachment.sized_report()
+    manifest = _write_contents(folder, ShardWriter(folder, subfolder), attachment, report, own_files)
     write_card(folder, report, address, attachment, _needed_bytes(folder, manifest, report), old_card)
 
 
@@ -85,8 +85,10 @@ def update_report(folder: Path, scored: Manifest, change: Callable[[Report], Rep
             write_card(staging, report, address, attached(model), needed, card_in(folder))
 
 
-def _write_contents(folder: Path, write: ShardWriter, attachment: Attachment, own_files: set[str]) -> Manifest:
-    family, report, tensors = attachment.family, attachment.sized_report(), real_tensors(attachment.model)
+def _write_contents(
+    folder: Path, write: ShardWriter, attachment: Attachment, report: Report, own_files: set[str]
+) -> Manifest:
+    family, tensors = attachment.family, real_tensors(attachment.model)
     write_anew(folder, attachment.model, attachment.tokenizer)
     write_json(folder / REPORT_FILE, report)
     write_json(folder / CONFIG_FILE, report["runs"][-1]["requested"])
@@ -135,7 +137,7 @@ def _holds(folder: Path, attachment: Attachment) -> bool:
         return False
     there = Manifest.read(folder / MANIFEST_FILE)
     with tempfile.TemporaryDirectory() as name:
-        ours = _write_contents(Path(name), ShardWriter(None, "weights"), attachment, set())
+        ours = _write_contents(Path(name), ShardWriter(None, "weights"), attachment, attachment.sized_report(), set())
         if list(ours.checksums.values()) != list(there.checksums.values()) or ours.metadata != there.metadata:
             return False
         return all(Path(name, file).read_bytes() == (folder / file).read_bytes() for file in ours.metadata)

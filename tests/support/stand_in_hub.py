@@ -16,7 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.commits, self.blobs, self.downloads = {}, {}, {}, []
-        #: For each commit, its own title and those before it, and the same of their ids.
+        #: For each commit, its title, and its own id followed by those before it.
         self.titles, self.history = {}, {}
         #: Requests whose path holds this are cut off.
         self.drops = None
@@ -24,7 +24,7 @@ class Hub(ThreadingHTTPServer):
 
     def commit(self, repo, branch, files, title="Upload files"):
         sha = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()
-        self.titles[sha] = [title, *self.titles.get(self.repos[repo]["branches"].get(branch), [])]
+        self.titles[sha] = title
         self.history[sha] = [sha, *self.history.get(self.repos[repo]["branches"].get(branch), [])]
         self.commits[sha], self.repos[repo]["branches"][branch] = files, sha
         return sha
@@ -93,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
     def on_commits(self, hub, repo, branch, body):
         rest = {"authors": [], "date": "2027-01-01T00:00:00.000Z", "message": ""}
         history = hub.history[hub.repos[repo]["branches"][branch]]
-        self.answer(200, [{"id": sha, "title": hub.titles[sha][0], **rest} for sha in history])
+        self.answer(200, [{"id": sha, "title": hub.titles[sha], **rest} for sha in history])
 
     def on_tree(self, hub, repo, rest, body):
         revision, _, folder = rest.partition("/")

@@ -51,10 +51,6 @@ class Estimate:
             return None
         return sum(step.seconds for step in planned_steps(self._plan, 0.0, self._plan.rungs))
 
-    @property
-    def batch_size(self) -> int:
-        return self._plan.batch_size
-
     def room_for_weights(self, gpu_bytes: Sequence[int]) -> list[int]:
         """Find the most of the model that a device map may put on each GPU. The error names settings that would fit."""
         if room := room_for_weights(self._plan, gpu_bytes):
